@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.21)
+project(fastdist LANGUAGES C)
+
+option(FASTDIST_OPENMP "Thread the kernels with OpenMP, if the compiler has it" ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+if(FASTDIST_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+include(cmake/modules.cmake)
+
+add_cython_module(fastdist._core fastdist/_core.pyx)
+install(TARGETS fastdist._core DESTINATION fastdist)
+
+foreach(isa IN LISTS INSTRUCTION_SETS)
+  foreach(dtype float32 float64 float16 bfloat16)
+    add_vector_module(fastdist._kernels.${isa}_${dtype} fastdist/_kernels/vector.pyx ${isa} ${dtype})
+    install(TARGETS fastdist._kernels.${isa}_${dtype} DESTINATION fastdist/_kernels)
+  endforeach()
+endforeach()

@@ -1,0 +1,42 @@
+# How a .pyx file becomes an extension module, once or once per instruction set and dtype.
+
+set(KERNELS "${CMAKE_CURRENT_LIST_DIR}/../fastdist/_kernels")
+
+set(INSTRUCTION_SETS baseline)
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+if(TARGET_IS_X86_64)
+  list(APPEND INSTRUCTION_SETS avx2 avx512)
+endif()
+# _kernels/cpu.pxi checks for exactly these features.
+set(FLAGS_avx2 -mavx2 -mfma -mf16c)
+set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+function(add_cython_module name source)
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${name}.c")
+  add_custom_command(
+    OUTPUT "${generated}"
+    COMMAND Python::Interpreter -m cython -M --module-name ${name} -I "${KERNELS}"
+            "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${generated}"
+    DEPENDS "${source}"
+    DEPFILE "${generated}.dep"
+    VERBATIM)
+  Python_add_library(${name} MODULE WITH_SOABI "${generated}")
+  string(REGEX REPLACE ".*\\." "" file_name ${name})
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME ${file_name} C_STANDARD 11)
+  target_include_directories(${name} PRIVATE "${KERNELS}")
+  target_link_libraries(${name} PRIVATE Python::NumPy)
+  # Backward recomputes forward's ReLU input and must get the same bits, so only simd.h fuses operations.
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
+endfunction()
+
+function(add_vector_module name source isa dtype)
+  add_cython_module(${name} ${source})
+  string(TOUPPER ${dtype} upper)
+  target_compile_options(${name} PRIVATE ${FLAGS_${isa}})
+  # The loops are specialised by inlining them with constant arguments.
+  target_compile_definitions(${name} PRIVATE FD_${upper} "CYTHON_INLINE=inline __attribute__((always_inline))")
+  if(OpenMP_C_FOUND)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_C)
+  endif()
+endfunction()

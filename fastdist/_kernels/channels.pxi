@@ -1,0 +1,202 @@
+# Batch norm between the passes: the per-channel arithmetic, in float64, and the order of the work.
+
+from libc.math cimport isfinite, sqrt
+
+cdef enum:
+    SAMPLES = 8
+    STREAM_BYTES = 8388608
+
+
+cdef struct Problem:
+    Job job
+    bint backward
+    bint sum  # measure `statistics`, or in backward `gradient_sums`; otherwise they are given
+    bint write
+    const double* gamma  # optional
+    const double* beta  # optional
+    double epsilon
+    double* statistics  # (3, channels): mean, variance, count
+    double* gradient_sums  # (2, channels): dgamma, dbeta
+    Py_ssize_t count
+    Py_ssize_t samples[SAMPLES]  # offsets of a few values of channel 0, spread over the batch
+
+
+cdef struct Span:
+    Py_ssize_t first_block, blocks, channel, stop
+    int threads
+
+
+cdef void choose_samples(Problem* p) noexcept nogil:
+    cdef const Tiling* t = &p.job.tiling
+    cdef const uint8_t* mask = p.job.mask
+    cdef Py_ssize_t i, at, count = t.outer * t.inner, positions = count
+    if mask != NULL:
+        count = 0
+        for at in range(positions):
+            count += mask[at] != 0
+    p.count = count
+    for i in range(SAMPLES):
+        # Golden-ratio steps: even ones would land on the same pixel of every image.
+        at = <Py_ssize_t>((i + 1) * 618 % 1000 * 0.001 * positions)
+        while mask != NULL and count > 0 and not mask[at]:
+            at = at + 1 if at + 1 < positions else 0
+        p.samples[i] = at // t.inner * t.channels * t.inner + at % t.inner
+
+
+cdef void guess_centers(Problem* p, Span span) noexcept nogil:
+    cdef real* center = p.job.coefficients + CENTER * p.job.tiling.channels
+    cdef const element* x = p.job.arrays.x
+    cdef Py_ssize_t i, n, c = span.channel, inner = p.job.tiling.inner
+    cdef vec first, total
+    while c < span.stop:
+        n = min(<Py_ssize_t>LANES, span.stop - c) if inner == 1 else 1
+        # Differences, so that a constant channel gets exactly its value.
+        first, total = load(x + p.samples[0] + c * inner, n), splat(0)
+        for i in range(1, SAMPLES):
+            total = total + (load(x + p.samples[i] + c * inner, n) - first)
+        store_real(center + c, first + total * splat(1.0 / SAMPLES), n)
+        c += n
+    for c in range(span.channel, span.stop):
+        if not isfinite(center[c]) or p.count == 0:
+            center[c] = 0
+
+
+cdef void sum_span(Pass kind, Problem* p, Span span) noexcept nogil:
+    """Leaves the totals in the first chunk's partial sums."""
+    cdef const Tiling* t = &p.job.tiling
+    cdef TileRun run = TileRun(&p.job, kind, span.first_block * t.chunks)
+    cdef double* sums = p.job.partial_sums
+    cdef Py_ssize_t row, c
+    share_out(sum_tiles, &run, span.blocks * t.chunks, span.threads)
+    for row in range(2, 2 * t.chunks):
+        for c in range(span.channel, span.stop):
+            sums[row % 2 * t.channels + c] += sums[row * t.channels + c]
+
+
+cdef bint take_moments(Problem* p, Span span) noexcept nogil:
+    """One pass of sums of d and d², where d = x - center. Returns whether every center was close enough.
+
+    mean(d²) - mean(d)² is safe only while the center is within a few deviations of the mean. Where the
+    result shows that it was not, the center moves to the mean just found, for a second pass.
+    """
+    cdef Py_ssize_t c, channels = p.job.tiling.channels
+    cdef real* center = p.job.coefficients + CENTER * channels
+    cdef const double* sums = p.job.partial_sums
+    cdef double* statistics = p.statistics
+    cdef double miss, variance, count = p.count, divisor = max(count, 1.0)
+    cdef int misses = 0
+    cdef bint far
+    sum_span(MOMENTS, p, span)
+    for c in range(span.channel, span.stop):
+        miss = sums[c] / divisor
+        variance = sums[channels + c] / divisor - miss * miss
+        far = miss * miss > 4 * variance
+        statistics[c] = center[c] + miss
+        statistics[channels + c] = 0 if variance < 0 else variance
+        statistics[2 * channels + c] = count
+        center[c] = <real>statistics[c] if far else center[c]
+        misses |= far
+    return not misses
+
+
+cdef void set_forward_coefficients(Problem* p, Span span, double* inverse_deviation) noexcept nogil:
+    cdef Py_ssize_t c, channels = p.job.tiling.channels
+    cdef real* k = p.job.coefficients
+    cdef const double* statistics = p.statistics
+    cdef const double* gamma = p.gamma
+    cdef const double* beta = p.beta
+    cdef double scale, padded, epsilon = p.epsilon
+    cdef real center
+    for c in range(span.channel, span.stop):
+        padded = statistics[channels + c] + epsilon
+        # A constant channel has nothing to scale, even without an epsilon.
+        inverse_deviation[c] = 0 if padded == 0 else 1 / sqrt(padded)
+    for c in range(span.channel, span.stop):
+        scale = inverse_deviation[c] * (1 if gamma == NULL else gamma[c])
+        center = <real>statistics[c]
+        k[CENTER * channels + c] = center
+        k[SCALE * channels + c] = <real>scale
+        # What rounding the mean left over goes into the shift.
+        k[SHIFT * channels + c] = <real>((0 if beta == NULL else beta[c]) - (statistics[c] - center) * scale)
+
+
+cdef void take_gradient_sums(Problem* p, Span span, const double* inverse_deviation) noexcept nogil:
+    cdef Py_ssize_t c, channels = p.job.tiling.channels
+    cdef const real* center = p.job.coefficients + CENTER * channels
+    cdef const double* sums = p.job.partial_sums
+    sum_span(GRADIENT_SUMS, p, span)
+    for c in range(span.channel, span.stop):
+        p.gradient_sums[c] = (
+            sums[channels + c] - (p.statistics[c] - center[c]) * sums[c]
+        ) * inverse_deviation[c]
+        p.gradient_sums[channels + c] = sums[c]
+
+
+cdef void set_backward_coefficients(Problem* p, Span span, const double* inverse_deviation) noexcept nogil:
+    cdef Py_ssize_t c, channels = p.job.tiling.channels
+    cdef real* k = p.job.coefficients
+    cdef double scale, slope, count = p.statistics[2 * channels + span.channel]
+    # Given statistics have a count of zero: they do not depend on x.
+    cdef double share = 1 / count if count > 0 else 0
+    for c in range(span.channel, span.stop):
+        scale = k[SCALE * channels + c] * share
+        slope = -scale * inverse_deviation[c] * p.gradient_sums[c] if count > 0 else 0
+        k[SLOPE * channels + c] = <real>slope
+        k[OFFSET * channels + c] = <real>(
+            -scale * p.gradient_sums[channels + c] - slope * (p.statistics[c] - k[CENTER * channels + c])
+            if count > 0 else 0
+        )
+
+
+cdef void solve_span(Problem* p, Py_ssize_t first_block, Py_ssize_t blocks, int threads) noexcept nogil:
+    cdef const Tiling* t = &p.job.tiling
+    cdef Py_ssize_t stop = min((first_block + blocks) * t.block_channels, t.channels)
+    cdef Span span = Span(first_block, blocks, first_block * t.block_channels, stop, threads)
+    cdef TileRun run = TileRun(&p.job, INPUT_GRADIENT if p.backward else NORMALIZE, first_block * t.chunks)
+    cdef double* inverse_deviation = p.job.partial_sums + 2 * t.chunks * t.channels
+    if p.sum and not p.backward:
+        guess_centers(p, span)
+        if not take_moments(p, span):
+            take_moments(p, span)
+    if p.write or p.backward:
+        set_forward_coefficients(p, span, inverse_deviation)
+    if p.sum and p.backward:
+        take_gradient_sums(p, span, inverse_deviation)
+    if p.write:
+        if p.backward:
+            set_backward_coefficients(p, span, inverse_deviation)
+        share_out(write_tiles, &run, blocks * t.chunks, threads)
+
+
+cdef void solve_blocks(void* problem, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef Py_ssize_t block
+    for block in range(start, stop):
+        solve_span(<Problem*>problem, block, 1, 1)
+
+
+cdef size_t scratch_bytes(const Tiling* t) noexcept nogil:
+    """The partial sums, the inverse deviations and the coefficients."""
+    return t.channels * ((2 * t.chunks + 1) * sizeof(double) + COEFFICIENTS * sizeof(real))
+
+
+cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
+    """Finish one block before starting the next, where possible, so that x comes from memory only once."""
+    cdef const Tiling* t = &p.job.tiling
+    cdef const Arrays* a = &p.job.arrays
+    cdef Py_ssize_t block, elements = t.outer * t.channels * t.inner
+    p.job.partial_sums = <double*>scratch
+    p.job.coefficients = <real*>(p.job.partial_sums + (2 * t.chunks + 1) * t.channels)
+    p.job.stream = elements * <Py_ssize_t>sizeof(element) >= STREAM_BYTES and a.out != a.x and a.out != a.dy
+    if a.dresidual != NULL and (<size_t>a.dresidual - <size_t>a.out) % 64 != 0:
+        p.job.stream = False
+    if p.sum and not p.backward:
+        choose_samples(p)
+
+    threads = useful_threads(threads, elements)
+    if t.channels % (threads * t.block_channels) == 0 or threads == 1 or t.blocks >= 8 * threads:
+        share_out(solve_blocks, p, t.blocks, threads)
+    elif t.chunks >= 4 * threads:
+        for block in range(t.blocks):
+            solve_span(p, block, 1, threads)
+    else:
+        solve_span(p, 0, t.blocks, threads)

@@ -1,0 +1,80 @@
+# Batch norm on one vector. The four passes differ only here; sums.pxi and sweeps.pxi do the walking.
+
+cdef enum Pass:
+    MOMENTS
+    NORMALIZE
+    GRADIENT_SUMS
+    INPUT_GRADIENT
+
+# Rows of the coefficient table. With d = x - center:
+#   y  = d * scale + shift
+#   dx = dy * scale + d * slope + offset
+# The mean is subtracted first because x * a + b would cancel away the digits of x at a large mean.
+cdef enum:
+    CENTER
+    SCALE
+    SHIFT
+    SLOPE
+    OFFSET
+    COEFFICIENTS
+
+
+cdef struct Coefficients:
+    vec center, scale, shift, slope, offset
+
+
+cdef struct Pair:
+    vec first, second
+
+
+cdef struct Arrays:
+    const element* x
+    const element* residual  # optional
+    const element* dy
+    element* out  # y or dx
+    element* dresidual  # optional
+    bint relu
+
+
+cdef inline int coefficients_used(Pass kind) noexcept nogil:
+    if kind == MOMENTS:
+        return CENTER + 1
+    return COEFFICIENTS if kind == INPUT_GRADIENT else SHIFT + 1
+
+
+cdef inline vec fetch(const element* array, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead) noexcept nogil:
+    prefetch(array + i, ahead)
+    return load(array + i, n)
+
+
+cdef inline vec before_activation(
+    Arrays a, Coefficients k, vec d, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead
+) noexcept nogil:
+    cdef vec y = multiply_add(d, k.scale, k.shift)
+    if a.residual != NULL:
+        y = y + fetch(a.residual, i, n, ahead)
+    return y
+
+
+cdef inline Pair evaluate(
+    Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead
+) noexcept nogil:
+    """Elements i to i + n. A summing pass adds up `first` and `first * second`; a writing pass stores
+    `first` in `out` and `second` in `dresidual`."""
+    cdef Pair p
+    cdef vec g, d = fetch(a.x, i, n, ahead) - k.center
+    p.first = p.second = d
+    if kind == NORMALIZE:
+        p.first = before_activation(a, k, d, i, n, ahead)
+        if a.relu:
+            p.first = keep_positive(p.first, p.first)
+    elif kind != MOMENTS:
+        g = fetch(a.dy, i, n, ahead)
+        if a.relu:
+            g = keep_positive(g, before_activation(a, k, d, i, n, ahead))
+        if kind == GRADIENT_SUMS:
+            p.first = g
+        else:
+            p.first = multiply_add(g, k.scale, multiply_add(d, k.slope, k.offset))
+            p.second = g
+    return p

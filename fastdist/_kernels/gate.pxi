@@ -1,0 +1,154 @@
+# Where the ranks of one host meet in shared memory, and the sum of what they bring.
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp, memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    """
+    #define load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+    #define store_release(p, value) __atomic_store_n(p, value, __ATOMIC_RELEASE)
+    #if defined(__x86_64__)
+    #define relax() __builtin_ia32_pause()
+    #elif defined(__aarch64__)
+    #define relax() __asm__ volatile("yield")
+    #else
+    #define relax()
+    #endif
+    """
+    int64_t load_acquire(const int64_t* p)
+    void store_release(int64_t* p, int64_t value)
+    void relax()
+
+cdef enum:
+    NOTE_BYTES = 192
+
+
+cdef struct Seat:
+    # Written by its owner alone. A rank is at most one meeting ahead of any other, so two of
+    # everything suffice: what was brought to meeting n stays untouched until meeting n + 1 is over.
+    int64_t meetings
+    char _rest_of_cache_line[120]
+    char notes[2][NOTE_BYTES]
+
+
+SEAT_BYTES = sizeof(Seat)
+HEADER_BYTES = NOTE_BYTES
+
+
+cdef double seconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef class Gate:
+    cdef cnp.ndarray memory
+    cdef Seat* seats
+    cdef int rank, size, spins
+    cdef readonly int64_t meetings
+
+    def __init__(self, cnp.ndarray memory not None, int rank, int size, bint crowded):
+        self.memory, self.seats = memory, <Seat*>address(memory)
+        self.rank, self.size = rank, size
+        # With more ranks than cores, spinning only keeps the awaited rank from running.
+        self.spins = 0 if crowded else 200
+
+    cdef bint everyone_is_here(self) noexcept nogil:
+        cdef int rank
+        for rank in range(self.size):
+            if load_acquire(&self.seats[rank].meetings) < self.meetings:
+                return False
+        return True
+
+    cdef bint wait_briefly(self, bint drowsy) noexcept nogil:
+        cdef timespec nap = timespec(0, 200000)
+        cdef double until
+        for _ in range(self.spins):
+            if self.everyone_is_here():
+                return True
+            relax()
+        until = seconds() + 0.05
+        while not self.everyone_is_here():
+            if drowsy:
+                nanosleep(&nap, NULL)
+            else:
+                sched_yield()
+            if seconds() > until:
+                return False
+        return True
+
+    def arrive(self, bytes header not None):
+        if len(header) != NOTE_BYTES:
+            raise ValueError(f"a header has {NOTE_BYTES} bytes, not {len(header)}")
+        self.meetings += 1
+        memcpy(self.seats[self.rank].notes[self.meetings % 2], <const char*>header, NOTE_BYTES)
+        store_release(&self.seats[self.rank].meetings, self.meetings)
+
+    def wait(self, bint drowsy):
+        cdef bint complete
+        with nogil:
+            complete = self.wait_briefly(drowsy)
+        if not complete:
+            PyErr_CheckSignals()
+        return complete
+
+    def unanimous(self):
+        cdef int rank, side = self.meetings % 2
+        for rank in range(1, self.size):
+            if memcmp(self.seats[rank].notes[side], self.seats[0].notes[side], NOTE_BYTES):
+                return False
+        return True
+
+    def headers(self):
+        return [
+            self.seats[rank].notes[self.meetings % 2][:NOTE_BYTES]
+            if load_acquire(&self.seats[rank].meetings) >= self.meetings else None
+            for rank in range(self.size)
+        ]
+
+
+ctypedef fused floating:
+    float
+    double
+
+
+cdef void add_in_order(floating** rows, int count, floating* total, Py_ssize_t size) noexcept nogil:
+    """`total` may be one of the rows."""
+    cdef floating piece[512]
+    cdef Py_ssize_t i, n, start = 0
+    cdef const floating* a
+    cdef const floating* b
+    cdef floating* target
+    cdef int row
+    while start < size:
+        n = min(512, size - start)
+        a = rows[0] + start
+        for row in range(1, count):
+            b = rows[row] + start
+            target = total + start if row == count - 1 else piece
+            for i in range(n):
+                target[i] = a[i] + b[i]
+            a = piece
+        start += n
+
+
+def add_rows(list rows not None, cnp.ndarray total not None):
+    cdef void* pointers[1024]
+    cdef int row, count = len(rows), kind = cnp.PyArray_TYPE(total)
+    cdef Py_ssize_t size = cnp.PyArray_SIZE(total)
+    cdef void* target = address(total)
+    if not 2 <= count <= 1024 or kind not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
+        return False
+    for row in range(count):
+        pointers[row] = address(rows[row])
+    with nogil:
+        if kind == cnp.NPY_FLOAT32:
+            add_in_order(<float**>pointers, count, <float*>target, size)
+        else:
+            add_in_order(<double**>pointers, count, <double*>target, size)
+    return True

@@ -1,0 +1,205 @@
+/* The vector vocabulary of the kernels, for one instruction set and one dtype.
+ *
+ * `element` is what an array holds, `real` what it is computed in, and `vec` is LANES reals.
+ * Loads and stores take a lane count and touch no memory past it; a constant LANES folds to
+ * the plain instruction. */
+#ifndef FASTDIST_SIMD_H
+#define FASTDIST_SIMD_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define FD_INLINE static inline __attribute__((always_inline))
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if defined(FD_FLOAT64)
+typedef double real;
+typedef int64_t lane_bits;
+#define FD_X86_SUFFIX(name) name##_pd
+#define FD_NEON(name) name##_f64
+#else
+typedef float real;
+typedef int32_t lane_bits;
+#define FD_X86_SUFFIX(name) name##_ps
+#define FD_NEON(name) name##_f32
+#endif
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define FD_X86(name) FD_X86_SUFFIX(_mm512_##name)
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#define FD_X86(name) FD_X86_SUFFIX(_mm256_##name)
+#elif defined(__x86_64__)
+#define VECTOR_BYTES 16
+#define FD_X86(name) FD_X86_SUFFIX(_mm_##name)
+#else
+#define VECTOR_BYTES 16
+#endif
+
+#ifdef _OPENMP
+#define THREADED 1
+#else
+#define THREADED 0
+#endif
+
+enum { LANES = VECTOR_BYTES / sizeof(real) };
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Subtracting zero keeps the sign of -0.0, which adding it would lose. */
+FD_INLINE vec splat(real value) { return value - (vec){0}; }
+
+FD_INLINE bits first_lanes(ptrdiff_t n) {
+    static const lane_bits index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    bits lanes;
+    memcpy(&lanes, index, sizeof lanes);
+    return (bits)(lanes < (lane_bits)n);
+}
+
+FD_INLINE vec blend(bits choice, vec yes, vec no) {
+    return (vec)((choice & (bits)yes) | (~choice & (bits)no));
+}
+
+FD_INLINE vec keep_first(vec v, ptrdiff_t n) { return n == LANES ? v : (vec)(first_lanes(n) & (bits)v); }
+
+/* Zero where `gate` is zero or less. A NaN gate passes, so that ReLU hides no fault. */
+FD_INLINE vec keep_positive(vec v, vec gate) {
+#if defined(__AVX512F__) && !defined(FD_FLOAT64)
+    return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(gate, splat(0), _CMP_NLE_UQ), v);
+#else
+    return (vec)(~(bits)(gate <= 0) & (bits)v);
+#endif
+}
+
+/* Zero where the mask's byte is zero, whatever `v` holds there. */
+FD_INLINE vec keep_masked(vec v, const uint8_t *mask, ptrdiff_t n) {
+#if defined(__AVX512F__)
+    __m128i flags = _mm_maskz_loadu_epi8((1u << n) - 1, mask);
+    return FD_X86(maskz_mov)(_mm_test_epi8_mask(flags, flags), v);
+#else
+    uint8_t __attribute__((vector_size(LANES))) flags = {0};
+    memcpy(&flags, mask, n);
+    return (vec)((bits)(__builtin_convertvector(flags, bits) != 0) & (bits)v);
+#endif
+}
+
+FD_INLINE vec if_equal(vec a, vec b, vec yes, vec no) { return blend((bits)(a == b), yes, no); }
+
+/* NaN counts as greater than everything. */
+FD_INLINE vec if_greater(vec a, vec b, vec yes, vec no) {
+    return blend((bits)(a > b) | (bits)(a != a), yes, no);
+}
+
+/* A moment whose gradient stays zero decays into the subnormals and sticks there, where every
+ * multiplication takes a hundred cycles. */
+FD_INLINE vec without_subnormals(vec v) {
+    return (vec)((bits)(((bits)v & (bits)splat(__builtin_inf())) != 0) & (bits)v);
+}
+
+FD_INLINE vec multiply_add(vec a, vec b, vec c) {
+#if defined(__AVX2__)
+    return FD_X86(fmadd)(a, b, c);
+#elif defined(__aarch64__)
+    return FD_NEON(vfmaq)(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+FD_INLINE vec square_root(vec v) {
+#if defined(__x86_64__)
+    return FD_X86(sqrt)(v);
+#elif defined(__aarch64__)
+    return FD_NEON(vsqrtq)(v);
+#else
+    for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]);
+    return v;
+#endif
+}
+
+FD_INLINE real sum_lanes(vec v) {
+#if defined(__AVX512F__)
+    return FD_X86(reduce_add)(v);
+#else
+    real __attribute__((vector_size(16))) parts[VECTOR_BYTES / 16];
+    memcpy(parts, &v, sizeof v);
+    if (VECTOR_BYTES == 32) parts[0] += parts[VECTOR_BYTES / 16 - 1];
+#if defined(FD_FLOAT64)
+    return parts[0][0] + parts[0][1];
+#else
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+#endif
+#endif
+}
+
+FD_INLINE vec load_real(const real *p, ptrdiff_t n) {
+    vec v = {0};
+    if (n == LANES) {
+        memcpy(&v, p, sizeof v);
+        return v;
+    }
+#if defined(__AVX512F__)
+    return FD_X86(maskz_loadu)((1u << n) - 1, p);
+#elif defined(__AVX2__)
+    return FD_X86(maskload)(p, (__m256i)first_lanes(n));
+#else
+    for (int i = 0; i < LANES - 1; i++)
+        if (i < n) v[i] = p[i];
+    return v;
+#endif
+}
+
+FD_INLINE void store_real(real *p, vec v, ptrdiff_t n) {
+    if (n == LANES) {
+        memcpy(p, &v, sizeof v);
+        return;
+    }
+#if defined(__AVX512F__)
+    FD_X86(mask_storeu)(p, (1u << n) - 1, v);
+#elif defined(__AVX2__)
+    FD_X86(maskstore)(p, (__m256i)first_lanes(n), v);
+#else
+    for (int i = 0; i < LANES - 1; i++)
+        if (i < n) p[i] = v[i];
+#endif
+}
+
+#if defined(FD_FLOAT16) || defined(FD_BFLOAT16)
+#include "half.h"
+#else
+typedef real element;
+#define load load_real
+#define store store_real
+
+/* A store that bypasses the caches. `p` is aligned to a whole vector of elements. */
+FD_INLINE void stream(element *p, vec v) {
+#if defined(__x86_64__)
+    FD_X86(stream)(p, v);
+#else
+    store(p, v, LANES);
+#endif
+}
+#endif
+
+FD_INLINE real load_one(const element *p) { return load(p, 1)[0]; }
+
+/* Streamed stores are weakly ordered even on x86. */
+FD_INLINE void finish_streams(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}
+
+/* The address may lie past the array, so it is formed as an integer. */
+FD_INLINE void prefetch(const void *p, ptrdiff_t bytes_ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)p + bytes_ahead));
+}
+
+#endif

@@ -1,0 +1,161 @@
+# The summing passes: two sums per channel and chunk, in float64.
+
+cdef enum:
+    # Additions into a `real` before it is emptied into a float64. A long float32 sum loses digits.
+    FLUSH_EVERY = 32
+
+
+cdef struct ColumnSums:
+    real* recent  # (2, TABLE)
+    double* total  # (2, TABLE)
+    Py_ssize_t columns, additions
+
+
+cdef inline Pair sum_step(
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t n
+) noexcept nogil:
+    cdef int run
+    cdef Pair p, total = evaluate_in(kind, runs, a, band, k, 0, i, n)
+    total.second = total.first * total.second
+    for run in range(1, runs):
+        p = evaluate_in(kind, runs, a, band, k, run, i, n)
+        total.first = total.first + p.first
+        total.second = multiply_add(p.first, p.second, total.second)
+    total.first, total.second = keep_first(total.first, n), keep_first(total.second, n)
+    return total
+
+
+cdef inline void sum_along_band(
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, double* first, double* second
+) noexcept nogil:
+    cdef Py_ssize_t stop, i = 0
+    cdef Pair p, total
+    while i < band.length:
+        stop = min(band.length, i + FLUSH_EVERY * LANES)
+        total.first = total.second = splat(0)
+        while i + LANES <= stop:
+            p = sum_step(kind, runs, a, band, k, i, LANES)
+            total.first, total.second = total.first + p.first, total.second + p.second
+            i += LANES
+        if i < stop:
+            p = sum_step(kind, runs, a, band, k, i, stop - i)
+            total.first, total.second = total.first + p.first, total.second + p.second
+            i = stop
+        first[0] += sum_lanes(total.first)
+        second[0] += sum_lanes(total.second)
+
+
+cdef inline void sum_along(Pass kind, const Job* job, Tile tile, double* first, double* second) noexcept nogil:
+    cdef Arrays a = job.arrays
+    cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
+    cdef Band band
+    while row + STREAMS <= stop and job.mask == NULL:
+        for c in range(tile.channel, tile.channel + tile.channels):
+            band = band_along(job, tile, row, c)
+            sum_along_band(kind, STREAMS, a, band, of_channel(kind, job, c), first + c, second + c)
+        row += STREAMS
+    while row < stop:
+        for c in range(tile.channel, tile.channel + tile.channels):
+            band = band_along(job, tile, row, c)
+            sum_along_band(kind, 1, a, band, of_channel(kind, job, c), first + c, second + c)
+        row += 1
+
+
+cdef void flush(ColumnSums* sums) noexcept nogil:
+    cdef Py_ssize_t row, i
+    for row in range(2):
+        for i in range(row * TABLE, row * TABLE + sums.columns):
+            sums.total[i] += sums.recent[i]
+            sums.recent[i] = 0
+    sums.additions = 0
+
+
+cdef inline void add_to_columns(real* recent, Pair p) noexcept nogil:
+    store_real(recent, load_real(recent, LANES) + p.first, LANES)
+    store_real(recent + TABLE, load_real(recent + TABLE, LANES) + p.second, LANES)
+
+
+cdef inline void sum_across_band(
+    Pass kind, int runs, Arrays a, Band band, const real* table, ColumnSums* sums
+) noexcept nogil:
+    cdef Py_ssize_t i = 0
+    cdef real* recent = sums.recent
+    while i + LANES <= band.length:
+        add_to_columns(recent + i, sum_step(kind, runs, a, band, of_columns(kind, table + i), i, LANES))
+        i += LANES
+    if i < band.length:
+        add_to_columns(
+            recent + i, sum_step(kind, runs, a, band, of_columns(kind, table + i), i, band.length - i)
+        )
+    sums.additions += 1
+    if sums.additions == FLUSH_EVERY:
+        flush(sums)
+
+
+cdef Py_ssize_t rows_to_fold(Py_ssize_t width, Py_ssize_t rows) noexcept nogil:
+    """How many narrow rows to treat as one, so that they fill whole vectors and hide the adder's latency."""
+    cdef Py_ssize_t fold = 1
+    while 2 * fold * width <= PANEL and 2 * fold * STREAMS <= rows:
+        if fold * width % LANES == 0 and (fold * width >= 8 * LANES or fold * 64 > rows):
+            break
+        fold *= 2
+    return fold
+
+
+cdef inline void sum_across(
+    Pass kind, const Job* job, Tile tile, double* first, double* second
+) noexcept nogil:
+    cdef real table_room[COEFFICIENTS * TABLE + 16]
+    cdef real recent_room[2 * TABLE + 16]
+    cdef double total[2 * TABLE]
+    cdef real* table = line_aligned(table_room)
+    cdef Arrays a = job.arrays
+    cdef Band band = band_across(job, tile)
+    cdef Py_ssize_t row, c, i, inner = job.tiling.inner
+    cdef Py_ssize_t start = band.start, width = band.length, pitch = band.stride
+    cdef Py_ssize_t fold = rows_to_fold(width, tile.rows) if width == pitch and job.mask == NULL else 1
+    cdef Py_ssize_t share = tile.rows // (fold * STREAMS) if job.mask == NULL else 0
+    cdef ColumnSums sums = ColumnSums(line_aligned(recent_room), total, round_up(fold * width, LANES), 0)
+    for row in range(2):
+        memset(sums.recent + row * TABLE, 0, sums.columns * sizeof(real))
+        memset(total + row * TABLE, 0, sums.columns * sizeof(double))
+    spread(kind, job, tile, fold * width, table)
+
+    band.stride, band.length = share * fold * pitch, fold * width
+    for row in range(share):
+        band.start = start + row * fold * pitch
+        sum_across_band(kind, STREAMS, a, band, table, &sums)
+    row = share * fold * STREAMS
+    while row < tile.rows:
+        if job.mask == NULL or job.mask[tile.row + row]:
+            band.start, band.length = start + row * pitch, min(fold, tile.rows - row) * width
+            sum_across_band(kind, 1, a, band, table, &sums)
+        row += fold
+    flush(&sums)
+
+    for row in range(fold):
+        for i in range(inner):
+            for c in range(tile.channels):
+                first[tile.channel + c] += total[row * width + c * inner + i]
+                second[tile.channel + c] += total[TABLE + row * width + c * inner + i]
+
+
+cdef inline void sum_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
+    cdef double* first = job.partial_sums + tile.chunk * 2 * job.tiling.channels
+    cdef double* second = first + job.tiling.channels
+    memset(first + tile.channel, 0, tile.channels * sizeof(double))
+    memset(second + tile.channel, 0, tile.channels * sizeof(double))
+    if job.tiling.across:
+        sum_across(kind, job, tile, first, second)
+    else:
+        sum_along(kind, job, tile, first, second)
+
+
+cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef const TileRun* run = <TileRun*>argument
+    cdef Py_ssize_t index
+    for index in range(run.first_tile + start, run.first_tile + stop):
+        if run.kind == MOMENTS:
+            sum_tile(MOMENTS, run.job, tile_at(&run.job.tiling, index))
+        else:
+            sum_tile(GRADIENT_SUMS, run.job, tile_at(&run.job.tiling, index))

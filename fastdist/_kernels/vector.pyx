@@ -1,0 +1,20 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""The vector kernels. CMake builds this file once for each instruction set and dtype."""
+
+include "arrays.pxi"
+include "simd.pxi"
+include "parallel.pxi"
+
+include "tiling.pxi"
+include "formulas.pxi"
+include "bands.pxi"
+include "sums.pxi"
+include "sweeps.pxi"
+include "channels.pxi"
+include "batch_norm.pxi"
+
+include "average.pxi"
+include "optimizers.pxi"
+include "windows.pxi"
+
+threaded = bool(THREADED)
