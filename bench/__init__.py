@@ -1,0 +1,1 @@
+"""fastdist beside its peers. Run `python -m bench --help` in the checkout."""

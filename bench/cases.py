@@ -1,0 +1,80 @@
+"""The batch-norm shapes, and the same inputs for every contender."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from bench.options import Options
+
+EPSILON = 1e-5
+MATRICES = [(256, 1024), (4096, 512)]
+IMAGES = [(32, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7), (64, 32, 28, 28), (32, 3, 224, 224)]
+QUICK_SHAPES = [(32, 24), (4, 8, 6, 6)]
+
+
+@dataclass(frozen=True)
+class Case:
+    sizes: tuple[int, ...]  # N, C, then any further axes
+    channels_last: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As the axes lie in memory."""
+        batch, channels, *rest = self.sizes
+        return (batch, *rest, channels) if self.channels_last else self.sizes
+
+    @property
+    def channel_axis(self) -> int:
+        return len(self.sizes) - 1 if self.channels_last else 1
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        """The elements before the channel axis, along it and after it."""
+        axis = self.channel_axis
+        return math.prod(self.shape[:axis]), self.sizes[1], math.prod(self.shape[axis + 1 :])
+
+    @property
+    def label(self) -> str:
+        layout = "" if len(self.sizes) == 2 else " last" if self.channels_last else " first"
+        return "×".join(map(str, self.sizes)) + layout
+
+
+@dataclass(frozen=True)
+class Inputs:
+    case: Case
+    x: NDArray[Any]
+    dy: NDArray[Any]
+    residual: NDArray[Any] | None  # with one, the work is batch norm + residual + ReLU
+    gamma: NDArray[np.float32]
+    beta: NDArray[np.float32]
+
+
+def cases(options: Options, shapes: Sequence[tuple[int, ...]] = (*MATRICES, *IMAGES)) -> list[Case]:
+    """The given shapes in each layout, unless the command line asks for others."""
+    chosen = [tuple(shape) for shape in options.shapes] or (QUICK_SHAPES if options.quick else shapes)
+    layouts = [layout == "last" for layout in options.layouts]
+    return [Case(sizes, last) for sizes in chosen for last in (layouts if len(sizes) > 2 else [False])]
+
+
+@functools.cache
+def _noise(seed: int) -> NDArray[np.float32]:
+    # Repeated, since drawing every value would take longer than the timing. A prime length misses all axes.
+    return np.random.default_rng(seed).standard_normal(100_003, np.float32)
+
+
+def noise(shape: Sequence[int], seed: int) -> NDArray[np.float32]:
+    return np.resize(_noise(seed), shape).copy()
+
+
+def inputs_for(case: Case, dtype: DTypeLike = np.float32, *, fused: bool = False, seed: int = 0) -> Inputs:
+    x = noise(case.shape, seed) + 0.5
+    # dy follows x: with independent noise, a backward pass that ignored the statistics would agree too.
+    dy = noise(case.shape, seed + 1) + x
+    residual = noise(case.shape, seed + 2).astype(dtype, copy=False) if fused else None
+    gamma, beta = (np.linspace(low, low + 1, case.sizes[1], dtype=np.float32) for low in (0.5, -0.5))
+    return Inputs(case, x.astype(dtype, copy=False), dy.astype(dtype, copy=False), residual, gamma, beta)

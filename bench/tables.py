@@ -1,0 +1,114 @@
+"""Results as data: measurements, the ratios between them, and the targets for those ratios."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+
+OURS = "fastdist"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A median and the quartiles around it."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        return cls(*np.quantile(samples, [0.5, 0.25, 0.75]).tolist())
+
+    def times(self, factor: float) -> "Measurement":
+        return Measurement(self.median * factor, self.low * factor, self.high * factor)
+
+    def rate(self, amount: float) -> "Measurement":
+        """From seconds to `amount` a second."""
+        return Measurement(amount / self.median, amount / self.high, amount / self.low)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on a table's ratios: the least for a speedup, and the most for any other comparison."""
+
+    bound: float
+    over: str = "every row"  # or "geometric mean", or the label of one row
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Target
+    measured: float
+    met: bool
+
+
+@dataclass
+class Table:
+    """Rows of cases by columns of contenders. Each row compares fastdist with the best of `rivals`."""
+
+    title: str
+    setting: str  # "2 threads", "4 ranks"
+    rows: dict[str, dict[str, Measurement]] = field(default_factory=dict)
+    targets: list[Target] = field(default_factory=list)
+    # speedup: how many times better we are; cost and share: ours over theirs; overhead: ours minus theirs.
+    comparison: Literal["speedup", "cost", "share", "overhead"] = "speedup"
+    unit: Literal["s", "bytes", "GB/s", "samples/s"] = "s"
+    rivals: list[str] | None = None  # None: every other column
+    note: str = ""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        rows = {
+            label: {name: Measurement(**value) for name, value in row.items()}
+            for label, row in fields["rows"].items()
+        }
+        return cls(**{**fields, "rows": rows, "targets": [Target(**target) for target in fields["targets"]]})
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows.values() for name in row))
+
+    @property
+    def against(self) -> list[str]:
+        """The rivals that were really measured."""
+        return [n for n in self.columns if n != OURS and (self.rivals is None or n in self.rivals)]
+
+    def ratios(self) -> dict[str, float]:
+        """By row. A row without fastdist or without a rival has none."""
+        ratios, rivals = {}, self.against
+        for label, row in self.rows.items():
+            theirs = [row[name].median for name in rivals if name in row]
+            if theirs and OURS in row:
+                ratios[label] = self._compare(row[OURS].median, theirs)
+        return ratios
+
+    def verdicts(self) -> list[Verdict]:
+        """One for each target whose rows were measured."""
+        ratios, verdicts = self.ratios(), []
+        at_least = self.comparison == "speedup"
+        for target in self.targets if ratios else []:
+            if target.over == "geometric mean":
+                measured = statistics.geometric_mean(ratios.values())
+            elif target.over == "every row":
+                measured = min(ratios.values()) if at_least else max(ratios.values())
+            elif target.over in ratios:
+                measured = ratios[target.over]
+            else:
+                continue
+            met = measured >= target.bound if at_least else measured <= target.bound
+            verdicts.append(Verdict(target, measured, met))
+        return verdicts
+
+    def _compare(self, ours: float, theirs: list[float]) -> float:
+        if self.unit.endswith("/s"):
+            ours, theirs = 1 / ours, [1 / rate for rate in theirs]
+        if self.comparison == "overhead":
+            return ours - min(theirs)
+        return min(theirs) / ours if self.comparison == "speedup" else ours / min(theirs)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
