@@ -1,0 +1,147 @@
+"""From what users pass to arrays that a back end can read or write."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fastdist._backend.cpu import CPU
+from fastdist._backend.devices import backend_for, is_gpu_array
+from fastdist._backend.protocol import Array, Backend, Shape
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+@functools.cache
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels have this dtype."""
+    return dtype.isnative and dtype.name in ("float32", "float64", "float16", "bfloat16")
+
+
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A NumPy or CuPy array of numbers, aligned and in native byte order."""
+    if type(value) is not np.ndarray:
+        if hasattr(value, "_current_array"):
+            return value._current_array()  # a Variable, whose array may be on a GPU
+        if is_gpu_array(value):
+            return value
+        if type(value).__name__ == "MaskedArray":
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+        try:
+            value = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    if value.dtype.kind not in "fiubc" and not is_float(value.dtype):
+        found = f"is {value.item()!r}" if value.ndim == 0 else f"has dtype {value.dtype}"
+        raise TypeError(f"{name} {found}, but must be an array of numbers.")
+    if not (value.dtype.isnative and value.flags.aligned):
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
+def as_floats(name: str, value: Any) -> Array:
+    """Like `as_array`, with a dtype that the kernels have. Integers become float64."""
+    if type(value) is np.ndarray and is_float(value.dtype) and value.flags.aligned:
+        return value
+    array = as_array(name, value)
+    if is_float(array.dtype):
+        return array
+    if array.dtype.kind not in "iub":
+        raise TypeError(
+            f"{name} has dtype {array.dtype}. Convert it to float32, float64, float16 or bfloat16."
+        )
+    with backend_for(array).activate():
+        return array.astype(FLOAT64)
+
+
+def floats_on(backend: Backend, name: str, value: Any, other: str) -> Array:
+    """`as_floats` for a companion of the array called `other`."""
+    return beside(backend, name, value, as_floats(name, value), other)
+
+
+def beside(backend: Backend, name: str, value: Any, array: Array, other: str) -> Array:
+    """`array`, made from `value`, on the device of `other`. Only lists and scalars are moved there."""
+    found = backend_for(array)
+    if found is backend:
+        return array
+    if found is CPU and (isinstance(value, list | tuple) or np.isscalar(value)):
+        return backend.put(array)
+    raise ValueError(
+        f"{name} is on {found.name}, but {other} is on {backend.name}. Move them to one device, "
+        "with cupy.asarray or cupy.asnumpy."
+    )
+
+
+def check_writable(name: str, array: Any) -> None:
+    if not isinstance(array, np.ndarray):
+        if not is_gpu_array(array):
+            raise TypeError(f"{name} is a {type(array).__name__}, but must be an array to write into.")
+    elif not array.flags.writeable:
+        raise ValueError(f"{name} is read-only. Pass a writable array, such as a copy.")
+    elif type(array).__name__ == "MaskedArray":
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+    if not array.flags.c_contiguous and _overlaps_itself(array):
+        raise ValueError(
+            f"{name} has shape {array.shape} and strides {array.strides}, so its elements overlap each "
+            "other. Pass a copy."
+        )
+
+
+def _overlaps_itself(array: Array) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return array.size > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def check_out(name: str, out: Any, shape: Shape, dtype: np.dtype[Any], backend: Backend) -> None:
+    check_writable(name, out)
+    if out.shape != shape or out.dtype != dtype:
+        raise ValueError(
+            f"{name} has shape {out.shape} and dtype {out.dtype}, but must have the result's: "
+            f"{shape} and {dtype}."
+        )
+    beside(backend, name, out, out, "the input")
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """For two arrays on one device."""
+    xp = backend_for(a).xp
+    return bool(xp.may_share_memory(a, b) and xp.shares_memory(a, b))
+
+
+def same_elements(a: Array, b: Array) -> bool:
+    """Whether each index means the same memory in both."""
+    return a is b or (
+        (a.shape, a.dtype, _address(a)) == (b.shape, b.dtype, _address(b))
+        and all(size == 1 or s == t for size, s, t in zip(a.shape, a.strides, b.strides, strict=True))
+    )
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def c_ordered(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """The array itself if it is C-ordered and has that dtype, otherwise such a copy."""
+    if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
+        return array
+    return copy_of(array, dtype)
+
+
+def copy_of(array: Array, dtype: np.dtype[Any] | None = None, strides: Shape | None = None) -> Array:
+    backend = backend_for(array)
+    copy = backend.empty(array.shape, array.dtype if dtype is None else dtype, strides)
+    with backend.activate():
+        copy[...] = array
+    return copy

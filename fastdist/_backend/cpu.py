@@ -1,0 +1,94 @@
+"""The CPU back end: NumPy arrays, and the compiled kernels of the best instruction set."""
+
+import contextlib
+import importlib
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist import _core
+from fastdist._backend.protocol import Array, Operands, OptimizerStep, Window
+from fastdist._threads import get_num_threads
+
+
+def _choose_instruction_set() -> str:
+    available = _core.instruction_sets()
+    wanted = os.environ.get("FASTDIST_ISA", "").strip().lower() or available[-1]
+    if wanted not in available:
+        raise ImportError(
+            f"FASTDIST_ISA is {wanted!r}, but this CPU can run only {', '.join(available)}. "
+            "Unset it to get the fastest."
+        )
+    return wanted
+
+
+INSTRUCTION_SET = _choose_instruction_set()
+
+
+class _Kernels(dict[np.dtype[Any], Any]):
+    """The module of each dtype (see _kernels/vector.pyi), loaded when first needed."""
+
+    def __missing__(self, dtype: np.dtype[Any]) -> Any:
+        self[dtype] = importlib.import_module(f"fastdist._kernels.{INSTRUCTION_SET}_{dtype.name}")
+        return self[dtype]
+
+
+kernels = _Kernels()
+
+
+class Cpu:
+    name = "cpu"
+    xp: Any = np
+    patch_bytes = 1 << 19  # stays in the L2 cache until the matrix product reads it
+    empty: Any = staticmethod(_core.aligned_empty)
+
+    def activate(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def put(self, array: Array) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return array
+
+    def warn_unless(self, fine: Array, message: str) -> None:
+        if not fine:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
+        return kernels[operands.x.dtype].forward(operands, statistics, y, get_num_threads())
+
+    def backward(
+        self, operands: Operands, statistics: Array, dy: Array, sums: Array, dx: Array, dresidual: Array
+    ) -> Array:
+        return kernels[dy.dtype].backward(operands, statistics, dy, sums, dx, dresidual, get_num_threads())
+
+    def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
+        return kernels[dtype].average(targets, values, rates, dtype, get_num_threads())
+
+    def optimize(
+        self, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]
+    ) -> None:
+        kernels[parameter.dtype].optimize(step, parameter, gradient, slots, get_num_threads())
+
+    def im2col(self, window: Window, images: Array, patches: Array) -> None:
+        kernels[images.dtype].im2col(window, images, patches, get_num_threads())
+
+    def col2im(self, window: Window, patches: Array, images: Array) -> None:
+        kernels[images.dtype].col2im(window, patches, images, get_num_threads())
+
+    def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
+        shape = (len(images), *window.output, images.shape[3])
+        pooled, winners = self.empty(shape, images.dtype), self.empty(shape, images.dtype)
+        kernels[images.dtype].max_pool(window, images, pooled, winners, get_num_threads())
+        return pooled, winners
+
+    def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
+        kernels[images.dtype].max_unpool(window, pooled, winners, images, get_num_threads())
+
+
+CPU = Cpu()

@@ -1,0 +1,127 @@
+"""What a device must supply. Callers check every argument first, so a back end checks none."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any  # a NumPy or CuPy array
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Operands:
+    """The inputs of one batch norm.
+
+    `x`, `residual`, and the `y`, `dy`, `dx` and `dresidual` that go with them, have one dtype, and their
+    memory is a C-ordered block of `extents`, whatever their shape says. Any extent may be zero.
+    """
+
+    extents: tuple[int, int, int]  # outer, channels, inner
+    x: Array
+    mask: Array = None  # bool, C-ordered (outer, inner)
+    gamma: Array = None  # (channels,), of any float dtype and stride
+    beta: Array = None
+    epsilon: float = 0.0
+    relu: bool = False
+    residual: Array = None
+
+
+@dataclass(slots=True)
+class OptimizerStep:
+    """With g = gradient * gradient_scale + weight_decay * p, a step is p = p * shrink - rate * u, where
+
+    sgd      u = g; or with a slot, m = momentum * m + g and u = m (nesterov: g + momentum * m)
+    adam     m += (g - m) * first_rate;  v += (g² - v) * second_rate;  u = m / (√v * second_correction + ε)
+    adagrad  v += g²;  u = g / (√v + ε)
+    """
+
+    rule: Literal["sgd", "adam", "adagrad"]
+    rate: float
+    gradient_scale: float = 1.0
+    weight_decay: float = 0.0
+    shrink: float = 1.0
+    epsilon: float = 0.0
+    momentum: float = 0.0
+    nesterov: bool = False
+    first_rate: float = 0.0
+    second_rate: float = 0.0
+    second_correction: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A window sliding over C-ordered float32 or float64 images (n, height, width, channels)."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]  # zeros above and to the left; `output` implies the rest
+    output: tuple[int, int]
+
+
+class Backend(Protocol):
+    """One device. There is one object per device, so `is` compares them."""
+
+    name: str
+    xp: Any  # numpy or cupy
+    patch_bytes: int  # how much of im2col's output to make at a time
+
+    def activate(self) -> AbstractContextManager[Any]:
+        """Make `xp` create and compute on this device, in the current thread."""
+
+    def put(self, array: Array) -> Array:
+        """The array itself if it is on this device, otherwise a copy of the host array here."""
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        """This device's array as a NumPy array, which may be the array itself."""
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
+        """`strides` are those of a dense array; the default is C order."""
+
+    def warn_unless(self, fine: Array, message: str) -> None:
+        """A RuntimeWarning if the boolean scalar is false. It may come later, to avoid waiting."""
+
+    def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
+        """Measure the statistics if they are None, write `y` unless it is None, and return the statistics.
+
+        They are float64 (3, channels): the mean, the biased variance, and the count in every column. With
+        no values they are zeros. Where variance + epsilon is zero, so is the scale. `y` may be `x` or
+        `residual` when the statistics are given.
+        """
+
+    def backward(
+        self, operands: Operands, statistics: Array, dy: Array, sums: Array, dx: Array, dresidual: Array
+    ) -> Array:
+        """Measure the sums if they are None, write `dx` and `dresidual` unless None, and return the sums.
+
+        They are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask. A count
+        of zero marks statistics that do not depend on `x`. `dx` may be `dy`.
+        """
+
+    def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
+        """target += (value - target) * rate for each pair; a rate of 1 copies and a rate of 0 does nothing.
+
+        Targets are dense and have `compute_dtype(dtype)`. This alone checks its input, being the fast path:
+        unless every value is an array of `dtype` on this device, with its target's shape and memory order,
+        nothing is changed and the result is False.
+        """
+
+    def optimize(
+        self, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]
+    ) -> None:
+        """Update the parameter and its slots in place. All are C-ordered and of one size and dtype."""
+
+    def im2col(self, window: Window, images: Array, patches: Array) -> None:
+        """Fill `patches`, (n * output height * output width, window height * window width * channels)."""
+
+    def col2im(self, window: Window, patches: Array, images: Array) -> None:
+        """The transpose of `im2col`: overwrite each pixel with the sum of its places in the patches."""
+
+    def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
+        """The maxima of windows that do not overlap, and a record of the first place of each."""
+
+    def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
+        """Overwrite `images` with `pooled` at the recorded places and zero elsewhere."""

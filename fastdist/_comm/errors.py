@@ -1,0 +1,111 @@
+"""How a collective fails: its members disagree, one has left, or the deadline passes."""
+
+import functools
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from fastdist._arguments import real
+from fastdist._core import HEADER_BYTES
+
+LEAVING = "the end of the program"
+_TEXT_BYTES = HEADER_BYTES - 8
+
+
+class CollectiveError(RuntimeError):
+    """The members of a group disagree on a collective, one has left, or the deadline has passed.
+
+    The communicator stays unusable afterwards.
+
+    Examples
+    --------
+    >>> def skip_on_one_replica():
+    ...     context = fd.get_replica_context()
+    ...     if context.rank == 0:
+    ...         context.barrier()
+    >>> try:
+    ...     fd.MirroredStrategy(["cpu", "cpu"]).run(skip_on_one_replica)
+    ... except fd.CollectiveError:
+    ...     print("an error, not a hang")
+    an error, not a hang
+    """
+
+    __module__ = "fastdist"
+    # Whether every member has seen this error, so that none is left waiting.
+    _shared = False
+
+
+@functools.lru_cache(maxsize=4096)
+def header(what: str, rows: int = 0) -> bytes:
+    """What a member says it is doing. Every header has one size, so that exchanging them is always safe."""
+    text = what.encode(errors="backslashreplace")
+    if len(text) > _TEXT_BYTES:
+        text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
+    return text.ljust(_TEXT_BYTES) + rows.to_bytes(8, "little")
+
+
+def agreed_rows(headers: Sequence[bytes]) -> list[int]:
+    """Each member's number of rows, which may differ; all else in the headers must not."""
+    texts = [item[:_TEXT_BYTES] for item in headers]
+    if len(set(texts)) > 1:
+        error = disagreement("rank", enumerate(text.decode(errors="replace").rstrip() for text in texts))
+        error._shared = True
+        raise error
+    return [int.from_bytes(item[_TEXT_BYTES:], "little") for item in headers]
+
+
+def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveError:
+    sides: dict[str, list[int]] = {}
+    for rank, what in doings:
+        sides.setdefault(what, []).append(rank)
+    lines = [f"  {naming(member, ranks)}: {what}" for what, ranks in sides.items()]
+    cause = f"{naming(member, sides[LEAVING])} left early" if LEAVING in sides else f"the {member}s disagree"
+    return CollectiveError(
+        f"A collective cannot finish, because {cause}. They reached:\n"
+        + "\n".join(lines)
+        + f"\nEvery {member} must call the same collectives, in the same order, with the same shapes and dtypes."
+    )
+
+
+def naming(member: str, ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    return f"{member}{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+
+
+def default_timeout() -> float:
+    text = os.environ.get("FASTDIST_TIMEOUT", "").strip() or "1800"
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise ValueError(f"FASTDIST_TIMEOUT is {text!r}, but must be a number of seconds.") from None
+    return real("FASTDIST_TIMEOUT", seconds, positive=True)
+
+
+class Deadline:
+    """One wait for other members: silent at first, then a warning, then an error."""
+
+    def __init__(self, what: str, timeout: float, who: str, late: Callable[[], str] = str) -> None:
+        self._what, self._timeout, self._who, self._late = what, timeout, who, late
+        self._start = time.monotonic()
+        self._warned = False
+        self.warning_time = min(60.0, timeout / 2)
+
+    def check(self) -> float:
+        """Return the seconds waited so far."""
+        waited = time.monotonic() - self._start
+        if waited > self.warning_time and not self._warned:
+            self._warned = True
+            logging.getLogger("fastdist").warning(
+                "fastdist: warning: %s; it gives up after %g s.", self._story(waited), self._timeout
+            )
+        if waited > self._timeout:
+            raise CollectiveError(
+                f"The deadline has passed: {self._story(waited)}. If that much waiting is normal here, "
+                "raise FASTDIST_TIMEOUT (in seconds)."
+            )
+        return waited
+
+    def _story(self, waited: float) -> str:
+        return f"{self._who} has waited {waited:.1f} s in {self._what} for {self._late() or 'the others'}"

@@ -1,0 +1,158 @@
+"""The transport over MPI's own collectives. They are non-blocking, so that a wait can end."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, header, naming
+from fastdist._comm.transport import Buffer
+from fastdist._core import HEADER_BYTES
+
+# MPI before version 4 counts in 32 bits.
+MAX_COUNT = 1 << 28
+_OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}
+
+
+def finish(
+    request: MPI.Request, deadline: Deadline, meanwhile: Callable[[float], None] | None = None
+) -> None:
+    while not request.Test():
+        waited = deadline.check()
+        if meanwhile is not None:
+            meanwhile(waited)
+        # Another rank may need this core.
+        if waited < 0.05 or meanwhile is None:
+            os.sched_yield()
+        else:
+            time.sleep(2e-4)
+
+
+class _RollCall:
+    """Finds out who is late: a rank that has waited long tells the others that it is here."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._others = [rank for rank in range(comm.size) if rank != comm.rank]
+        self._heard: dict[int, int] = {}
+        self._sends: list[MPI.Request] = []
+        self._announced = 0
+
+    def announce(self, meeting: int) -> None:
+        if self._announced != meeting:
+            self._announced = meeting
+            self._sends = [request for request in self._sends if not request.Test()]
+            self._sends += [self._comm.Isend(np.array([meeting]), rank) for rank in self._others]
+
+    def listen(self) -> None:
+        status, meeting = MPI.Status(), np.zeros(1, int)
+        while self._comm.Iprobe(status=status):
+            self._comm.Recv(meeting, status.source)
+            self._heard[status.source] = int(meeting[0])
+
+    def absent(self, meeting: int) -> str:
+        self.listen()
+        late = [rank for rank in self._others if self._heard.get(rank, 0) < meeting]
+        return naming("rank", late) if late else ""
+
+
+class Messages:
+    name = "MPI"
+
+    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
+        self._comm, self._timeout = comm, timeout
+        self._who = f"rank {comm.rank}"
+        self._headers = bytearray(HEADER_BYTES * comm.size)
+        self._roll_call = _RollCall(comm)
+        self._meetings = 0
+        # An abandoned request may still write to its buffers, so they must outlive the exception.
+        self._pending: MPI.Request | None = None
+
+    def barrier(self, what: str) -> None:
+        self._agree(what)
+
+    def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        self._agree(what)
+        self.reduce_agreed(source, target, op, what)
+
+    def reduce_agreed(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        if op != "sum" and source.dtype.kind == "f":
+            keys = _ordered_integers(source, op)
+            self.reduce_agreed(keys, keys, op, what)
+            target[...] = _flip_negatives(keys).view(source.dtype)
+            return
+        if source.dtype.kind == "b":
+            source, target = source.view(np.uint8), target.view(np.uint8)
+        in_place = np.may_share_memory(source, target)
+        for start in range(0, source.size, MAX_COUNT):
+            piece = slice(start, start + MAX_COUNT)
+            sent = MPI.IN_PLACE if in_place else source[piece]
+            self._finish(self._comm.Iallreduce(sent, target[piece], _OPS[op]), what)
+
+    def gather(self, rows: Buffer, what: str) -> Buffer:
+        counts = self._agree(what, len(rows))
+        joined = np.empty((sum(counts), rows.shape[1]), np.uint8)
+        sizes = [count * rows.shape[1] for count in counts]
+        starts = list(itertools.accumulate(sizes, initial=0))[:-1]
+        flat = joined.reshape(-1)
+        if flat.size <= MAX_COUNT:
+            self._finish(self._comm.Iallgatherv(rows.reshape(-1), [flat, (sizes, starts), MPI.BYTE]), what)
+            return joined
+        for rank, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+            if rank == self._comm.rank:
+                flat[start : start + size] = rows.reshape(-1)
+            self._broadcast_agreed(flat[start : start + size], rank, what)
+        return joined
+
+    def broadcast(self, data: Buffer, root: int, what: str) -> None:
+        self._agree(what)
+        self._broadcast_agreed(data, root, what)
+
+    def leave(self) -> Callable[[], bool]:
+        request = self._comm.Iallgather(header(LEAVING), self._headers)
+
+        def answered() -> bool:
+            self._roll_call.listen()
+            return request.Test()
+
+        return answered
+
+    def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:
+        for start in range(0, data.size, MAX_COUNT):
+            self._finish(self._comm.Ibcast(data[start : start + MAX_COUNT], root), what)
+
+    def _agree(self, what: str, rows: int = 0) -> list[int]:
+        self._meetings += 1
+        mine = header(what, rows)
+        self._pending = self._comm.Iallgather(mine, self._headers)
+        deadline = Deadline(what, self._timeout, self._who, lambda: self._roll_call.absent(self._meetings))
+
+        def meanwhile(waited: float) -> None:
+            if waited > deadline.warning_time / 2:
+                self._roll_call.announce(self._meetings)
+
+        finish(self._pending, deadline, meanwhile)
+        if self._headers == mine * self._comm.size:
+            return [rows] * self._comm.size
+        starts = range(0, len(self._headers), HEADER_BYTES)
+        return agreed_rows([bytes(self._headers[start : start + HEADER_BYTES]) for start in starts])
+
+    def _finish(self, request: MPI.Request, what: str) -> None:
+        self._pending = request
+        finish(request, Deadline(what, self._timeout, self._who))
+
+
+def _ordered_integers(values: Buffer, op: str) -> Buffer:
+    """Integers that sort as the floats do, with NaN winning. MPI's minimum of a NaN differs between ranks."""
+    keys = _flip_negatives(values.view(f"i{values.itemsize}"))
+    limits = np.iinfo(keys.dtype)
+    keys[np.isnan(values)] = limits.max if op == "max" else limits.min
+    return keys
+
+
+def _flip_negatives(bits: Any) -> Buffer:
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)

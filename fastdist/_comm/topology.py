@@ -1,0 +1,76 @@
+"""Which ranks share a host, and the transport that follows from that."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from mpi4py import MPI
+
+from fastdist import _threads
+from fastdist._arguments import choice
+from fastdist._comm import shared
+from fastdist._comm.errors import Deadline
+from fastdist._comm.messages import Messages, finish
+from fastdist._comm.transport import Buffer, Transport
+
+# Below this, latency dominates and the extra stages only add to it.
+_TWO_LEVEL_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Connection:
+    comm: MPI.Intracomm
+    transport: Transport
+    rank_on_host: int
+    cores: float  # this rank's part of its host
+
+
+class TwoLevels(Messages):
+    """Across hosts: a large array is reduced within each host first, so that it crosses the network once."""
+
+    name = "shared memory on each host, MPI between them"
+
+    def __init__(
+        self, comm: MPI.Intracomm, timeout: float, host: shared.SharedMemory | None, leaders: Messages | None
+    ) -> None:
+        super().__init__(comm, timeout)
+        self._host, self._leaders = host, leaders
+
+    def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        if source.nbytes < _TWO_LEVEL_BYTES:
+            super().reduce(source, target, op, what)
+            return
+        self.barrier(what)
+        if self._host is not None:
+            self._host.reduce(source, target, op, what)
+            source = target
+        if self._leaders is not None:
+            self._leaders.reduce_agreed(source, target, op, what)
+        if self._host is not None:
+            self._host.broadcast(target.view(np.uint8), 0, what)
+
+
+def connect(parent: MPI.Intracomm, timeout: float) -> Connection:
+    """A collective. Our own copy of the communicator keeps our messages apart from the user's."""
+    setting = os.environ.get("FASTDIST_SHARED_MEMORY", "").strip() or "1"
+    wanted = choice("FASTDIST_SHARED_MEMORY", setting, ("0", "1")) == "1"
+    comm, request = parent.Idup()
+    finish(request, Deadline("the creation of a communicator", timeout, f"rank {parent.rank}"))
+
+    # Everyone has arrived, so blocking calls are safe from here on.
+    host = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank))
+    neighbours = host.allgather((comm.rank, _threads.usable_cores()))
+    cores = _threads.cores_per_rank([cores for _, cores in neighbours])
+    transport: Transport = Messages(comm, timeout)
+    possible = comm.allreduce(wanted and shared.has_room(host.size), MPI.LAND)
+    if possible and comm.allreduce(host.size, MPI.MAX) > 1:
+        ranks = [rank for rank, _ in neighbours]
+        window = shared.SharedMemory(host, ranks, cores < 1, timeout) if host.size > 1 else None
+        if window is not None and host.size == comm.size:
+            transport = window
+        else:
+            leaders = MPI.Intracomm(comm.Split(0 if host.rank == 0 else MPI.UNDEFINED, comm.rank))
+            transport = TwoLevels(comm, timeout, window, Messages(leaders, timeout) if leaders else None)
+    connection = Connection(comm, transport, host.rank, cores)
+    host.Free()
+    return connection

@@ -1,0 +1,31 @@
+"""How bytes travel between the ranks of a communicator."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+Buffer: TypeAlias = NDArray[Any]
+
+
+class Transport(Protocol):
+    """Every call first checks that the ranks agree on `what`, and ends by the deadline.
+
+    Buffers are C-ordered NumPy arrays.
+    """
+
+    name: str
+
+    def barrier(self, what: str) -> None: ...
+
+    def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        """As `Group._reduce`."""
+
+    def gather(self, rows: Buffer, what: str) -> Buffer:
+        """Join the ranks' bytes, each (rows, bytes in a row)."""
+
+    def broadcast(self, data: Buffer, root: int, what: str) -> None:
+        """Overwrite the flat bytes with the root's."""
+
+    def leave(self) -> Callable[[], bool]:
+        """Tell the others that this rank is done. The result says whether all of them have answered."""

@@ -1,0 +1,1 @@
+"""The numerical operations: arrays in, arrays out."""

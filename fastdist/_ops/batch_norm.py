@@ -1,0 +1,192 @@
+"""Batch norm, forward and backward, alone or synchronized over a group."""
+
+from typing import Any
+
+import numpy as np
+
+from fastdist._arguments import flag
+from fastdist._backend import Array
+from fastdist._backend.arrays import compute_dtype
+from fastdist._comm import ALONE, resolve_group
+from fastdist._comm.group import label
+from fastdist._ops.operands import Batch
+from fastdist._ops.records import Gradients, Saved
+from fastdist._ops.statistics import global_statistics
+
+
+def batch_norm_forward(
+    x: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    *,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    activation: str | None = None,
+    residual: Any = None,
+    mask: Any = None,
+    mean: Any = None,
+    variance: Any = None,
+    comm: Any = None,
+    out: Array = None,
+) -> tuple[Array, Saved]:
+    """Compute ``activation(gamma * (x - mean) / sqrt(variance + epsilon) + beta + residual)`` for training.
+
+    Parameters
+    ----------
+    x : array
+        Two or more axes, in any memory order.
+    gamma, beta : array, optional
+        One value per channel. The defaults are 1 and 0.
+    channel_axis : int
+    epsilon : float
+    activation : {None, "relu"}
+    residual : array, optional
+        Shaped as `x`.
+    mask : bool array, optional
+        Shaped as `x` without its channel axis. False positions count for nothing, whatever they hold, and
+        get ``y = 0`` and ``dx = 0``.
+    mean, variance : array, optional
+        Statistics to use instead of the batch's. Nothing is then communicated.
+    comm : optional
+        A group, whose members' batches count as one. Forward and backward each make one collective.
+    out : array, optional
+        Receives `y`. It must not overlap an input.
+
+    Returns
+    -------
+    y : array
+        With `x`'s dtype, shape and memory order.
+    saved : record
+        For `batch_norm_backward`; it has ``mean``, ``variance`` and ``count``. It refers to the inputs,
+        which must not change before backward.
+
+    Examples
+    --------
+    >>> y, saved = fd.batch_norm_forward(np.array([[1.0], [3.0]]), [2.0], [10.0], epsilon=0)
+    >>> y.ravel(), saved.mean
+    (array([ 8., 12.]), array([2.]))
+    """
+    batch = Batch(x, channel_axis, mask, gamma, beta, epsilon, activation, residual)
+    y = batch.empty() if out is None else batch.target(out, {"x": x, "residual": residual}, {})
+    group = ALONE if comm is None else resolve_group(comm)
+    given = mean is not None or variance is not None
+    if given:
+        group, statistics = ALONE, batch.given_statistics(mean, variance)
+    elif group.size > 1:
+        statistics = global_statistics(batch, group, "batch_norm_forward")
+    else:
+        statistics = None  # the kernel measures them on its way, while x is in the cache
+    statistics = batch.backend.forward(batch.operands, statistics, y)
+    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, group, given)
+
+
+def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradients:
+    """Compute the gradients of ``sum(y * dy)``. A collective if forward was one.
+
+    Parameters
+    ----------
+    dy : array
+        Shaped as `y`.
+    saved : record
+        From `batch_norm_forward`.
+    out : array, optional
+        Receives ``dx``. It may be `dy`.
+
+    Returns
+    -------
+    record
+        ``dx``, ``dgamma``, ``dbeta``; ``dresidual`` if there was a residual; ``dmean`` and ``dvariance`` if
+        the statistics were given. The others are None, but ``dgamma`` is zeros without a `gamma`. In a
+        group, ``dx`` is exact for the sum of all members' losses, and ``dgamma`` and ``dbeta`` are this
+        member's share: sum them over the members like any parameter's gradient.
+
+    Examples
+    --------
+    >>> y, saved = fd.batch_norm_forward(np.array([[1.0], [3.0]]), [2.0], [10.0], epsilon=0)
+    >>> g = fd.batch_norm_backward(np.array([[1.0], [4.0]]), saved)
+    >>> g.dgamma, g.dbeta
+    (array([3.]), array([5.]))
+    """
+    if not isinstance(saved, Saved):
+        raise TypeError(f"saved is a {type(saved).__name__}, but must be batch_norm_forward's second result.")
+    batch, statistics, group = saved._batch, saved._statistics, saved._group
+    backend, operands = batch.backend, batch.operands
+    upstream = batch.like_x("dy", dy)
+    kept = {"x": operands.x, "residual": operands.residual}
+    dx = batch.empty() if out is None else batch.target(out, kept, {"dy": dy})
+    dresidual = None if operands.residual is None else batch.empty()
+
+    if group.size == 1:
+        sums = backend.backward(operands, statistics, upstream, None, dx, dresidual)
+    else:
+        sums = backend.backward(operands, statistics, upstream, None, None, None)
+        total = backend.empty(sums.shape, sums.dtype)
+        group._reduce(
+            sums.ravel(), total.ravel(), "sum", label("batch_norm_backward", sums.shape[1:], dx.dtype)
+        )
+        backend.backward(operands, statistics, upstream, total, dx, dresidual)
+
+    dtype = compute_dtype(dx.dtype)
+    with backend.activate():
+        rounded = sums.astype(dtype)
+        if operands.gamma is None:
+            rounded[0] = 0
+        of_given = _gradients_of_statistics(saved, sums).astype(dtype) if saved._given else ()
+    return Gradients(
+        dx if out is None else batch.deliver(dx, out), rounded[0], rounded[1], dresidual, *of_given
+    )
+
+
+def _gradients_of_statistics(saved: Saved, sums: Array) -> Array:
+    xp, operands = saved._batch.backend.xp, saved._batch.operands
+    padded = saved._statistics[1] + operands.epsilon
+    with np.errstate(all="ignore"):
+        inverse = xp.where(padded == 0, 0, 1 / xp.sqrt(padded))
+        scale = inverse if operands.gamma is None else inverse * operands.gamma.astype(sums.dtype)
+        return xp.stack([-scale * sums[1], -0.5 * scale * inverse * sums[0]])
+
+
+def batch_norm_inference(
+    x: Any,
+    mean: Any,
+    variance: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    *,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    activation: str | None = None,
+    residual: Any = None,
+    out: Array = None,
+) -> Array:
+    """Normalise by given statistics, keeping nothing for a backward pass.
+
+    The parameters are those of `batch_norm_forward`, but `out` may be `x` or `residual`.
+
+    Examples
+    --------
+    >>> fd.batch_norm_inference(np.array([[1.0], [5.0]]), [3.0], [4.0], epsilon=0).ravel()
+    array([-1.,  1.])
+    """
+    batch = Batch(x, channel_axis, None, gamma, beta, epsilon, activation, residual)
+    statistics = batch.given_statistics(mean, variance)
+    y = batch.empty() if out is None else batch.target(out, {}, {"x": x, "residual": residual})
+    batch.backend.forward(batch.operands, statistics, y)
+    return y if out is None else batch.deliver(y, out)
+
+
+def batch_norm_with_global_normalization(
+    x: Any, mean: Any, variance: Any, beta: Any, gamma: Any, epsilon: float, scale_after_normalization: bool
+) -> Array:
+    """Normalise channels-last `x` by given statistics, with the arguments of TensorFlow's function.
+
+    `beta` comes before `gamma`, which is used only with `scale_after_normalization`. For the gradients,
+    call `batch_norm_forward` with ``mean=`` and ``variance=``.
+
+    Examples
+    --------
+    >>> fd.batch_norm_with_global_normalization([[5.0]], [3.0], [4.0], [10.0], [7.0], 0.0, False)
+    array([[11.]])
+    """
+    scaled = flag("scale_after_normalization", scale_after_normalization)
+    return batch_norm_inference(x, mean, variance, gamma if scaled else None, beta, epsilon=epsilon)

@@ -1,0 +1,133 @@
+"""From batch norm's arguments to checked operands."""
+
+from typing import Any
+
+from fastdist._arguments import choice, integer, real
+from fastdist._backend import CPU, Array, Backend, Operands, backend_for
+from fastdist._backend.arrays import (
+    FLOAT64,
+    as_array,
+    as_floats,
+    beside,
+    check_out,
+    floats_on,
+    overlap,
+    same_elements,
+)
+from fastdist._ops.layout import Layout, layout_of
+
+ACTIVATIONS = (None, "relu")
+
+
+class Batch:
+    """The checked inputs of one batch norm, on their device."""
+
+    __slots__ = ("backend", "layout", "operands")
+
+    def __init__(
+        self,
+        x: Any,
+        channel_axis: int,
+        mask: Any = None,
+        gamma: Any = None,
+        beta: Any = None,
+        epsilon: float = 0.0,
+        activation: str | None = None,
+        residual: Any = None,
+    ) -> None:
+        x = as_floats("x", x)
+        # The usual cases are tested inline: a small batch takes only a few microseconds in all.
+        if type(channel_axis) is not int:
+            channel_axis = integer("channel_axis", channel_axis, None)
+        if type(epsilon) is not float or not 0 <= epsilon < 1:
+            epsilon = real("epsilon", epsilon)
+        self.backend: Backend = backend_for(x)
+        self.layout: Layout = layout_of(x.shape, x.strides, x.itemsize, channel_axis)
+        self.operands = operands = Operands(
+            self.layout.extents,
+            x if x.strides == self.layout.strides else self.layout.conform(x, x.dtype),
+            None if mask is None else self._mask(mask),
+            None if gamma is None else self.per_channel("gamma", gamma),
+            None if beta is None else self.per_channel("beta", beta),
+            epsilon,
+            activation is not None and choice("activation", activation, ACTIVATIONS) == "relu",
+        )
+        if residual is not None:
+            operands.residual = self.like_x("residual", residual)
+
+    def per_channel(self, name: str, value: Any) -> Array:
+        array = floats_on(self.backend, name, value, "x")
+        layout = self.layout
+        if array.shape != (layout.extents[1],):
+            fix = "Pass one value per channel, as a 1-D array."
+            if array.ndim == 1 and array.size in layout.shape[1:]:
+                fix = f"If the channels are on another axis, pass channel_axis={layout.shape.index(array.size, 1)}."
+            raise ValueError(
+                f"{name} has shape {array.shape}, but x has {layout.extents[1]} channels on "
+                f"channel_axis={layout.axis} (x.shape is {layout.shape}). {fix}"
+            )
+        return array
+
+    def like_x(self, name: str, value: Any) -> Array:
+        array = floats_on(self.backend, name, value, "x")
+        if array.shape != self.layout.shape:
+            raise ValueError(f"{name} has shape {array.shape}, but must have x's shape, {self.layout.shape}.")
+        return self.layout.conform(array, self.operands.x.dtype)
+
+    def given_statistics(self, mean: Any, variance: Any) -> Array:
+        if mean is None or variance is None:
+            missing = "mean" if mean is None else "variance"
+            raise ValueError(f"{missing} is None, but given statistics need both mean and variance.")
+        mean, variance = self.per_channel("mean", mean), self.per_channel("variance", variance)
+        # On a GPU this check would stall the stream; a negative variance gives NaN there.
+        if self.backend is CPU and (variance < 0).any():
+            raise ValueError(f"variance holds {variance[variance < 0][0]}, but must not be negative.")
+        with self.backend.activate():
+            statistics = self.backend.xp.zeros((3, len(mean)), FLOAT64)
+            statistics[0], statistics[1] = mean, variance
+        return statistics
+
+    def empty(self) -> Array:
+        return self.backend.empty(self.layout.shape, self.operands.x.dtype, self.layout.strides)
+
+    def target(self, out: Any, kept: dict[str, Any], replaceable: dict[str, Any]) -> Array:
+        """Where the kernel writes: `out`, unless it lies differently from x. Then `deliver` copies.
+
+        `out` must not touch the `kept` inputs, and may be one of the `replaceable` ones exactly.
+        """
+        operands = self.operands
+        check_out("out", out, self.layout.shape, operands.x.dtype, self.backend)
+        inputs = {
+            "gamma": operands.gamma,
+            "beta": operands.beta,
+            "mask": operands.mask,
+            **kept,
+            **replaceable,
+        }
+        for name, value in inputs.items():
+            array = None if value is None else as_array(name, value)
+            if array is None or backend_for(array) is not self.backend or not overlap(out, array):
+                continue
+            if name not in replaceable:
+                raise ValueError(f"out overlaps {name}, which is still needed. Pass another array, or none.")
+            if not same_elements(out, array):
+                raise ValueError(f"out partly overlaps {name}. Pass {name} itself, or a separate array.")
+        return out if self.layout.holds(out) and getattr(out.flags, "aligned", True) else self.empty()
+
+    def deliver(self, result: Array, out: Any) -> Array:
+        if result is not out:
+            with self.backend.activate():
+                out[...] = result
+        return out
+
+    def _mask(self, value: Any) -> Array:
+        mask = beside(self.backend, "mask", value, as_array("mask", value), "x")
+        shape = list(self.layout.shape)
+        del shape[self.layout.axis]
+        if mask.dtype != bool and mask.size > 0:
+            raise TypeError(f"mask has dtype {mask.dtype}, but must be boolean. Pass mask != 0.")
+        if list(mask.shape) != shape:
+            raise ValueError(
+                f"mask has shape {mask.shape}, but must have x's shape without its channel axis, {tuple(shape)}."
+            )
+        return self.layout.conform_mask(mask)

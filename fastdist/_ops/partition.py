@@ -1,0 +1,115 @@
+"""Who gets which examples."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist import _core
+from fastdist._arguments import flag, integer
+from fastdist._comm import resolve_group
+
+_MAX_REPLICAS = 2**31 - 1
+
+
+def batch_sizes_for_worker(
+    global_batch_size: int, num_workers: int, num_replicas_per_worker: int, worker_index: int
+) -> NDArray[np.int64]:
+    """Cut one worker's batch of the global size into pieces for its replicas, over `num_workers` steps.
+
+    The sizes differ by at most one. Each worker starts at another place in the list, so that every step
+    also adds up to `global_batch_size` over the workers. As in TensorFlow, a `worker_index` past the last
+    worker gets the list of worker 0.
+
+    Returns
+    -------
+    int64 array
+        ``num_workers * num_replicas_per_worker`` sizes.
+
+    Examples
+    --------
+    >>> fd.batch_sizes_for_worker(7, 2, 2, 0), fd.batch_sizes_for_worker(7, 2, 2, 1)
+    (array([2, 2, 2, 1]), array([2, 1, 2, 2]))
+    """
+    examples = integer("global_batch_size", global_batch_size)
+    workers = integer("num_workers", num_workers, 1, _MAX_REPLICAS)
+    replicas = integer("num_replicas_per_worker", num_replicas_per_worker, 1, _MAX_REPLICAS // workers)
+    index = integer("worker_index", worker_index)
+    return _core.batch_sizes(examples, workers * replicas, index * replicas if index < workers else 0)
+
+
+def rows_of(member: int, members: int, rows: int) -> slice:
+    """One member's part of a batch."""
+    sizes = _core.batch_sizes(rows, members, 0)
+    start = int(sizes[:member].sum())
+    return slice(start, start + int(sizes[member]))
+
+
+class ShardedSampler:
+    """This member's part of each global batch, as arrays of indices.
+
+    The global batches depend on the seed and the epoch alone, and the members' parts, joined in rank order,
+    are that batch. Every member takes the same number of steps, so a part may be empty. Iterating changes
+    no state and never communicates.
+
+    Parameters
+    ----------
+    num_examples, global_batch_size : int
+    comm
+        The group that shares the batches: ``"auto"`` for the launch, None for this process alone.
+    shuffle : bool
+    seed : int
+        The same on every member.
+    drop_last : bool
+        Leave out a last batch that is short.
+
+    Examples
+    --------
+    >>> list(fd.ShardedSampler(5, 3, comm=None, shuffle=False))
+    [array([0, 1, 2]), array([3, 4])]
+    """
+
+    def __init__(
+        self,
+        num_examples: int,
+        global_batch_size: int,
+        *,
+        comm: Any,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self._examples = integer("num_examples", num_examples)
+        self._batch_size = integer("global_batch_size", global_batch_size, 1)
+        self._shuffle = flag("shuffle", shuffle)
+        self._seed = integer("seed", seed, 0, 2**64 - 1)
+        whole, rest = divmod(self._examples, self._batch_size)
+        self._steps = whole + (not flag("drop_last", drop_last) and rest > 0)
+        group = resolve_group(comm)
+        self._rank, self._size = group.rank, group.size
+        self._epoch = self._start = 0
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch's order, and skip the `start` global batches of it that are already done.
+
+        Examples
+        --------
+        >>> sampler = fd.ShardedSampler(10, 2, comm=None)
+        >>> sampler.set_epoch(3, start=4)
+        >>> len(sampler)
+        1
+        """
+        self._epoch, self._start = integer("epoch", epoch), integer("start", start, 0, self._steps)
+
+    def __len__(self) -> int:
+        return self._steps - self._start
+
+    def __iter__(self) -> Iterator[NDArray[np.int64]]:
+        if self._shuffle:
+            order = _core.permutation(self._examples, self._seed, self._epoch)
+        else:
+            order = np.arange(self._examples, dtype=np.int64)
+        size = self._batch_size
+        batches = (order[step * size : (step + 1) * size] for step in range(self._start, self._steps))
+        return (batch[rows_of(self._rank, self._size, len(batch))] for batch in batches)

@@ -1,0 +1,79 @@
+"""Per-channel moments, of one batch or of a group's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdist._backend import Array, backend_for
+from fastdist._comm import Group, resolve_group
+from fastdist._comm.group import label
+from fastdist._ops.operands import Batch
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Moments:
+    """The result of `moments`."""
+
+    mean: Array
+    variance: Array
+    count: int
+
+
+def count_of(statistics: Array) -> int:
+    return int(statistics[2, 0]) if statistics.size else 0
+
+
+def merge(parts: Array, *, between: bool = True) -> Array:
+    """The statistics of a whole from those of its parts, (parts, 3, channels), by Chan's formula.
+
+    Without `between`, the variance leaves out the spread between the parts' means.
+    """
+    backend = backend_for(parts)
+    means, variances, counts = parts[:, 0], parts[:, 1], parts[:, 2]
+    with backend.activate(), np.errstate(all="ignore"):
+        whole = backend.xp.empty_like(parts[0])
+        whole[2] = counts.sum(axis=0)
+        weights = counts / backend.xp.maximum(whole[2], 1)
+        whole[0] = (weights * means).sum(axis=0)
+        # The weight comes first so that an empty part adds zero, however large the mean.
+        spread = weights * (means - whole[0]) * (means - whole[0]) if between else 0
+        whole[1] = (weights * variances + spread).sum(axis=0)
+    return whole
+
+
+def global_statistics(batch: Batch, group: Group, what: str) -> Array:
+    """The statistics of all the members' batches as one, the same bits on every member."""
+    local = batch.backend.forward(batch.operands, None, None)
+    if group.size == 1:
+        return local
+    return merge(group._gather(local[None], label(what, local.shape[1:], batch.operands.x.dtype)))
+
+
+def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = None) -> Moments:
+    """Compute the mean and the biased variance of each channel.
+
+    Parameters
+    ----------
+    x : array
+        Two or more axes.
+    channel_axis : int
+    mask : bool array, optional
+        Shaped as `x` without its channel axis. False positions count for nothing.
+    comm : optional
+        A group, which makes this a collective over all its members' values, however they are split.
+
+    Returns
+    -------
+    record
+        ``mean`` and ``variance`` (float64), and ``count``, the number of values in each channel. With no
+        values they are all zero.
+
+    Examples
+    --------
+    >>> m = fd.moments(np.array([[1.0], [3.0], [5.0], [7.0]]))
+    >>> m.mean, m.variance, m.count
+    (array([4.]), array([5.]), 4)
+    """
+    statistics = global_statistics(Batch(x, channel_axis, mask), resolve_group(comm), "moments")
+    return Moments(statistics[0], statistics[1], count_of(statistics))

@@ -1,0 +1,137 @@
+"""How many threads a kernel may use."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fastdist._arguments import integer
+
+_MAX_THREADS = 1024
+_RANKS_ON_HOST = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE")
+
+
+class _Limit(threading.local):
+    threads = 0
+
+
+_limit = _Limit()
+_chosen = 0
+_fair_share = 0
+_forked = False
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that a kernel called from here may use.
+
+    That is the first of: the last `set_num_threads`, ``FASTDIST_NUM_THREADS``, ``OMP_NUM_THREADS``, and
+    the host's usable cores divided among its ranks. The replicas of a rank share its threads. A forked
+    child always uses one, because OpenMP would hang there.
+
+    Examples
+    --------
+    >>> fd.get_num_threads() >= 1
+    True
+    """
+    if _forked:
+        return 1
+    return _limit.threads or _chosen or _from_environment() or _fair_share or _estimated_share()
+
+
+def set_num_threads(n: int) -> None:
+    """Set the number of threads of this process's kernels. Results do not depend on it.
+
+    Parameters
+    ----------
+    n : int
+        At least 1. BLAS and other OpenMP libraries keep their own settings.
+
+    Examples
+    --------
+    >>> before = fd.get_num_threads()
+    >>> fd.set_num_threads(1)
+    >>> fd.get_num_threads()
+    1
+    >>> fd.set_num_threads(before)
+    """
+    global _chosen
+    _chosen = integer("n", n, 1, _MAX_THREADS)
+
+
+@contextlib.contextmanager
+def limited_to(threads: int) -> Iterator[None]:
+    """Override the number of threads for kernels called from the current thread."""
+    before, _limit.threads = _limit.threads, threads
+    try:
+        yield
+    finally:
+        _limit.threads = before
+
+
+def usable_cores() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def cores_per_rank(cores_of_ranks: list[frozenset[int]]) -> float:
+    """This rank's part of the host, given the cores that each of the host's ranks may run on."""
+    mine = usable_cores()
+    rivals = sum(not mine.isdisjoint(theirs) for theirs in cores_of_ranks)
+    return min(len(mine) / rivals, _container_quota() / len(cores_of_ranks))
+
+
+def share_host(cores: float) -> None:
+    """Keep the kernels and BLAS to this rank's part of the host."""
+    global _fair_share
+    _fair_share = max(1, int(cores))
+    cap_blas(get_num_threads())
+
+
+def cap_blas(threads: int) -> Any:
+    """Lower BLAS's threads, never raise them; until the end of the block, if used in a `with`."""
+    blas = _blas()
+    return blas.limit(limits=min([threads, *(library.num_threads for library in blas.lib_controllers)]))
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@functools.cache
+def _from_environment() -> int:
+    if text := os.environ.get("FASTDIST_NUM_THREADS", "").strip():
+        return integer("FASTDIST_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS)
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(outermost), _MAX_THREADS) if outermost.isdecimal() else 0
+
+
+@functools.cache
+def _estimated_share() -> int:
+    """Until MPI has started, only the launcher's variables tell who else is on the host."""
+    counts = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
+    ranks = max([1, *(int(count) for count in counts if count.isdecimal())])
+    return max(1, int(cores_per_rank([usable_cores()] * ranks)))
+
+
+def _container_quota() -> float:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+            if int(quota) > 0:
+                return int(quota) / int(period)
+    return float("inf")
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
