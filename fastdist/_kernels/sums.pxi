@@ -115,7 +115,7 @@ cdef inline void sum_across(
     cdef Py_ssize_t start = band.start, width = band.length, pitch = band.stride
     cdef Py_ssize_t fold = rows_to_fold(width, tile.rows) if width == pitch and job.mask == NULL else 1
     cdef Py_ssize_t share = tile.rows // (fold * STREAMS) if job.mask == NULL else 0
-    cdef ColumnSums sums = ColumnSums(line_aligned(recent_room), total, round_up(fold * width, LANES), 0)
+    cdef ColumnSums sums = ColumnSums(line_aligned(recent_room), &total[0], round_up(fold * width, LANES), 0)
     for row in range(2):
         memset(sums.recent + row * TABLE, 0, sums.columns * sizeof(real))
         memset(total + row * TABLE, 0, sums.columns * sizeof(double))
