@@ -1,6 +1,7 @@
 """From what users pass to arrays that a back end can read or write."""
 
 import functools
+import types
 from typing import Any
 
 import numpy as np
@@ -116,8 +117,25 @@ def check_out(name: str, out: Any, shape: Shape, dtype: np.dtype[Any], backend: 
 
 def overlap(a: Array, b: Array) -> bool:
     """For two arrays on one device."""
-    xp = backend_for(a).xp
-    return bool(xp.may_share_memory(a, b) and xp.shares_memory(a, b))
+    if not isinstance(a, np.ndarray):
+        a, b = _outline(a), _outline(b)
+    return np.may_share_memory(a, b) and np.shares_memory(a, b)
+
+
+def _outline(array: Array) -> Array:
+    """A NumPy array at a device array's addresses, never to be read.
+
+    CuPy's own exact test sorts every address on the GPU and waits for the result, and its quick one misses
+    two views of one PyTorch tensor.
+    """
+    interface = {
+        "version": 3,
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.itemsize}",
+        "data": (array.data.ptr or 1, True),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def same_elements(a: Array, b: Array) -> bool:

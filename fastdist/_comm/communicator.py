@@ -1,6 +1,5 @@
 """A group of MPI ranks."""
 
-import math
 import os
 import sys
 import threading
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 
 from fastdist._arguments import integer, real
-from fastdist._backend import CPU, Array, backend_for
+from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import copy_of
 from fastdist._comm.errors import CollectiveError, default_timeout
 from fastdist._comm.group import Group
@@ -64,7 +63,7 @@ class Communicator(Group):
             from fastdist._comm import failure, topology
 
             self._connection: Connection = topology.connect(mpi4py_comm, self._timeout or default_timeout())
-            self._transport = self._connection.transport
+            self._transport, self._buffers = self._connection.transport, self._connection.buffers
             failure.watch(self._transport)
 
     def __repr__(self) -> str:
@@ -96,33 +95,23 @@ class Communicator(Group):
             part.Free()
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        backend = backend_for(source)
-        if self.size > 1 and backend is CPU:
+        if self.size == 1:
+            with backend_for(source).activate():
+                target[...] = source
+        elif type(source) is np.ndarray and self._buffers.direct is None:
             self._call(self._transport.reduce, source, target, op, what)
-            return
-        if self.size > 1:
-            staged = backend.to_host(source)
-            self._call(self._transport.reduce, staged, staged, op, what)
-            source = backend.put(staged)
-        with backend.activate():
-            target[...] = source
+        else:
+            self._call(self._buffers.reduce, source, target, op, what)
 
     def _gather(self, array: Array, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        backend = backend_for(array)
-        row_bytes = math.prod(array.shape[1:]) * array.itemsize
-        rows = backend.to_host(array).reshape(-1).view(np.uint8).reshape(len(array), row_bytes)
-        joined = self._call(self._transport.gather, rows, what)
-        return backend.put(joined.reshape(-1).view(array.dtype).reshape(len(joined), *array.shape[1:]))
+        return self._call(self._buffers.gather, array, what)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        backend = backend_for(array)
-        result = copy_of(backend.to_host(array)) if self.rank == root else CPU.empty(array.shape, array.dtype)
-        self._call(self._transport.broadcast, result.reshape(-1).view(np.uint8), root, what)
-        return backend.put(result)
+        return self._call(self._buffers.broadcast, array, root, self.rank == root, what)
 
     def _barrier(self, what: str) -> None:
         if self.size > 1:

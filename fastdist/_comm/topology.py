@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from fastdist import _threads
 from fastdist._arguments import choice
-from fastdist._comm import shared
+from fastdist._comm import device_buffers, shared
 from fastdist._comm.errors import Deadline
 from fastdist._comm.messages import Messages, finish
 from fastdist._comm.transport import Buffer, Transport
@@ -21,6 +21,7 @@ _TWO_LEVEL_BYTES = 1 << 16
 class Connection:
     comm: MPI.Intracomm
     transport: Transport
+    buffers: device_buffers.DeviceBuffers
     rank_on_host: int
     cores: float  # this rank's part of its host
 
@@ -71,6 +72,9 @@ def connect(parent: MPI.Intracomm, timeout: float) -> Connection:
         else:
             leaders = MPI.Intracomm(comm.Split(0 if host.rank == 0 else MPI.UNDEFINED, comm.rank))
             transport = TwoLevels(comm, timeout, window, Messages(leaders, timeout) if leaders else None)
-    connection = Connection(comm, transport, host.rank, cores)
+    direct = comm if comm.allreduce(device_buffers.can_go_direct(), MPI.LAND) else None
+    connection = Connection(
+        comm, transport, device_buffers.DeviceBuffers(transport, direct), host.rank, cores
+    )
     host.Free()
     return connection

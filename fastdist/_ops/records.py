@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fastdist._backend import Array
+from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group
 from fastdist._ops.operands import Batch
 from fastdist._ops.statistics import count_of
@@ -18,11 +19,11 @@ class Saved:
 
     @property
     def mean(self) -> Array:
-        return self._statistics[0].copy()
+        return copy_of(self._statistics[0])
 
     @property
     def variance(self) -> Array:
-        return self._statistics[1].copy()
+        return copy_of(self._statistics[1])
 
     @property
     def count(self) -> int | None:

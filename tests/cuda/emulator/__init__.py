@@ -1,0 +1,50 @@
+"""Two emulated GPUs: a stand-in for CuPy, whose kernels run on the host."""
+
+import contextlib
+import importlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from fastdist._backend import cuda
+from tests.cuda.emulator.machine import COMPILER
+
+HERE = Path(__file__).resolve().parent
+
+_modules, _backends = {}, {}
+
+
+def require():
+    if sys.platform != "linux" or shutil.which(COMPILER) is None:
+        pytest.skip(f"the GPU emulator needs Linux and {COMPILER}")
+
+
+def environment():
+    """Makes `import cupy` find the stand-in in a child process."""
+    require()
+    paths = [HERE, HERE.parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
+@contextlib.contextmanager
+def installed():
+    """The stand-in is `cupy` in this process for a while, even if the real one is loaded."""
+    require()
+    others = _take_modules()
+    sys.modules.update(_modules)
+    try:
+        with mock.patch.object(sys, "path", [str(HERE), *sys.path]):
+            cupy = importlib.import_module("cupy")
+        with mock.patch.object(cuda, "_backends", _backends):
+            yield cupy
+    finally:
+        _modules.update(_take_modules())
+        sys.modules.update(others)
+
+
+def _take_modules():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "cupy"}
