@@ -1,5 +1,66 @@
+"""Fast batch norm, and data-parallel training whose result does not depend on the number of workers."""
+
+import importlib.util as _util
+
+if _util.find_spec("fastdist._core") is None:
+    raise ImportError(
+        f"fastdist was found in {__path__[0]}, a source folder without the compiled modules. Run from "
+        "another folder, or install this one in place with `pip install -e .`."
+    )
+
+from fastdist import nn
 from fastdist._comm import CollectiveError, Communicator, world
-from fastdist._ops.batch_norm import *
+from fastdist._config import show_config
+from fastdist._distribute.ema import ExponentialMovingAverage
+from fastdist._distribute.moving_average import assign_moving_average
+from fastdist._distribute.normalization import batch_normalize
+from fastdist._distribute.strategies import (
+    CentralStorageStrategy,
+    MirroredStrategy,
+    MultiWorkerMirroredStrategy,
+    OneDeviceStrategy,
+)
+from fastdist._distribute.strategy import get_replica_context, get_strategy
+from fastdist._distribute.values import PerReplica
+from fastdist._distribute.variable import Variable
+from fastdist._io import CheckpointError, load_checkpoint, save_checkpoint
+from fastdist._ops.batch_norm import (
+    batch_norm_backward,
+    batch_norm_forward,
+    batch_norm_inference,
+    batch_norm_with_global_normalization,
+)
 from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
 from fastdist._ops.statistics import moments
 from fastdist._threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "CentralStorageStrategy",
+    "CheckpointError",
+    "CollectiveError",
+    "Communicator",
+    "ExponentialMovingAverage",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "OneDeviceStrategy",
+    "PerReplica",
+    "ShardedSampler",
+    "Variable",
+    "assign_moving_average",
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "batch_norm_inference",
+    "batch_norm_with_global_normalization",
+    "batch_normalize",
+    "batch_sizes_for_worker",
+    "get_num_threads",
+    "get_replica_context",
+    "get_strategy",
+    "load_checkpoint",
+    "moments",
+    "nn",
+    "save_checkpoint",
+    "set_num_threads",
+    "show_config",
+    "world",
+]

@@ -76,7 +76,7 @@ class Group(abc.ABC):
         if isinstance(array, (list, tuple)):
             return self._reduce_list(array, op, out)
         array = as_array("array", array)
-        what = _reduction_label(choice("op", op, OPERATIONS), array.shape, array.dtype)
+        what = reduction_label(choice("op", op, OPERATIONS), array.shape, array.dtype)
         if out is not None:
             check_out("out", out, array.shape, array.dtype, backend_for(array))
         return self._reduce_array(array, op, out, what)
@@ -153,7 +153,7 @@ class Group(abc.ABC):
             raise ValueError(f"array is a list of {len(arrays)} arrays, so out must be one too.")
         backend = backend_for(arrays[0] if arrays else None)
         for i, array in enumerate(arrays):
-            _reduction_label(op, array.shape, array.dtype)
+            reduction_label(op, array.shape, array.dtype)
             arrays[i] = beside(backend, f"array[{i}]", items[i], array, "array[0]")
             if out is not None:
                 check_out(f"out[{i}]", out[i], array.shape, array.dtype, backend)
@@ -177,7 +177,7 @@ class Group(abc.ABC):
 
 
 @functools.lru_cache(maxsize=4096)
-def _reduction_label(op: str, shape: Shape, dtype: np.dtype[Any]) -> str:
+def reduction_label(op: str, shape: Shape, dtype: np.dtype[Any]) -> str:
     kinds = {"sum": "iuc", "mean": "c"}.get(op, "iub")
     if not is_float(dtype) and (dtype.kind not in kinds or dtype.itemsize > 16):
         raise TypeError(f"array has dtype {dtype}, which cannot hold a {op!r}. Convert it to float64 first.")

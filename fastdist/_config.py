@@ -1,0 +1,39 @@
+"""What this installation is running on."""
+
+import importlib.metadata
+import platform
+
+import numpy as np
+
+from fastdist import _core
+from fastdist._backend.arrays import FLOAT32
+from fastdist._backend.cpu import INSTRUCTION_SET, kernels
+from fastdist._comm import describe
+from fastdist._threads import get_num_threads
+
+
+def show_config() -> None:
+    """Print the versions, the instruction set, the threads, and MPI's state. It never communicates.
+
+    Examples
+    --------
+    >>> fd.show_config()  # doctest: +ELLIPSIS
+    fastdist: ...
+    instruction set: ...
+    """
+    from threadpoolctl import threadpool_info
+
+    blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    facts = {
+        "fastdist": importlib.metadata.version("fastdist"),
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+        "instruction set": f"{INSTRUCTION_SET} (this CPU has {', '.join(_core.instruction_sets())})",
+        "threads": str(get_num_threads()) if kernels[FLOAT32].threaded else "1 (built without OpenMP)",
+        "BLAS": "; ".join(
+            f"{pool['internal_api']} {pool['version']}, {pool['num_threads']} threads" for pool in blas
+        ),
+        **describe(),
+    }
+    for name, value in facts.items():
+        print(f"{name}: {value or 'unknown'}")

@@ -1,0 +1,1 @@
+"""Strategies, their replicas and variables, and everything that takes a Variable."""

@@ -1,0 +1,50 @@
+"""One replica's accumulated gradient of one variable."""
+
+from typing import Any
+
+from fastdist._backend import Array, Backend, Shape
+
+
+class Gradient:
+    """Clearing only sets a flag, so that a step's first product can be written instead of added."""
+
+    __slots__ = ("array", "backend", "cleared", "lent")
+
+    def __init__(self, backend: Backend, shape: Shape, dtype: Any) -> None:
+        self.backend, self.array = backend, backend.empty(shape, dtype)
+        self.cleared = True  # zero, whatever the array holds
+        self.lent = False  # a user may hold the array, so it has to hold the truth
+
+    def read(self) -> Array:
+        if self.cleared:
+            self.set(0)
+        return self.array
+
+    def set(self, value: Array) -> None:
+        with self.backend.activate():
+            self.array[...] = value
+        self.cleared = False
+
+    def add(self, value: Array) -> None:
+        if self.cleared:
+            self.set(value)
+        else:
+            self.array += value
+
+    def add_product(self, a: Array, b: Array) -> None:
+        matrix = self.array.reshape(a.shape[0], b.shape[1])
+        if self.cleared:
+            self.backend.xp.matmul(a, b, out=matrix)
+            self.cleared = False
+        else:
+            matrix += a @ b
+
+    def clear(self) -> None:
+        self.cleared = True
+        if self.lent:
+            self.set(0)
+
+    def move_into(self, array: Array) -> None:
+        before, self.array = self.array, array
+        if not self.cleared:
+            self.set(before)

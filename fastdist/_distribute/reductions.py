@@ -1,0 +1,69 @@
+"""Combining the replicas' results, from across them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastdist._arguments import integer
+from fastdist._backend import Array, backend_for
+from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype, is_float
+from fastdist._comm.group import label, reduction_label
+
+if TYPE_CHECKING:
+    from fastdist._distribute.strategy import Strategy
+
+
+def reduce_values(
+    strategy: "Strategy", op: str, values: Sequence[Any], axis: int | None, what: str = ""
+) -> Array:
+    convert = as_floats if op == "mean" else as_array
+    arrays = [convert("result", value) for value in values]
+    if op == "sum" and arrays[0].dtype == bool:
+        arrays = [array.astype(np.int64) for array in arrays]
+    dtype, count = arrays[0].dtype, strategy.num_replicas_in_sync
+    if axis is not None:
+        axis = integer("axis", axis, -arrays[0].ndim, arrays[0].ndim - 1)
+        rows = [np.array([array.shape[axis]]) for array in arrays]
+        count = int(strategy._combine(rows, "sum", "strategy.reduce of rows")[0])
+        if count == 0 and op != "sum":
+            raise ValueError(f"No replica has any rows on axis {axis}, so they have no {op}.")
+        arrays = [_reduce_rows(array, op, axis) for array in arrays]
+        dtype = dtype if is_float(dtype) else arrays[0].dtype
+    _require_alike(arrays, 0)
+    shape = arrays[0].shape
+    flat = [c_ordered(array, compute_dtype(array.dtype)).ravel() for array in arrays]
+    total = strategy._combine(flat, "sum" if op == "mean" else op, what or reduction_label(op, shape, dtype))
+    with backend_for(total).activate():
+        return c_ordered(total / count if op == "mean" else total, dtype).reshape(shape)[()]
+
+
+def gather_values(strategy: "Strategy", values: Sequence[Any]) -> Array:
+    arrays = [c_ordered(as_array("result", value)) for value in values]
+    arrays = [array.reshape(1) if array.ndim == 0 else array for array in arrays]
+    _require_alike(arrays, 1)
+    return strategy._join(arrays, label("strategy.gather with rows", arrays[0].shape[1:], arrays[0].dtype))
+
+
+def _reduce_rows(array: Array, op: str, axis: int) -> Array:
+    backend = backend_for(array)
+    with backend.activate():
+        if op in ("sum", "mean"):
+            return backend.xp.asarray(array.sum(axis, dtype=FLOAT64 if is_float(array.dtype) else None))
+        if array.shape[axis] > 0:
+            return backend.xp.asarray(getattr(array, op)(axis))
+        # A replica without rows offers what every other value beats.
+        if is_float(array.dtype) or array.dtype == bool:
+            ends: tuple[Any, Any] = (False, True) if array.dtype == bool else (-np.inf, np.inf)
+        else:
+            ends = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
+        return backend.xp.full(tuple(np.delete(array.shape, axis)), ends[op == "min"], array.dtype)
+
+
+def _require_alike(arrays: list[Array], first_axis: int) -> None:
+    if len({(array.shape[first_axis:], array.dtype) for array in arrays}) > 1:
+        found = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+        raise ValueError(
+            f"The replicas' results do not match: {found}. Only their numbers of rows may differ, and only "
+            "for strategy.gather and strategy.reduce with axis=0."
+        )

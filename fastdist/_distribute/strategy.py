@@ -1,0 +1,312 @@
+"""The one class behind every strategy."""
+
+import bisect
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastdist import _threads
+from fastdist._arguments import choice, flag, integer
+from fastdist._backend import CPU, Array, Backend, backend_for, move
+from fastdist._backend.arrays import copy_of
+from fastdist._comm import ALONE, Group
+from fastdist._comm.group import OPERATIONS
+from fastdist._distribute.context import Frame, ReplicaContext, check_call, current, entered
+from fastdist._distribute.dataset import DistributedDataset
+from fastdist._distribute.reductions import gather_values, reduce_values
+from fastdist._distribute.rendezvous import Crew
+from fastdist._distribute.values import PerReplica, map_leaves, refuse_per_replica, select
+
+_UFUNCS = {"sum": "add", "min": "minimum", "max": "maximum"}
+_END = object()
+
+
+class Strategy:
+    """Replicas on this rank's devices, in step with those of the other ranks.
+
+    Each variable has one array at `home`, where it is updated. If `mirrored`, every other device keeps a
+    copy; otherwise it fetches one at each read.
+    """
+
+    def __init__(self, backends: list[Backend], comm: Group, home: Backend, mirrored: bool = True) -> None:
+        self._backends, self._comm, self._home, self._mirrored = backends, comm, home, mirrored
+        self._counts: list[int] = comm._gather(
+            np.array([len(backends)]), "the creation of a strategy"
+        ).tolist()
+        self._starts = list(itertools.accumulate(self._counts, initial=0))
+        self._first_replica = self._starts[comm.rank]
+        self._replicas = [ReplicaContext(self, index, backend) for index, backend in enumerate(backends)]
+        self._across = Frame(self)
+        self._merging = Frame(self, busy_in="merge_call")
+        self._crew: Crew | None = None
+        self._crew_lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        devices = [backend.name for backend in self._backends]
+        return f"<{type(self).__name__} on {devices}, {self.num_replicas_in_sync} replicas in all>"
+
+    def __deepcopy__(self, memo: Any) -> "Strategy":
+        return self
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas on all ranks."""
+        return self._starts[-1]
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        """Enter the strategy, across its replicas. Variables created here belong to it.
+
+        Examples
+        --------
+        >>> with fd.MirroredStrategy(["cpu", "cpu"]).scope():
+        ...     fd.get_strategy().num_replicas_in_sync
+        2
+        """
+        return entered(self._own_frame() or self._across)
+
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> PerReplica:
+        """Call `fn` on each of this rank's replicas, all at once, and return their results.
+
+        A replica gets its own part of every `PerReplica` among the arguments. If one raises, the others are
+        stopped at their next collective and the exception reaches the caller.
+
+        Examples
+        --------
+        >>> fd.MirroredStrategy(["cpu", "cpu"]).run(lambda: fd.get_replica_context().rank)
+        PerReplica([0, 1])
+        """
+        frame = self._own_frame()
+        if frame is not None and frame.busy_in is not None:
+            raise RuntimeError(f"strategy.run was called inside {frame.busy_in}, but cannot be nested.")
+        check_call(fn, args)
+        count = len(self._replicas)
+        calls = [
+            (select(args, index, count), select(dict(kwargs), index, count) if kwargs else {})
+            for index in range(count)
+        ]
+
+        def call(index: int) -> Any:
+            replica, before = self._replicas[index], current.frame
+            current.frame = replica._frame
+            try:
+                with replica._backend.activate():
+                    return fn(*calls[index][0], **calls[index][1])
+            finally:
+                current.frame = before
+
+        return PerReplica((call(0),) if count == 1 else self._run_together(call))
+
+    def local_results(self, result: Any) -> tuple[Any, ...]:
+        """Return a tuple of `result` as each of this rank's replicas sees it. It never communicates.
+
+        Examples
+        --------
+        >>> fd.MirroredStrategy(["cpu", "cpu"]).local_results(fd.PerReplica("ab"))
+        ('a', 'b')
+        """
+        self._own_frame()
+        if hasattr(result, "_local_values"):
+            return result._local_values(self)
+        return tuple(select(result, index, len(self._replicas)) for index in range(len(self._replicas)))
+
+    def reduce(self, op: str, result: Any, axis: int | None = None) -> Any:
+        """Combine a result, or an "on_read" variable, over all replicas. A collective.
+
+        Parameters
+        ----------
+        op : {"sum", "mean", "min", "max"}
+        result : PerReplica or Variable
+            Tuples and dicts are reduced item by item.
+        axis : int, optional
+            Also reduce along this axis, whose length may differ. The mean is that of all the rows.
+
+        Examples
+        --------
+        >>> strategy = fd.MirroredStrategy(["cpu", "cpu"])
+        >>> float(strategy.reduce("mean", fd.PerReplica([[1, 2, 3], [10]]), axis=0))
+        4.0
+        """
+        self._require_across("strategy.reduce")
+        choice("op", op, OPERATIONS)
+        return map_leaves(
+            lambda parts: reduce_values(self, op, self._read(parts), axis), self.local_results(result)
+        )
+
+    def gather(self, result: Any) -> Any:
+        """Join all replicas' results along axis 0, in replica order. A collective.
+
+        Examples
+        --------
+        >>> fd.MirroredStrategy(["cpu", "cpu"]).gather(fd.PerReplica([[1, 2, 3], [10]]))
+        array([ 1,  2,  3, 10])
+        """
+        self._require_across("strategy.gather")
+        return map_leaves(lambda parts: gather_values(self, self._read(parts)), self.local_results(result))
+
+    def update(self, variable: Any, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
+        """Call ``fn(variable, *args)`` once and return its result. Its writes reach every copy.
+
+        Examples
+        --------
+        >>> strategy = fd.MirroredStrategy(["cpu", "cpu"])
+        >>> with strategy.scope():
+        ...     v = fd.Variable(1.0)
+        >>> strategy.update(v, lambda v, n: v.assign_add(n), args=(2.0,)).numpy()
+        array(3.)
+        """
+        self._require_across("strategy.update")
+        check_call(fn, args)
+        refuse_per_replica("args", tuple(args))
+        if not hasattr(variable, "_require_owner"):
+            raise TypeError(f"variable is a {type(variable).__name__}, but must be a fastdist.Variable.")
+        variable._require_owner(self)
+        with entered(Frame(self, busy_in="strategy.update")):
+            return fn(variable, *args)
+
+    def run_steps(self, step_fn: Callable[[Any], Any], iterator: Iterable[Any], iterations: int) -> Any:
+        """Call ``step_fn(next(iterator))`` across the replicas `iterations` times; return the last result.
+
+        Examples
+        --------
+        >>> strategy = fd.MirroredStrategy(["cpu", "cpu"])
+        >>> data = iter(strategy.distribute_dataset([np.arange(4), np.arange(3)]))
+        >>> strategy.run_steps(lambda inputs: strategy.run(len, args=(inputs,)), data, 2)
+        PerReplica([2, 1])
+        """
+        self._require_across("strategy.run_steps")
+        check_call(step_fn, (), "step_fn")
+        iterations, batches, result = integer("iterations", iterations), iter(iterator), None
+        with self.scope():
+            for step in range(iterations):
+                if (inputs := next(batches, _END)) is _END:
+                    raise ValueError(
+                        f"iterations is {iterations}, but the iterator ended after {step} steps."
+                    )
+                result = step_fn(inputs)
+        return result
+
+    def distribute_dataset(self, batches: Iterable[Any], *, sharded: bool = False) -> Iterable[PerReplica]:
+        """Split batches by rows among the replicas. Nothing is padded, so a part may be empty.
+
+        Parameters
+        ----------
+        batches : iterable of arrays, or of tuples or dicts of arrays
+            By default, every rank passes the same global batches and keeps its rows.
+        sharded : bool
+            Each rank passes its own data instead, in batches of the global size, and each batch is spread
+            over as many steps as there are ranks. A rank that runs out feeds empty batches until all have.
+            Iterating is then a collective, and every rank needs the same number of replicas.
+
+        Examples
+        --------
+        >>> list(fd.MirroredStrategy(["cpu", "cpu"]).distribute_dataset([np.arange(3)]))
+        [PerReplica([array([0, 1]), array([2])])]
+        """
+        if not hasattr(batches, "__iter__") or isinstance(batches, Mapping):
+            raise TypeError(f"batches is a {type(batches).__name__}, but must be an iterable of batches.")
+        if flag("sharded", sharded) and len(set(self._counts)) > 1:
+            raise ValueError(
+                f"sharded=True needs the same number of replicas on every rank, but they have {self._counts}. "
+                "Give every rank the same global batches instead."
+            )
+        return DistributedDataset(self, batches, sharded)
+
+    def _own_frame(self) -> Frame | None:
+        frame = current.frame
+        if frame is not None and frame.strategy is not self:
+            raise RuntimeError(
+                f"{self} was used inside the scope of {frame.strategy}. Leave that scope first."
+            )
+        return frame
+
+    def _require_across(self, call: str) -> None:
+        frame = self._own_frame()
+        if frame is not None and frame.replica is not None:
+            raise RuntimeError(
+                f"{call} was called inside a replica, but works across them. Call it outside strategy.run, "
+                "or use the replica context's all_reduce, all_gather or merge_call."
+            )
+
+    def _read(self, parts: Sequence[Any]) -> list[Any]:
+        """A Variable among a replica's results stands for that replica's copy."""
+        return [p._local_values(self)[i] if hasattr(p, "_local_values") else p for i, p in enumerate(parts)]
+
+    def _run_together(self, call: Callable[[int], Any]) -> list[Any]:
+        threads = max(1, _threads.get_num_threads() // len(self._replicas))
+
+        def call_with_share(index: int) -> Any:
+            with _threads.limited_to(threads):
+                return call(index)
+
+        with self._crew_lock, _threads.cap_blas(threads), entered(self._merging):
+            if self._crew is None or not self._crew.usable:
+                self._crew = Crew(range(self._first_replica, self._first_replica + len(self._replicas)))
+            return self._crew.run(call_with_share)
+
+    def _locate(self, replica: int) -> tuple[int, int]:
+        """The rank that has a replica, and the replica's place there."""
+        worker = bisect.bisect_right(self._starts, replica) - 1
+        return worker, replica - self._starts[worker]
+
+    def _combine(self, arrays: list[Array], op: str, what: str, *, in_place: bool = False) -> Array:
+        """The local replicas' flat arrays reduced in order, then over the ranks. A collective."""
+        total = arrays[0] if in_place else copy_of(arrays[0])
+        backend = backend_for(total)
+        for array in arrays[1:]:
+            with backend.activate(), np.errstate(all="ignore"):
+                getattr(backend.xp, _UFUNCS[op])(total, move(array, backend), out=total)
+        if self._comm.size > 1:
+            self._comm._reduce(total, total, op, what)
+        return total
+
+    def _join(self, arrays: list[Array], what: str) -> Array:
+        backend = backend_for(arrays[0])
+        with backend.activate():
+            return self._comm._gather(backend.xp.concatenate([move(a, backend) for a in arrays]), what)
+
+
+@functools.cache
+def default_strategy() -> Strategy:
+    return Strategy([CPU], ALONE, CPU)
+
+
+def get_strategy() -> Strategy:
+    """Return the strategy whose scope this is. Outside every scope, a default with one CPU replica.
+
+    Examples
+    --------
+    >>> fd.get_strategy().num_replicas_in_sync
+    1
+    """
+    frame = current.frame
+    return default_strategy() if frame is None else frame.strategy
+
+
+def get_replica_context() -> ReplicaContext | None:
+    """Return the current replica, or None across replicas. Outside every scope, the default one.
+
+    It has ``rank`` and ``size`` among all replicas, the collectives of a `Communicator`, and
+    ``merge_call``. It can be passed as ``comm=``.
+
+    Examples
+    --------
+    >>> strategy = fd.MirroredStrategy(["cpu", "cpu"])
+    >>> strategy.run(lambda: int(fd.get_replica_context().all_reduce(21)))
+    PerReplica([42, 42])
+    """
+    frame = current.frame
+    return default_strategy()._replicas[0] if frame is None else frame.replica
+
+
+def require_replica(call: str) -> ReplicaContext:
+    replica = get_replica_context()
+    if replica is None and get_strategy().num_replicas_in_sync > 1:
+        raise RuntimeError(f"{call} was called across replicas. Call it inside strategy.run.")
+    return replica or get_strategy()._replicas[0]

@@ -1,0 +1,29 @@
+"""Layers, losses and optimizers with explicit backward passes. Images are channels-last."""
+
+from fastdist.nn._batch_norm import BatchNorm
+from fastdist.nn._containers import Residual, Sequential
+from fastdist.nn._layer import Layer
+from fastdist.nn._linear import Conv2D, Dense
+from fastdist.nn._losses import mean_squared_error, reduce_losses, softmax_cross_entropy
+from fastdist.nn._optimizers import SGD, Adagrad, Adam, AdamW
+from fastdist.nn._plain import Flatten, GlobalAveragePool, MaxPool2D, ReLU
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "BatchNorm",
+    "Conv2D",
+    "Dense",
+    "Flatten",
+    "GlobalAveragePool",
+    "Layer",
+    "MaxPool2D",
+    "ReLU",
+    "Residual",
+    "Sequential",
+    "mean_squared_error",
+    "reduce_losses",
+    "softmax_cross_entropy",
+]

@@ -1,0 +1,216 @@
+"""The batch-norm layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastdist._arguments import choice, flag, integer, real
+from fastdist._backend import Array, backend_for, move
+from fastdist._backend.arrays import as_floats
+from fastdist._comm import ALONE
+from fastdist._distribute.context import created_once
+from fastdist._distribute.normalization import once_per_rank, training_replica, update_statistics
+from fastdist._distribute.strategy import get_strategy
+from fastdist._distribute.variable import Variable
+from fastdist._ops.batch_norm import batch_norm_backward
+from fastdist._ops.operands import ACTIVATIONS, Batch
+from fastdist._ops.records import Saved
+from fastdist._ops.statistics import global_statistics, merge
+from fastdist.nn import _renorm
+from fastdist.nn._layer import Layer, layer_dtype
+
+
+class BatchNorm(Layer):
+    """Batch norm over the batches of all replicas, with moving statistics for inference.
+
+    In training, forward and backward are collectives. An empty or non-finite batch leaves the moving
+    statistics as they were; a non-finite one warns.
+
+    Parameters
+    ----------
+    channels, channel_axis : int
+    decay : float
+        The weight of the old ``moving_mean`` and ``moving_variance``.
+    epsilon : float
+    scale, center : bool
+        Whether there is a ``gamma``, and a ``beta``.
+    activation : {None, "relu"}
+    synchronized : bool
+        If False, each replica is normalised by its own moments. The moving statistics still get one update,
+        from the count-weighted means of the replicas' means and variances.
+    unbiased_variance : bool
+        Give the moving variance the factor n / (n - 1), as PyTorch does.
+    defer_updates : bool
+        Pool the moments of every call, as those of one large batch, until `apply_updates`.
+    renorm : bool
+        Batch renormalisation.
+    renorm_decay : float
+        The decay of the mean and deviation that renorm corrects towards.
+    renorm_clipping : dict, optional
+        Any of the bounds ``rmin``, ``rmax`` and ``dmax``.
+    dtype : {"float32", "float64"}
+        Of the variables. The output has the input's dtype.
+
+    Examples
+    --------
+    >>> layer = nn.BatchNorm(1, epsilon=0, dtype="float64")
+    >>> layer([[8.0], [12.0]]).ravel(), layer.moving_mean.numpy()
+    (array([-1.,  1.]), array([1.]))
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        channel_axis: int = -1,
+        decay: float = 0.9,
+        epsilon: float = 1e-5,
+        scale: bool = True,
+        center: bool = True,
+        activation: str | None = None,
+        synchronized: bool = True,
+        unbiased_variance: bool = False,
+        defer_updates: bool = False,
+        renorm: bool = False,
+        renorm_decay: float = 0.99,
+        renorm_clipping: Mapping[str, float] | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        channels, dtype = integer("channels", channels, 1), layer_dtype(dtype)
+        scale, center = flag("scale", scale), flag("center", center)
+        self._axis = integer("channel_axis", channel_axis, None)
+        self._decay, self._epsilon = real("decay", decay, 1), real("epsilon", epsilon)
+        self._activation = choice("activation", activation, ACTIVATIONS)
+        self._synchronized = flag("synchronized", synchronized)
+        self._unbiased = flag("unbiased_variance", unbiased_variance)
+        self._deferred, self._renorm = flag("defer_updates", defer_updates), flag("renorm", renorm)
+        self._renorm_decay = real("renorm_decay", renorm_decay, 1)
+        self._bounds = _renorm.check_clipping(renorm_clipping)
+        if renorm_clipping and not renorm:
+            raise ValueError(
+                f"renorm_clipping is {renorm_clipping!r}, but has no effect without renorm=True."
+            )
+
+        def filled(name: str, value: float, trainable: bool = False) -> Variable:
+            return Variable(np.full(channels, value, dtype), name=name, trainable=trainable)
+
+        self.gamma = filled("gamma", 1, True) if scale else None
+        self.beta = filled("beta", 0, True) if center else None
+        self.moving_mean, self.moving_variance = filled("moving_mean", 0), filled("moving_variance", 1)
+        if renorm:
+            self.moving_stddev = filled("moving_stddev", 1)
+            self.renorm_mean, self.renorm_stddev = filled("renorm_mean", 0), filled("renorm_stddev", 1)
+        # For each local replica, the statistics that wait for apply_updates.
+        self._pending: list[Array] = created_once(
+            "a BatchNorm", lambda: [None] * len(get_strategy()._backends)
+        )
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        mean = self.moving_mean._current_array()
+        x = move(as_floats("x", x), backend_for(mean))
+        batch = Batch(x, self._axis, None, self.gamma, self.beta, self._epsilon, self._activation)
+        batch.per_channel("moving_mean", mean)
+        y = batch.empty()
+        if training:
+            self._train(batch, y)
+        else:
+            statistics = batch.given_statistics(mean, self.moving_variance)
+            batch.backend.forward(batch.operands, statistics, y)
+            self._saved = Saved(batch, statistics, ALONE, True), None
+        return y
+
+    def backward(self, dy: Any) -> Array:
+        """Return the gradient of the last input, and add to the parameters' ``grad``."""
+        saved, corrections = self._recall()
+        g = batch_norm_backward(move(as_floats("dy", dy), saved._batch.backend), saved)
+        if self.gamma is not None:
+            dgamma = g.dgamma if corrections is None else g.dgamma * corrections[0] + g.dbeta * corrections[1]
+            self.gamma._gradient().add(dgamma)
+        if self.beta is not None:
+            self.beta._gradient().add(g.dbeta)
+        return g.dx
+
+    def apply_updates(self) -> None:
+        """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
+        replica = self.moving_mean._replica()
+        if self._deferred and replica is not None:
+            once_per_rank(replica, "apply_updates", self.moving_mean, lambda _: self._apply_pending())
+        elif self._deferred:
+            self._apply_pending()
+
+    def _train(self, batch: Batch, y: Array) -> None:
+        replica = training_replica("BatchNorm in training", self.moving_mean)
+        group = replica if self._synchronized else ALONE
+        operands, statistics, corrections = batch.operands, None, None
+        if group.size > 1 or self._renorm:
+            statistics = global_statistics(batch, group, "BatchNorm forward")
+        if self._renorm:
+            moving = self.renorm_mean._current_array(), self.renorm_stddev._current_array()
+            r, d = corrections = _renorm.corrections(statistics, *moving, self._epsilon, self._bounds)
+            gamma = 1 if operands.gamma is None else operands.gamma
+            operands.gamma, operands.beta = (
+                gamma * r,
+                gamma * d + (0 if operands.beta is None else operands.beta),
+            )
+        statistics = batch.backend.forward(operands, statistics, y)
+        self._saved = Saved(batch, statistics, group, False), corrections
+
+        if self._deferred:
+            earlier = self._pending[replica._index]
+            pooled = statistics if earlier is None else merge(batch.backend.xp.stack([earlier, statistics]))
+            self._pending[replica._index] = pooled
+        else:
+            once_per_rank(replica, "BatchNorm's update", self.moving_mean, self._update, statistics)
+
+    def _apply_pending(self) -> None:
+        nothing = np.zeros((3, *self.moving_mean.shape))
+        parts = [nothing if part is None else part for part in self._pending]
+        self._pending[:] = [None] * len(parts)
+        self._update(parts)
+
+    def _update(self, parts: list[Array]) -> None:
+        """`parts` are the local replicas' statistics, which are all the same if synchronized."""
+        strategy = self.moving_mean._strategy
+        assert strategy is not None
+        if self._synchronized or strategy.num_replicas_in_sync == 1:
+            statistics = self._for_moving(parts[0])
+        else:
+            what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
+            statistics = merge(
+                strategy._join([self._for_moving(p)[None] for p in parts], what), between=False
+            )
+
+        mean, backend = statistics[0], backend_for(statistics)
+        if not self._renorm:
+            updates = [
+                (self.moving_mean, mean, self._decay),
+                (self.moving_variance, statistics[1], self._decay),
+            ]
+            update_statistics(statistics, updates)
+            return
+        with backend.activate():
+            deviation = backend.xp.sqrt(statistics[1] + self._epsilon)
+        moved = update_statistics(
+            statistics,
+            [
+                (self.moving_mean, mean, self._decay),
+                (self.moving_stddev, deviation, self._decay),
+                (self.renorm_mean, mean, self._renorm_decay),
+                (self.renorm_stddev, deviation, self._renorm_decay),
+            ],
+        )
+        after, home = self.moving_stddev._home, backend_for(moved)
+        with home.activate():
+            variance = home.xp.maximum(after * after - self._epsilon, 0)
+            self.moving_variance._set(home.xp.where(moved, variance, self.moving_variance._home))
+
+    def _for_moving(self, statistics: Array) -> Array:
+        if not self._unbiased:
+            return statistics
+        backend = backend_for(statistics)
+        with backend.activate():
+            corrected = statistics.copy()
+            corrected[1] *= statistics[2] / backend.xp.maximum(statistics[2] - 1, 1)
+        return corrected

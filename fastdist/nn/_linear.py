@@ -1,0 +1,199 @@
+"""Layers that are matrix products."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastdist._arguments import choice, flag, integer
+from fastdist._backend import Array, Window, backend_for
+from fastdist._distribute.variable import Variable
+from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
+
+
+class _Linear(Layer):
+    weight: Variable
+    bias: Variable | None
+
+    def _create(self, shape: tuple[int, ...], bias: bool, dtype: Any, seed: int | None) -> None:
+        bias, dtype = flag("bias", bias), layer_dtype(dtype)
+        self.weight = random_weight(shape, dtype, seed)
+        self.bias = Variable(np.zeros(shape[-1], dtype), name="bias") if bias else None
+
+    def backward(self, dy: Any) -> Array:
+        """Return the gradient of the last input, and add to the parameters' ``grad``."""
+        return self._backward(dy, True)
+
+    def _backward_parameters(self, dy: Any) -> None:
+        if type(self).backward is _Linear.backward:
+            self._backward(dy, False)
+        else:
+            self.backward(dy)
+
+    def _backward(self, dy: Any, need_dx: bool) -> Array:
+        raise NotImplementedError
+
+    def _add_bias(self, y: Array) -> Array:
+        if self.bias is not None:
+            y += self.bias._current_array()
+        return y
+
+    def _sum_for_bias(self, dy: Array) -> None:
+        if self.bias is not None:
+            self.bias._gradient().add(dy.reshape(-1, dy.shape[-1]).sum(axis=0, dtype=np.float64))
+
+
+class Dense(_Linear):
+    """``x @ weight + bias`` over the last axis.
+
+    Parameters
+    ----------
+    in_features, out_features : int
+        The shape of ``weight``.
+    bias : bool
+    dtype : {"float32", "float64"}
+        Inputs are converted to it.
+    seed : int, optional
+        For the weights, which start uniform within ``1 / sqrt(in_features)``.
+
+    Examples
+    --------
+    >>> nn.Dense(3, 2)(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        shape = (integer("in_features", in_features, 1), integer("out_features", out_features, 1))
+        self._create(shape, bias, dtype, seed)
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        weight = self.weight._current_array()
+        x = like("x", x, weight)
+        if x.shape[-1:] != weight.shape[:1]:
+            raise ValueError(
+                f"x has shape {x.shape}, but its last axis must be in_features, {len(weight)}. "
+                "For images, put nn.Flatten() first."
+            )
+        self._saved = x
+        return self._add_bias(
+            _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
+        )
+
+    def _backward(self, dy: Any, need_dx: bool) -> Array:
+        x, weight = self._recall(), self.weight._current_array()
+        dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
+        self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy)
+        self._sum_for_bias(dy)
+        return _product(dy, weight.T).reshape(x.shape) if need_dx else None
+
+
+class Conv2D(_Linear):
+    """A convolution over channels-last images, (batch, height, width, channels).
+
+    Parameters
+    ----------
+    in_channels, out_channels : int
+    kernel_size, stride : int or (int, int)
+        ``weight`` is (kernel height, kernel width, in_channels, out_channels).
+    padding : {"same", "valid"}
+        "same" gives ``ceil(size / stride)`` outputs; an odd zero goes below or to the right.
+    bias : bool
+    dtype : {"float32", "float64"}
+    seed : int, optional
+
+    Examples
+    --------
+    >>> nn.Conv2D(1, 4, 3, stride=2)(np.ones((5, 7, 7, 1))).shape
+    (5, 4, 4, 4)
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        *,
+        stride: int | tuple[int, int] = 1,
+        padding: str = "same",
+        bias: bool = True,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        self._stride, self._padding = pair("stride", stride), choice("padding", padding, ("same", "valid"))
+        channels = (integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1))
+        self._create((*pair("kernel_size", kernel_size), *channels), bias, dtype, seed)
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        weight = self.weight._current_array()
+        x, backend = like("x", x, weight), backend_for(weight)
+        window = self._window(x.shape)
+        matrix = weight.reshape(-1, weight.shape[3])
+        y = backend.empty((len(x), *window.output, weight.shape[3]), x.dtype)
+        for images, patches in self._pieces(x, window):
+            backend.im2col(window, x[images], patches)
+            backend.xp.matmul(patches, matrix, out=y[images].reshape(len(patches), -1))
+        self._saved = x, window
+        return self._add_bias(y)
+
+    def _backward(self, dy: Any, need_dx: bool) -> Array:
+        (x, window), weight = self._recall(), self.weight._current_array()
+        backend, gradient = backend_for(weight), self.weight._gradient()
+        dy = upstream(dy, (len(x), *window.output, weight.shape[3]), weight)
+        dx = backend.empty(x.shape, x.dtype) if need_dx else None
+        for images, patches in self._pieces(x, window):
+            rows = dy[images].reshape(len(patches), -1)
+            # Making the patches again is cheaper than fetching forward's from memory.
+            backend.im2col(window, x[images], patches)
+            gradient.add_product(patches.T, rows)
+            if dx is not None:
+                backend.xp.matmul(rows, weight.reshape(-1, weight.shape[3]).T, out=patches)
+                backend.col2im(window, patches, dx[images])
+        self._sum_for_bias(dy)
+        return dx
+
+    def _window(self, shape: tuple[int, ...]) -> Window:
+        height, width, channels, _ = self.weight.shape
+        least = (height, width) if self._padding == "valid" else (1, 1)
+        if len(shape) != 4 or shape[3] != channels or shape[1] < least[0] or shape[2] < least[1]:
+            raise ValueError(
+                f"x has shape {shape}, but must be (batch, height, width, {channels}), at least "
+                f"{least[0]}×{least[1]}. Images are channels-last."
+            )
+        outputs, pads = [], []
+        for extent, size, stride, smallest in zip(
+            shape[1:3], (height, width), self._stride, least, strict=True
+        ):
+            outputs.append((extent - smallest) // stride + 1)
+            pads.append(max((outputs[-1] - 1) * stride + size - extent, 0) // 2)
+        return Window((height, width), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
+
+    def _pieces(self, x: Array, window: Window) -> Iterator[tuple[slice, Array]]:
+        """A few images at a time, with room for their patches."""
+        backend = backend_for(x)
+        rows, columns = math.prod(window.output), math.prod(self.weight.shape[:3])
+        widest = max(columns, self.weight.shape[3])
+        step = max(1, backend.patch_bytes // (rows * widest * x.itemsize))
+        room = backend.empty((min(step, len(x)) * rows, columns), x.dtype)
+        for start in range(0, len(x), step):
+            yield slice(start, start + step), room[: min(step, len(x) - start) * rows]
+
+
+def _product(a: Array, b: Array) -> Array:
+    backend = backend_for(a)
+    return backend.xp.matmul(a, b, out=backend.empty((len(a), b.shape[1]), a.dtype))
+
+
+def pair(name: str, value: Any) -> tuple[int, int]:
+    first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    return integer(name, first, 1, 2**31), integer(name, second, 1, 2**31)

@@ -1,0 +1,162 @@
+"""Losses of the global batch, each with its gradient."""
+
+from typing import Any
+
+import numpy as np
+
+from fastdist._arguments import choice
+from fastdist._backend import Array, backend_for, move
+from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype
+from fastdist._distribute.strategy import require_replica
+from fastdist.nn._layer import like, on_this_device
+
+_REDUCTIONS = ("sum", "mean", "sum_over_batch_size", "sum_over_nonzero_weights")
+
+
+def reduce_losses(
+    losses: Any, weights: Any = None, reduction: str = "sum_over_batch_size"
+) -> tuple[Any, Array]:
+    """Return the weighted loss of all replicas' `losses`, and its gradient for this one's. A collective.
+
+    Parameters
+    ----------
+    losses : array
+    weights : scalar or array, optional
+        With as many axes as `losses`, each of the same length or 1.
+    reduction : str
+        What the weighted sum is divided by, counted over all replicas: nothing (``"sum"``), the sum of the
+        weights (``"mean"``), the number of elements (``"sum_over_batch_size"``), or the number of non-zero
+        weights (``"sum_over_nonzero_weights"``). Where that is zero, so are the loss and the gradient.
+
+    Examples
+    --------
+    >>> loss, dlosses = nn.reduce_losses([2.0, 4.0], [1.0, 3.0], "mean")
+    >>> float(loss), dlosses
+    (3.5, array([0.25, 0.75]))
+    """
+    choice("reduction", reduction, _REDUCTIONS)
+    replica, losses = require_replica("A loss"), on_this_device("losses", losses)
+    backend = backend_for(losses)
+    xp = backend.xp
+    with backend.activate(), np.errstate(all="ignore"):
+        sums = xp.empty(2, FLOAT64)
+        if weights is None:
+            w = xp.ones(losses.shape, FLOAT64)
+            sums[0], sums[1] = losses.sum(dtype=FLOAT64), losses.size
+        else:
+            w = _spread(move(as_floats("weights", weights), backend), losses)
+            sums[0] = xp.where(w == 0, 0, w * losses.astype(FLOAT64)).sum()
+            counted = w if reduction == "mean" else w != 0
+            sums[1] = losses.size if reduction == "sum_over_batch_size" else counted.sum()
+        if replica.size > 1:
+            replica._reduce(sums, sums, "sum", f"a loss with reduction={reduction!r}")
+        if reduction == "sum":
+            return sums[0], w.astype(losses.dtype)
+        divisor = xp.where(sums[1] == 0, np.inf, sums[1])
+        return sums[0] / divisor, xp.asarray(w / divisor).astype(losses.dtype)
+
+
+def _spread(weights: Array, losses: Array) -> Array:
+    fits = weights.ndim == losses.ndim and all(
+        w in (1, n) for w, n in zip(weights.shape, losses.shape, strict=True)
+    )
+    if weights.ndim > 0 and not fits:
+        raise ValueError(
+            f"weights has shape {weights.shape}, but the losses have {losses.shape}. Pass a scalar, or as many "
+            "axes, each of the same length or 1; for a weight per row, weights[:, None]."
+        )
+    return backend_for(losses).xp.broadcast_to(weights.astype(FLOAT64), losses.shape)
+
+
+def softmax_cross_entropy(
+    logits: Any, labels: Any, weights: Any = None, reduction: str = "sum_over_batch_size"
+) -> tuple[Any, Array]:
+    """Return the cross entropy of the global batch, and its gradient for `logits`. A collective.
+
+    Parameters
+    ----------
+    logits : array
+        The classes are on the last axis.
+    labels : integer array
+        From 0 to the number of classes less one, shaped as `logits` without its last axis.
+    weights, reduction
+        As for `reduce_losses`, of the per-example losses.
+
+    Examples
+    --------
+    >>> loss, dlogits = nn.softmax_cross_entropy([[0.0, 0.0]], [1])
+    >>> round(float(loss), 4), dlogits
+    (0.6931, array([[ 0.5, -0.5]]))
+    """
+    logits = on_this_device("logits", logits)
+    backend = backend_for(logits)
+    labels = move(_checked_labels(labels, logits.shape), backend)
+    xp = backend.xp
+    with backend.activate(), np.errstate(all="ignore"):
+        rows = c_ordered(logits, compute_dtype(logits.dtype)).reshape(-1, logits.shape[-1])
+        chosen = xp.arange(len(rows)), labels.ravel().astype(np.intp)
+        shifted = rows - rows.max(axis=1, keepdims=True)
+        gradient = xp.exp(shifted)
+        total = gradient.sum(axis=1)
+        loss, dlosses = reduce_losses(
+            (xp.log(total) - shifted[chosen]).reshape(labels.shape), weights, reduction
+        )
+        gradient /= total[:, None]
+        gradient[chosen] -= 1
+        return loss, c_ordered(_chain(dlosses.reshape(-1, 1), gradient).reshape(logits.shape), logits.dtype)
+
+
+def _checked_labels(labels: Any, shape: tuple[int, ...]) -> Array:
+    labels = as_array("labels", labels)
+    if not shape or shape[-1] == 0 or labels.shape != shape[:-1]:
+        raise ValueError(
+            f"labels has shape {labels.shape}, but logits has {shape}. Pass one class number for each row of "
+            "logits; for one-hot labels, labels.argmax(-1)."
+        )
+    if labels.size == 0:
+        return labels
+    if labels.dtype.kind not in "iub":
+        raise TypeError(f"labels has dtype {labels.dtype}, but must be integers. Pass labels.astype(int).")
+    host = backend_for(labels).to_host(labels)
+    if host.min() < 0 or host.max() >= shape[-1]:
+        found = host.min() if host.min() < 0 else host.max()
+        raise ValueError(
+            f"labels holds {found}, but with {shape[-1]} classes must be from 0 to {shape[-1] - 1}."
+        )
+    return labels
+
+
+def mean_squared_error(
+    predictions: Any, targets: Any, weights: Any = None, reduction: str = "sum_over_batch_size"
+) -> tuple[Any, Array]:
+    """Return the squared error of the global batch, and its gradient for `predictions`. A collective.
+
+    Parameters
+    ----------
+    predictions, targets : array
+        Of one shape.
+    weights, reduction
+        As for `reduce_losses`, of the squared error of each element.
+
+    Examples
+    --------
+    >>> loss, dpredictions = nn.mean_squared_error([1.0, 5.0], [0.0, 2.0])
+    >>> float(loss), dpredictions
+    (5.0, array([1., 3.]))
+    """
+    predictions = on_this_device("predictions", predictions)
+    wide = c_ordered(predictions, compute_dtype(predictions.dtype))
+    targets = like("targets", targets, wide)
+    if targets.shape != wide.shape:
+        raise ValueError(
+            f"targets has shape {targets.shape}, but must have predictions' shape, {wide.shape}."
+        )
+    with backend_for(wide).activate(), np.errstate(all="ignore"):
+        error = wide - targets
+        loss, dlosses = reduce_losses(error * error, weights, reduction)
+        return loss, c_ordered(_chain(dlosses, 2 * error), predictions.dtype)
+
+
+def _chain(dlosses: Array, gradient: Array) -> Array:
+    """An example of weight zero counts for nothing, even if it holds a NaN."""
+    return backend_for(dlosses).xp.where(dlosses == 0, 0, dlosses * gradient)

@@ -1,0 +1,269 @@
+"""What every optimizer does: sum the gradients over the replicas, clip them, and update once."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from fastdist._arguments import integer, real
+from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
+from fastdist._backend.arrays import FLOAT32, FLOAT64
+from fastdist._distribute.context import created_once
+from fastdist._distribute.states import check_keys, matching_array
+from fastdist._distribute.variable import Variable, overwrite
+
+
+class _FlatGradients:
+    """One replica's gradients of one dtype, side by side, so that they travel with no packing."""
+
+    def __init__(self, parameters: list[Variable], index: int) -> None:
+        self.parameters = parameters
+        self.gradients = [parameter._gradient(index) for parameter in parameters]
+        self.starts = [0]
+        for parameter in parameters:
+            self.starts.append(
+                self.starts[-1] + -(-math.prod(parameter.shape) // 16) * 16
+            )  # whole cache lines
+        backend = self.gradients[0].backend
+        self.flat = backend.empty((self.starts[-1],), parameters[0].dtype)
+        with backend.activate():
+            self.flat[...] = 0
+        self.views = self.split(self.flat)
+        self.what = f"optimizer.step of {self.flat.dtype} {[p.shape for p in parameters]}"
+        self.claim()
+
+    def split(self, flat: Array) -> list[Array]:
+        pairs = zip(self.parameters, self.starts, strict=False)
+        return [flat[start : start + math.prod(p.shape)].reshape(p.shape) for p, start in pairs]
+
+    def claim(self) -> None:
+        """Another optimizer of the same variables may have taken their gradients into its own buffer."""
+        for gradient, view in zip(self.gradients, self.views, strict=True):
+            if gradient.array is not view:
+                gradient.move_into(view)
+
+    def read(self) -> Array:
+        self.claim()
+        for gradient in self.gradients:
+            gradient.read()
+        return self.flat
+
+
+class _State:
+    """Shared by the optimizer objects that replicas create together inside `run`."""
+
+    def __init__(self, parameters: list[Variable], slots: Mapping[str, float]) -> None:
+        self.steps = 0
+        self.slots: dict[Variable, list[Array]] = {
+            p: [_filled(p, v) for v in slots.values()] for p in parameters
+        }
+        self.buffers = self._buffers()
+
+    def _buffers(self) -> list[list[_FlatGradients]]:
+        """For each dtype, for each local replica."""
+        groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
+        return [[_FlatGradients(g, index) for index in range(len(g[0]._gradients))] for g in groups if g]
+
+    def __getstate__(self) -> tuple[int, Any]:
+        return self.steps, self.slots
+
+    def __setstate__(self, state: tuple[int, Any]) -> None:
+        self.steps, self.slots = state
+        self.buffers = self._buffers()
+
+
+class Optimizer:
+    """The base class of the optimizers."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Variable],
+        learning_rate: float,
+        weight_decay: float,
+        max_grad_norm: float | None,
+        slots: Mapping[str, float],
+    ) -> None:
+        self._parameters = _checked_parameters(parameters)
+        self.learning_rate = learning_rate
+        self._weight_decay = real("weight_decay", weight_decay)
+        self._max_norm = (
+            None if max_grad_norm is None else real("max_grad_norm", max_grad_norm, positive=True)
+        )
+        self._slot_names = list(slots)
+        self._state = created_once("an optimizer", lambda: _State(self._parameters, slots))
+
+    @property
+    def learning_rate(self) -> float:
+        """The learning rate. Set it, on every rank, to follow a schedule."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._learning_rate = real("learning_rate", value)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Sum each parameter's ``grad`` over all replicas, update it once, and clear it. A collective.
+
+        `closure`, if given, is called first, to compute the gradients, and its result is returned.
+
+        Examples
+        --------
+        >>> w = fd.Variable([1.0])
+        >>> w.grad += 4
+        >>> nn.SGD([w], 0.1).step()
+        >>> w.numpy(), w.grad
+        (array([0.6]), array([0.]))
+        """
+        if closure is not None and not callable(closure):
+            raise TypeError(f"closure is a {type(closure).__name__}, but must be a function.")
+        result = None if closure is None else closure()
+        self._once("optimizer.step", lambda: self._update(summed=False))
+        return result
+
+    def apply_gradients(self, gradients: Sequence[Any]) -> None:
+        """Like `step`, with these arrays, in the parameters' order, in place of ``grad``.
+
+        Across replicas they are taken as already summed, and nothing is communicated.
+
+        Examples
+        --------
+        >>> w = fd.Variable([1.0])
+        >>> nn.SGD([w], 0.1).apply_gradients([[4.0]])
+        >>> w.numpy()
+        array([0.6])
+        """
+        given = list(gradients) if isinstance(gradients, Iterable) else None
+        if given is None or len(given) != len(self._parameters):
+            found = f"is a {type(gradients).__name__}" if given is None else f"has {len(given)} arrays"
+            raise ValueError(
+                f"gradients {found}, but must be a list of {len(self._parameters)}, one per parameter."
+            )
+        arrays = [p._checked(f"gradients[{i}]", given[i]) for i, p in enumerate(self._parameters)]
+        replica = self._parameters[0]._replica()
+        for parameter, array in zip(self._parameters, arrays, strict=True):
+            gradient = parameter._gradient(0 if replica is None else replica._index)
+            gradient.set(move(array, gradient.backend))
+        self._once("optimizer.step", lambda: self._update(summed=replica is None))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the step count, the learning rate and copies of the slots. It never communicates.
+
+        Examples
+        --------
+        >>> nn.SGD([fd.Variable([1.0])], 0.1, momentum=0.9).state_dict()
+        {'optimizer': 'SGD', 'steps': 0, 'learning_rate': 0.1, 'slots': {'0.momentum': array([0.])}}
+        """
+        return {
+            "optimizer": self._kind(),
+            "steps": self._state.steps,
+            "learning_rate": self._learning_rate,
+            "slots": {
+                name: backend_for(slot).to_host(slot).copy() for name, slot in self._named_slots().items()
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` gave, on this rank. If anything does not match, nothing is changed.
+
+        Examples
+        --------
+        >>> w = fd.Variable([1.0])
+        >>> optimizer = nn.Adam([w])
+        >>> optimizer.load_state_dict(nn.Adam([w], 0.5).state_dict())
+        >>> optimizer.learning_rate
+        0.5
+        """
+        slots = self._named_slots()
+        check_keys("state", state, ["optimizer", "steps", "learning_rate", "slots"])
+        if state["optimizer"] != self._kind():
+            raise ValueError(f"state is that of {state['optimizer']}, but this optimizer is {self._kind()}.")
+        check_keys("state['slots']", state["slots"], slots)
+        values = {name: matching_array(f"slot {name}", state["slots"][name], s) for name, s in slots.items()}
+        steps, rate = integer("steps", state["steps"]), real("learning_rate", state["learning_rate"])
+
+        def load() -> None:
+            self._state.steps = steps
+            for name, slot in slots.items():
+                overwrite(slot, values[name])
+
+        self._once("load_state_dict", load)
+        self._learning_rate = rate
+
+    def _rule(self, step: int) -> OptimizerStep:
+        raise NotImplementedError
+
+    def _kind(self) -> str:
+        return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("fastdist."))
+
+    def _named_slots(self) -> dict[str, Array]:
+        return {
+            f"{i}.{name}": slot
+            for i, parameter in enumerate(self._parameters)
+            for name, slot in zip(self._slot_names, self._state.slots[parameter], strict=True)
+        }
+
+    def _once(self, what: str, action: Callable[[], None]) -> None:
+        replica = self._parameters[0]._replica()
+        if replica is None:
+            action()
+        else:
+            replica._once(what, self._state, lambda _: action())
+
+    def _update(self, summed: bool) -> None:
+        state, strategy = self._state, self._parameters[0]._strategy
+        assert strategy is not None
+        totals = []
+        for buffers in state.buffers:
+            flats = [buffer.read() for buffer in buffers]
+            total = flats[0] if summed else strategy._combine(flats, "sum", buffers[0].what, in_place=True)
+            totals.append(move(total, strategy._home))
+
+        rule = self._rule(state.steps + 1)
+        if self._max_norm is not None:
+            norm = math.sqrt(sum(map(_sum_of_squares, totals)))
+            rule.gradient_scale = self._max_norm / max(norm, self._max_norm)
+        for buffers, total in zip(state.buffers, totals, strict=True):
+            first = buffers[0]
+            gradients = first.views if total is first.flat else first.split(total)
+            for parameter, gradient in zip(first.parameters, gradients, strict=True):
+                strategy._home.optimize(rule, parameter._home, gradient, state.slots[parameter])
+                parameter._refresh_mirrors()
+            for buffer in buffers:
+                for accumulated in buffer.gradients:
+                    accumulated.clear()
+        state.steps += 1
+
+
+def _sum_of_squares(flat: Array) -> float:
+    """From the moments: unlike BLAS, they do not depend on the rank's threads, so all ranks clip alike."""
+    backend = backend_for(flat)
+    mean, variance, count = backend.to_host(backend.forward(Operands((flat.size, 1, 1), flat), None, None))[
+        :, 0
+    ]
+    return float(count * (variance + mean * mean))
+
+
+def _filled(parameter: Variable, value: float) -> Array:
+    backend = backend_for(parameter._home)
+    slot = backend.empty(parameter.shape, parameter.dtype)
+    with backend.activate():
+        slot[...] = value
+    return slot
+
+
+def _checked_parameters(parameters: Any) -> list[Variable]:
+    items = list(parameters) if isinstance(parameters, Iterable) else []
+    if not items or not all(isinstance(item, Variable) for item in items):
+        raise TypeError(
+            f"parameters is a {type(parameters).__name__}, but must be a non-empty list of Variables, "
+            "such as model.parameters()."
+        )
+    if len(set(items)) < len(items):
+        raise ValueError("parameters lists a variable twice. List each once.")
+    for i, item in enumerate(items):
+        if not item.trainable or item._on_read or item.dtype not in (FLOAT32, FLOAT64):
+            raise ValueError(
+                f"parameters[{i}], {item.name!r}, must be trainable, 'on_write', and float32 or float64."
+            )
+        item._replica()
+        item._require_owner(items[0]._strategy)
+    return items
