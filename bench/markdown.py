@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bench.tables import Measurement, Table, Verdict
+from bench.tables import Measurement, Table, Target, Verdict
 
 RATIO_HEADINGS = {"speedup": "Speedup", "cost": "Times as long", "share": "Share", "overhead": "Added"}
 
@@ -24,8 +24,9 @@ def ratio(value: float, table: Table) -> str:
     return f"{value:.0%}" if table.comparison == "share" else f"{value:.2f}×"
 
 
-def against(table: Table) -> str:
-    return ("the best of " if len(table.against) > 1 else "") + ", ".join(table.against)
+def against(table: Table, target: Target) -> str:
+    names = [target.rival] if target.rival else table.against
+    return ("the best of " if len(names) > 1 else "") + ", ".join(names)
 
 
 def grid(headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -46,14 +47,15 @@ def _cell(value: Measurement | None, unit: str) -> str:
     return f"{quantity(value.median, unit)} ±{(value.high - value.low) / 2 / value.median:.0%}"
 
 
-def _verdict_cells(verdict: Verdict, table: Table) -> tuple[str, str, str]:
-    sign = "≥" if table.comparison == "speedup" else "≤"
-    bound = f"{sign} {ratio(verdict.target.bound, table)}"
-    return ratio(verdict.measured, table), bound, "met" if verdict.met else "MISSED"
-
-
-def _scope(verdict: Verdict) -> str:
-    return "worst row" if verdict.target.over == "every row" else verdict.target.over
+def _verdict_cells(verdict: Verdict, table: Table) -> tuple[str, ...]:
+    target = verdict.target
+    return (
+        against(table, target),
+        "worst row" if target.over == "every row" else target.over,
+        ratio(verdict.measured, table),
+        f"{'≥' if table.comparison == 'speedup' else '≤'} {ratio(target.bound, table)}",
+        "met" if verdict.met else "MISSED",
+    )
 
 
 def render(table: Table) -> str:
@@ -65,8 +67,7 @@ def render(table: Table) -> str:
         for label, row in table.rows.items()
     ]
     results = [
-        "- Against {}, {}: {} (target {}: {})".format(against(table), _scope(v), *_verdict_cells(v, table))
-        for v in table.verdicts()
+        "- Against {}, {}: {} (target {}: {})".format(*_verdict_cells(v, table)) for v in table.verdicts()
     ]
     unit = f" ({table.unit})" if table.unit.endswith("/s") else ""
     heading = f"### {table.title}, {table.setting}{unit}"
@@ -77,7 +78,7 @@ def render_targets(tables: Sequence[Table]) -> str:
     """Every target beside its measured ratio, with each work's settings together."""
     titles = [table.title for table in tables]
     rows = [
-        [table.title, table.setting, against(table), _scope(verdict), *_verdict_cells(verdict, table)]
+        [table.title, table.setting, *_verdict_cells(verdict, table)]
         for table in sorted(tables, key=lambda table: titles.index(table.title))
         for verdict in table.verdicts()
     ]

@@ -36,6 +36,7 @@ class Target:
 
     bound: float
     over: str = "every row"  # or "geometric mean", or the label of one row
+    rival: str | None = None  # one column, in place of the table's rivals
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class Table:
         """The rivals that were really measured."""
         return [n for n in self.columns if n != OURS and (self.rivals is None or n in self.rivals)]
 
-    def ratios(self) -> dict[str, float]:
+    def ratios(self, rival: str | None = None) -> dict[str, float]:
         """By row. A row without fastdist or without a rival has none."""
-        ratios, rivals = {}, self.against
+        ratios, rivals = {}, [rival] if rival else self.against
         for label, row in self.rows.items():
             theirs = [row[name].median for name in rivals if name in row]
             if theirs and OURS in row:
@@ -87,9 +88,10 @@ class Table:
 
     def verdicts(self) -> list[Verdict]:
         """One for each target whose rows were measured."""
-        ratios, verdicts = self.ratios(), []
-        at_least = self.comparison == "speedup"
-        for target in self.targets if ratios else []:
+        verdicts, at_least = [], self.comparison == "speedup"
+        for target in self.targets:
+            if not (ratios := self.ratios(target.rival)):
+                continue
             if target.over == "geometric mean":
                 measured = statistics.geometric_mean(ratios.values())
             elif target.over == "every row":

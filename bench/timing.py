@@ -108,13 +108,15 @@ def race(
     *,
     tolerance: float = 5e-3,
     rounds: int = 9,
+    stretch: float = 1,
     finish: Call = lambda: None,
     slowest: Callable[[float], float] = float,
 ) -> dict[str, Measurement]:
-    """One row of a table."""
+    """One row of a table. `stretch` lengthens the turns."""
     check_agreement({name: each.read(each.call()) for name, each in contenders.items()}, tolerance)
     calls = {name: each.call for name, each in contenders.items()}
-    return interleave(calls, options.rounds_or(rounds), options.turn_seconds, finish=finish, slowest=slowest)
+    seconds = stretch * options.turn_seconds
+    return interleave(calls, options.rounds_or(rounds), seconds, finish=finish, slowest=slowest)
 
 
 def quickest(*calls: Call) -> Call:

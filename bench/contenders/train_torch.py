@@ -1,0 +1,116 @@
+"""train.py's steps in tuned PyTorch: one process, or DistributedDataParallel over gloo under mpirun.
+
+The first weights, the batches and the code that assembles them are train.py's, so the losses must agree.
+Where the work differs, this side has less: DDP cannot synchronize batch norm on a CPU, nothing is evaluated
+or saved, and the first steps are not timed. mpirun only starts the ranks, which is quicker than torchrun.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fastdist as fd
+from fastdist._io.dataset import Dataset, load_dataset
+
+UNTIMED_STEPS = 3  # oneDNN builds its kernels, and DDP its buckets
+AVERAGE_DECAY = 0.99
+
+
+class FlattenChannelsLast(nn.Module):
+    """A view, where nn.Flatten would copy."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.movedim(1, -1).flatten(1)
+
+
+def layers(model: str, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
+    widths = [math.prod(shape), 512, 256]
+    if model == "cnn":
+        for inputs, outputs in itertools.pairwise((shape[2], 32, 64)):
+            yield nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+            # Pooling first gives the same result, and leaves ReLU a quarter of the work.
+            yield from (nn.BatchNorm2d(outputs), nn.MaxPool2d(2), nn.ReLU(inplace=True))
+        widths = [(shape[0] // 4) * (shape[1] // 4) * 64, 128]
+    yield FlattenChannelsLast()
+    for inputs, outputs in itertools.pairwise(widths):
+        yield from (nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True))
+    yield nn.Linear(widths[-1], classes)
+
+
+def build(name: str, data: Dataset, weights: Path) -> nn.Module:
+    model = nn.Sequential(*layers(name, data.example_shape, len(data.classes)))
+    state = model.state_dict()
+    with np.load(weights) as arrays:
+        for (key, _), array in zip(model.named_parameters(), arrays.values(), strict=True):
+            state[key] = torch.from_numpy(array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T)
+    model.load_state_dict(state)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: int) -> dict[str, float]:
+    network = model
+    if options.ranks > 1:
+        network = nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
+        )
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    averaged = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    shadows = [tensor.clone() for tensor in averaged]
+
+    total_loss, sizes, ends = 0.0, [], [time.perf_counter()]
+    batches = fd.ShardedSampler(len(data.train), options.batch_size, comm=None)
+    for step, batch in enumerate(itertools.islice(batches, options.max_steps)):
+        indices = np.array_split(batch, options.ranks)[rank]
+        x = torch.from_numpy(data.train.examples.batch(indices, data.scaling, "float32")).movedim(-1, 1)
+        loss = nn.functional.cross_entropy(network(x), torch.from_numpy(data.train.targets[indices]))
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch._foreach_lerp_(shadows, averaged, 1 - min(AVERAGE_DECAY, (1 + step) / (10 + step)))
+        total_loss += loss.item() * len(indices)
+        sizes.append(len(batch))
+        ends.append(time.perf_counter())
+
+    total = torch.tensor(total_loss)
+    if options.ranks > 1:
+        dist.all_reduce(total)
+    skipped = min(UNTIMED_STEPS, len(sizes) - 1)
+    speed = sum(sizes[skipped:]) / (ends[-1] - ends[skipped])
+    return {"train_loss": total.item() / sum(sizes), "samples_per_second": speed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--data", "--weights", "--out"):
+        parser.add_argument(flag, type=Path, required=flag != "--data")
+    for flag in ("--ranks", "--batch-size", "--max-steps"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--model", choices=["mlp", "cnn"], required=True)
+    options = parser.parse_args()
+
+    torch.set_flush_denormal(True)
+    options.out.mkdir(exist_ok=True)
+    rank = 0
+    if options.ranks > 1:
+        rank = int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])
+        dist.init_process_group("gloo", (options.out / "store").as_uri(), rank=rank, world_size=options.ranks)
+    data = load_dataset(options.data, fd.Communicator(None), images=options.model == "cnn")
+    metrics = train(build(options.model, data, options.weights), data, options, rank)
+    if rank == 0:
+        (options.out / "metrics.jsonl").write_text(json.dumps(metrics) + "\n")
+    if options.ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""Batch norm's four passes one at a time, with no argument checks and no allocation around them."""
+
+include "arrays.pxi"
+include "simd.pxi"
+include "parallel.pxi"
+
+include "tiling.pxi"
+include "formulas.pxi"
+include "bands.pxi"
+include "sums.pxi"
+include "sweeps.pxi"
+include "channels.pxi"
+
+import numpy as np
+
+
+cdef class Passes:
+    """x, dy and out are float32 and (outer, channels, inner). Each pass needs those before it to have run."""
+
+    cdef Problem problem
+    cdef int threads
+    cdef cnp.ndarray x, dy, out, statistics, sums, scratch
+
+    def __init__(self, cnp.ndarray x, cnp.ndarray dy, cnp.ndarray out, double epsilon, int threads):
+        cdef Problem* p = &self.problem
+        outer, channels, inner = np.shape(x)
+        for array in (x, dy, out):
+            if array.dtype != np.float32 or np.shape(array) != np.shape(x) or not array.flags.c_contiguous:
+                raise ValueError("x, dy and out must be contiguous float32 arrays of one shape")
+        p.job.tiling = plan_tiles(outer, channels, inner, False)
+        self.x, self.dy, self.out, self.threads = x, dy, out, threads
+        self.statistics, self.sums = np.zeros((3, channels)), np.zeros((2, channels))
+        self.scratch = np.empty(scratch_bytes(&p.job.tiling), np.uint8)
+        p.epsilon = epsilon
+        p.statistics, p.gradient_sums = <double*>address(self.statistics), <double*>address(self.sums)
+        p.job.arrays.x, p.job.arrays.dy = <element*>address(x), <element*>address(dy)
+        p.job.arrays.out = <element*>address(out)
+
+    cdef void run(self, bint backward, bint write) noexcept:
+        cdef void* scratch = address(self.scratch)
+        self.problem.backward, self.problem.sum, self.problem.write = backward, not write, write
+        with nogil:
+            solve(&self.problem, scratch, self.threads)
+
+    def moments(self):
+        self.run(False, False)
+        return self.statistics
+
+    def normalize(self):
+        self.run(False, True)
+        return self.out
+
+    def gradient_sums(self):
+        self.run(True, False)
+        return self.sums
+
+    def input_gradient(self):
+        self.run(True, True)
+        return self.out

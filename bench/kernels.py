@@ -1,0 +1,109 @@
+"""Batch norm in one process."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bench.cases import IMAGES, Case, cases, inputs_for
+from bench.contenders import libraries, with_fastdist
+from bench.contenders.copy import best_copy
+from bench.options import Options
+from bench.processes import on_threads
+from bench.tables import OURS, Table, Target, counted
+from bench.timing import check_agreement, interleave, race
+
+LARGEST = IMAGES[0]
+OVER_20_MB = [LARGEST, (64, 3, 224, 224), (16384, 512), (128, 64, 56, 56)]
+GROWTH = (1, 2, 5, 10)
+
+
+def float32(options: Options, threads: int) -> Iterator[Table]:
+    contenders = libraries(options, "torch", "tensorflow", "jax", "numpy")
+    for direction, mean in (("forward", 1.8), ("backward", 1.6)):
+        targets = [Target(mean, "geometric mean"), Target(1.1), Target(1.5, "geometric mean", "torch")]
+        table = Table(f"float32 {direction}", counted(threads, "thread"), targets=targets)
+        for case in cases(options):
+            inputs = inputs_for(case)
+            entries = {name: getattr(library, direction)(inputs) for name, library in contenders.items()}
+            table.rows[case.label] = race(entries, options, rounds=7)
+        yield table
+
+
+def out(options: Options, threads: int) -> Iterator[Table]:
+    for direction, bound in (("forward", 1.4), ("backward", 2.3)):
+        table = Table(f"{direction} with out=", counted(threads, "thread"), {}, [Target(bound)], "cost")
+        for case in cases(options, OVER_20_MB):
+            inputs, entry = inputs_for(case), getattr(with_fastdist, direction)
+            target = np.zeros_like(inputs.x)
+            given, allocating = entry(inputs, out=target).call, entry(inputs)
+            given()
+            check_agreement({"allocating": allocating.read(allocating.call())[:1], "out=": [target]}, 0)
+            calls = {OURS: given, "copy": best_copy(inputs.x, target, options, threads)}
+            table.rows[case.label] = interleave(calls, options.rounds_or(7), options.turn_seconds)
+        yield table
+
+
+def fused(options: Options, threads: int) -> Iterator[Table]:
+    title = "BN + residual + ReLU, forward and backward"
+    table = Table(title, counted(threads, "thread"), {}, [Target(2.5, "geometric mean")], rivals=["torch"])
+    for case in cases(options):
+        inputs = inputs_for(case, fused=True)
+        entries = {name: library.both(inputs) for name, library in libraries(options, "torch").items()}
+        # Compiling takes many seconds a shape.
+        if "torch.compile" in options.peers and (options.shapes or options.quick or case.sizes == LARGEST):
+            from bench.contenders import with_torch
+
+            entries["torch.compile"] = with_torch.both(inputs, compiled=True)
+        # torch's float32 sums drift on long channels-last axes, which flips ReLUs and moves dx by 2%.
+        table.rows[case.label] = race(entries, options, tolerance=5e-2, rounds=7)
+    yield table
+
+
+def half(options: Options, threads: int) -> Iterator[Table]:
+    import ml_dtypes
+
+    for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
+        targets = [Target(1.5, "geometric mean")]
+        table = Table(f"{dtype.name} forward and backward", counted(threads, "thread"), targets=targets)
+        for case in cases(options):
+            inputs = inputs_for(case, dtype)
+            entries = {name: library.both(inputs) for name, library in libraries(options, "torch").items()}
+            table.rows[case.label] = race(entries, options, tolerance=2e-2, rounds=7)
+        yield table
+
+
+def small(options: Options, threads: int) -> Iterator[Table]:
+    inputs = inputs_for(Case((16, 8)))
+    entries = {OURS: with_fastdist.forward(inputs)}
+    if "torch" in options.peers:
+        from bench.contenders import with_torch
+
+        entries["F.batch_norm"] = with_torch.functional(inputs)
+    rows = {inputs.case.label: race(entries, options, rounds=21)}
+    yield Table("a small batch, forward", counted(threads, "thread"), rows, [Target(1.2)])
+
+
+def growth(options: Options, threads: int) -> Iterator[Table]:
+    note = "`linear` scales the time of the smallest batch, which may have help from the cache."
+    title = "growth with the batch, forward and backward"
+    table = Table(title, counted(threads, "thread"), {}, [Target(1.25)], "cost", note=note)
+    for case in cases(options, [LARGEST]):
+        grown = [replace(case, sizes=(case.sizes[0] * factor, *case.sizes[1:])) for factor in GROWTH]
+        calls = {each.label: with_fastdist.both(inputs_for(each)).call for each in grown}
+        times = interleave(calls, options.rounds_or(5), options.turn_seconds)
+        for factor, (label, time) in zip(GROWTH, times.items(), strict=True):
+            table.rows[label] = {OURS: time, "linear": times[case.label].times(factor)}
+    yield table
+
+
+SECTIONS = {section.__name__: section for section in (float32, out, fused, half, small, growth)}
+
+
+def measure(options: Options, threads: int) -> Iterator[Table]:
+    for name in filter(options.wants, SECTIONS):
+        yield from SECTIONS[name](options, threads)
+
+
+def run(options: Options) -> Iterator[Table]:
+    return on_threads(measure, options)

@@ -1,0 +1,133 @@
+"""Fresh processes, each held to its share of the cores and given the same allocator settings."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from bench.options import Options
+from bench.tables import Table
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build" / "bench"
+TIMEOUT_SECONDS = 1800
+TABLE_MARK = "@table "
+
+# By default glibc gives large blocks back at once, and whoever allocates next is timed on page faults.
+# NumPy asks for huge pages by itself; hugetlb=1 gives them to the peers too.
+TUNED_MALLOC = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", f"trim_threshold={1 << 34}", "arena_max=1", "hugetlb=1")
+)
+THREAD_VARIABLES = (
+    "FASTDIST_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+)
+PEER_SETTINGS = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_NUM_INTEROP_THREADS": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "JAX_PLATFORMS": "cpu",
+    "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "TORCHINDUCTOR_CACHE_DIR": str(BUILD / "inductor"),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of compilers would start during the timing
+}
+
+Measure = Callable[[Options, int], Iterable[Table]]
+
+
+class RunError(Exception):
+    """A part of the benchmark could not run."""
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def find_program(name: str) -> str:
+    """This environment's own, if it has one."""
+    path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    if path is None:
+        raise RunError(f'{name} was not found. Run: pip install ".[mpich,bench]"')
+    return path
+
+
+@contextlib.contextmanager
+def _pinned(cores: int) -> Iterator[None]:
+    """Children inherit this. It is the only limit that JAX's thread pool obeys."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    before = usable_cores()
+    os.sched_setaffinity(0, before[:cores])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def output_of(
+    arguments: Sequence[object], *, ranks: int | None = None, threads: int = 1, tuned: bool = True
+) -> Iterator[str]:
+    """The lines that `python *arguments` prints, as they come. With `ranks`, it runs under mpirun."""
+    launcher = [] if ranks is None else [find_program("mpirun"), "-n", str(ranks)]
+    environment = {**os.environ, **PEER_SETTINGS, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
+    if tuned:
+        environment["GLIBC_TUNABLES"] = TUNED_MALLOC
+    with _pinned(threads * (ranks or 1)):
+        process = subprocess.Popen(
+            [*launcher, sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+    # A launcher passes SIGTERM on to its ranks, which it cannot do for a kill.
+    watchdog = threading.Timer(TIMEOUT_SECONDS, process.terminate)
+    watchdog.start()
+    log = []
+    with process:
+        try:
+            for line in process.stdout or ():
+                log += [] if line.startswith(TABLE_MARK) else [line]
+                yield line
+            process.wait()
+        finally:
+            watchdog.cancel()
+            process.terminate()
+    if process.returncode:
+        raise RunError(f"a worker ended with status {process.returncode}:\n{''.join(log[-40:])}")
+
+
+def _tables_of(measure: Measure, options: Options, threads: int, ranks: int | None) -> Iterator[Table]:
+    request = [measure.__module__, measure.__name__, json.dumps(dataclasses.asdict(options))]
+    for line in output_of(["-m", "bench.worker", *request, ranks or threads], ranks=ranks, threads=threads):
+        if TABLE_MARK in line:
+            yield Table.from_json(json.loads(line.partition(TABLE_MARK)[2]))
+
+
+def on_threads(measure: Measure, options: Options, counts: Sequence[int] = ()) -> Iterator[Table]:
+    """`measure(options, threads)` in a fresh process for each thread count."""
+    for threads in counts or options.threads:
+        yield from _tables_of(measure, options, threads, None)
+
+
+def on_ranks(measure: Measure, options: Options, usual: int) -> Iterator[Table]:
+    """`measure(options, ranks)` under mpirun, with one thread a rank. Only one rank may yield tables."""
+    for ranks in options.ranks or [usual]:
+        yield from _tables_of(measure, options, 1, ranks)

@@ -1,0 +1,136 @@
+"""The real train.py beside the same training in PyTorch. Every measurement is a launch of its own."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fastdist as fd
+from bench.options import Options
+from bench.processes import RunError, output_of
+from bench.tables import OURS, Measurement, Table, Target, counted
+from bench.timing import check_agreement
+from fastdist._io.dataset import load_dataset
+from fastdist._io.errors import DataError
+
+SECTIONS = ("throughput", "footprint")
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+BATCH_SIZE = 256
+STEPS = {"mlp": 235, "cnn": 24}  # within the first epoch
+FOOTPRINT_STEPS = 4
+DDP, ALONE = "DDP over gloo", "torch in one process"
+# DDP normalises each rank's rows by themselves, so its loss is close and no more.
+LOSS_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    data: Path | None
+    weights: Path  # train.py's first weights, for the peers
+
+    def launch(self, contender: str, ranks: int, steps: int, *, probe: bool = False) -> dict[str, Any]:
+        """Its line of metrics.jsonl and, with `probe`, its footprint. ALONE has a thread for each rank."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder, "run")
+            flags: list[object] = ["--model", self.model, "--batch-size", BATCH_SIZE, "--max-steps", steps]
+            flags += ["--out", out, *(["--data", self.data] if self.data else [])]
+            if contender == OURS:
+                module, optimizers = "train", "fastdist.nn"
+                flags += ["--epochs", 1]
+            else:
+                module, optimizers = "bench.contenders.train_torch", "torch.optim"
+                flags += ["--weights", self.weights, "--ranks", 1 if contender == ALONE else ranks]
+            command = ["-m", *(["bench.probe", folder, optimizers] if probe else []), module, *flags]
+            place: dict[str, Any] = {"threads": ranks} if contender == ALONE else {"ranks": ranks}
+            start = time.time()
+            # The tuned allocator hoards memory, so footprints are taken without it.
+            list(output_of(command, tuned=not probe, **place))
+            result = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])
+            if probe:
+                facts = [json.loads(path.read_text()) for path in Path(folder).glob("*.probe")]
+                if len(facts) != ranks:
+                    raise RunError(f"only {len(facts)} of {contender}'s {ranks} ranks called Adam.step")
+                result["seconds_to_first_step"] = max(each["first_step"] for each in facts) - start
+                result["peak_bytes"] = max(each["peak_bytes"] for each in facts)
+            return result
+
+    def rounds(
+        self, contenders: Sequence[str], ranks: int, steps: int, options: Options, *, probe: bool = False
+    ) -> dict[str, list[dict[str, Any]]]:
+        names = [name for name in contenders if name == OURS or "torch" in options.peers]
+        results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        for _ in range(options.rounds_or(3, quick=1)):
+            for name in names:
+                results[name].append(self.launch(name, ranks, steps, probe=probe))
+            losses = {f"{name}'s training loss": [runs[-1]["train_loss"]] for name, runs in results.items()}
+            check_agreement(losses, LOSS_TOLERANCE)
+            names.append(names.pop(0))
+        return results
+
+
+def _row(results: dict[str, list[dict[str, Any]]], key: str) -> dict[str, Measurement]:
+    return {name: Measurement.of([run[key] for run in runs]) for name, runs in results.items()}
+
+
+def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
+    note = f"Global batches of {BATCH_SIZE}, and one thread a rank. Only fastdist synchronizes batch norm."
+    for ranks in options.ranks or ([2] if options.quick else [2, 4]):
+        targets = [Target(1.8, "mlp"), Target(1.25, "cnn"), Target(1.1, rival=ALONE)]
+        table = Table(
+            "train.py", counted(ranks, "rank"), {}, targets, unit="samples/s", rivals=[DDP], note=note
+        )
+        contenders = [OURS, DDP, ALONE] if ranks <= 2 else [OURS, DDP]
+        for job in jobs:
+            table.rows[job.model] = _row(
+                job.rounds(contenders, ranks, STEPS[job.model], options), "samples_per_second"
+            )
+        yield table
+
+
+def footprint(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
+    for ranks in options.ranks or [2]:
+        setting = counted(ranks, "rank")
+        memory = Table("peak memory per rank", setting, {}, [Target(0.4)], "share", "bytes")
+        memory.note = "The largest resident set of any rank. Only train.py also evaluates, saves and plots."
+        start = Table("time to the first step", setting, {}, [Target(0.2)], "share")
+        start.note = "From starting mpirun until every rank has updated its weights once."
+        for job in jobs[:1] if options.quick else jobs:
+            results = job.rounds([OURS, DDP], ranks, FOOTPRINT_STEPS, options, probe=True)
+            memory.rows[job.model] = _row(results, "peak_bytes")
+            start.rows[job.model] = _row(results, "seconds_to_first_step")
+        yield from (memory, start)
+
+
+def _find_data(options: Options) -> Path | None:
+    if options.data is not None:
+        return Path(options.data).resolve()
+    if not options.quick and not FASHION_MNIST.exists():
+        raise RunError("Fashion-MNIST was not found. Install Debian's dataset-fashion-mnist, or pass --data.")
+    return None if options.quick else FASHION_MNIST
+
+
+def _prepare(model: str, data: Path | None, folder: Path) -> Job:
+    from fastdist._cli.models import build_model
+
+    try:
+        dataset = load_dataset(data, fd.Communicator(None), images=model == "cnn")
+    except DataError as error:
+        raise RunError(f"--data: {error}") from error
+    network = build_model(model, dataset.example_shape, len(dataset.classes), dtype="float32", seed=0)
+    job = Job(model, data, folder / f"{model}.npz")
+    np.savez(job.weights, *(parameter.numpy() for parameter in network.parameters()))
+    return job
+
+
+def run(options: Options) -> Iterator[Table]:
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [_prepare(model, _find_data(options), Path(folder)) for model in options.models]
+        for section in (throughput, footprint):
+            if options.wants(section.__name__):
+                yield from section(jobs, options)
