@@ -1,0 +1,40 @@
+"""The `fastdist` command."""
+
+import sys
+from collections.abc import Sequence
+
+from fastdist._cli.errors import CommandError, HelpRequested, UsageError
+from fastdist._cli.info import info
+from fastdist._cli.options import parse
+from fastdist._cli.predict import predict
+from fastdist._cli.signals import StopSignals
+from fastdist._cli.train import train
+from fastdist._comm import resolve_group
+from fastdist._io.errors import CheckpointError, DataError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command on every rank of the launch, and return the exit status."""
+    with StopSignals() as signals:
+        try:
+            group = resolve_group("auto")
+        except (RuntimeError, ValueError) as error:
+            print(f"fastdist: error: {error}", file=sys.stderr)
+            return 1
+        try:
+            options = parse(argv)
+            if options.command == "train":
+                train(options, group, signals)
+            else:
+                signals.release()
+                {"predict": predict, "info": info}[options.command](options, group)
+            return 0
+        except HelpRequested as request:
+            status, text = 0, str(request)
+        except (CommandError, CheckpointError, DataError) as error:
+            status, text = 2 if isinstance(error, UsageError) else 1, f"fastdist: error: {error}"
+        # These are raised on all ranks at once, so one can speak for all.
+        if group.rank == 0:
+            print(text, file=sys.stderr if status else sys.stdout, flush=True)
+        group.barrier()  # a launcher may kill rank 0 as soon as another has failed
+        return status

@@ -1,0 +1,94 @@
+"""The command line."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from fastdist._cli.errors import HelpRequested, UsageError
+from fastdist._cli.learner import LEARNING_RATE, OPTIMIZERS
+from fastdist._cli.models import MODELS
+
+
+class _Parser(argparse.ArgumentParser):
+    """Raises where argparse would print, since every rank parses and only one should speak."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def print_help(self, file: object = None) -> NoReturn:
+        raise HelpRequested(self.format_help().rstrip())
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="fastdist", description="Start any command with `mpirun -n N` to use N ranks.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{train,predict,info}")
+
+    def command(name: str, summary: str) -> _Parser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    train = command("train", "Train a classifier.")
+    _add_train_options(train)
+    predict = command("predict", "Label examples with a trained model.")
+    predict.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
+    predict.add_argument("data", type=_path, metavar="DATA", help="an .npy file of examples")
+    predict.add_argument("--out", type=_path, metavar="FILE.npy", required=True, help="receives the labels")
+    command("info", "Show the configuration and, under a launcher, check the ranks.")
+
+    options = parser.parse_args(argv)
+    if options.command == "train" and options.resume and options.out is None:
+        train.error("--resume needs --out, the folder of the run to continue")
+    return options
+
+
+def _add_train_options(parser: _Parser) -> None:
+    add, count = parser.add_argument, _whole_number(1)
+    add(
+        "--data",
+        type=_path,
+        metavar="PATH",
+        help="a folder of IDX files; or an .npz, or a folder of .npy, with x_train, y_train and optionally "
+        "x_test, y_test (default: the built-in digits)",
+    )
+    add("--model", choices=MODELS, default="mlp", help="(default: %(default)s)")
+    add("--epochs", type=count, default=10, metavar="N", help="in all, across resumes (default: %(default)s)")
+    add("--max-steps", type=count, metavar="N", help="stop at this step if --epochs has not been reached")
+    add("--batch-size", type=count, default=256, metavar="N", help="over all ranks (default: %(default)s)")
+    add("--optimizer", choices=OPTIMIZERS, default="adam", help="(default: %(default)s)")
+    add(
+        "--learning-rate",
+        type=_rate,
+        metavar="RATE",
+        help=f"(default: {LEARNING_RATE}, or that of the resumed run)",
+    )
+    add("--seed", type=_whole_number(0), default=0, metavar="N", help="for weights and order (default: 0)")
+    add("--dtype", choices=("float32", "float64"), default="float32", help="(default: %(default)s)")
+    add("--device", choices=("cpu", "gpu"), default="cpu", help="(default: %(default)s)")
+    add("--out", type=_path, metavar="DIR", help="receives the results (default: a new folder under runs/)")
+    add("--resume", action="store_true", help="continue the run in --out, or start it if it has not begun")
+    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: each epoch; always at a stop)")
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"must be at least {least} and under 2**63, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text!r}")
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would take for the current folder
+        raise argparse.ArgumentTypeError("must not be empty")
+    return Path(text)

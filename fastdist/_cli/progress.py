@@ -1,0 +1,52 @@
+"""Progress in whole lines. Under a launcher nobody can tell a terminal from a log, so none is redrawn."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+_QUIET_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self.start(0, 0, 0)
+
+    def start(self, step: int, steps: int, epochs: int) -> None:
+        self._first_step, self._steps, self._epochs = step, steps, epochs
+        self._started_at = self._spoke_at = time.perf_counter()
+
+    def say(self, line: str) -> None:
+        self._spoke_at = time.perf_counter()
+        if self._speaks:
+            try:
+                print(line, flush=True)
+            except OSError:  # a closed pipe or a full log is no reason to lose the run
+                self._speaks = False
+
+    def stepped(self, epoch: int, step: int, train_loss: float) -> None:
+        """A sign of life during a long epoch."""
+        if time.perf_counter() - self._spoke_at > _QUIET_SECONDS:
+            self._bar(epoch, step, f"loss {train_loss:.4f}")
+
+    def measured(self, metrics: Mapping[str, Any]) -> None:
+        figures = (
+            "loss {train_loss:.4f}  test loss {test_loss:.4f}  accuracy {test_accuracy:.2%}  "
+            "averaged {ema_test_accuracy:.2%}  {samples_per_second:,.0f} samples/s"
+        )
+        self._bar(metrics["epoch"], metrics["step"], figures.format_map(metrics))
+
+    def _bar(self, epoch: int, step: int, figures: str) -> None:
+        if not self._speaks:
+            return
+        from tqdm import tqdm
+
+        bar = tqdm.format_meter(
+            step,
+            self._steps,
+            time.perf_counter() - self._started_at,
+            ascii=".#",
+            bar_format="[{bar:10}] {percentage:3.0f}% {elapsed}<{remaining}",
+            initial=self._first_step,
+        )
+        self.say(f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs} {bar}  {figures}")
