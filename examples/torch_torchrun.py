@@ -1,0 +1,41 @@
+"""Synchronized batch norm under DistributedDataParallel, on CPUs and with no MPI.
+
+torchrun --standalone --nproc-per-node 3 examples/torch_torchrun.py
+"""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fastdist as fd
+import fastdist.torch as fdt
+
+dist.init_process_group("gloo")
+comm = fdt.communicator()
+
+torch.manual_seed(0)  # every rank makes the same data: noise, with one of three channels brighter
+labels = torch.randint(3, (257,))
+images = torch.randn(257, 3, 8, 8) + nn.functional.one_hot(labels)[:, :, None, None] / 4
+# The last global batch has one example, so all ranks but one get an empty shard.
+sampler = fd.ShardedSampler(len(labels), 32, comm=comm)
+loader = DataLoader(TensorDataset(images, labels), sampler=sampler, batch_size=None)
+
+model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 3))
+model = nn.parallel.DistributedDataParallel(fdt.convert(model))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+for epoch in range(3):
+    sampler.set_epoch(epoch)
+    losses = []
+    for x, y in loader:
+        loss = fdt.global_mean(nn.functional.cross_entropy(model(x), y, reduction="none"))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    if comm.rank == 0:
+        print(f"epoch {epoch}: loss {sum(losses) / len(losses):.4f}")
+
+del model  # DistributedDataParallel holds the process group
+dist.destroy_process_group()

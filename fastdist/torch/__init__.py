@@ -1,0 +1,25 @@
+"""Synchronized batch norm for PyTorch models, on a CPU too, under ``torchrun`` or ``mpirun``."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "fastdist.torch needs PyTorch. Run `pip install torch ml_dtypes`.", name="torch"
+    )
+
+from fastdist.torch._convert import convert
+from fastdist.torch._ema import ModelEma
+from fastdist.torch._groups import communicator
+from fastdist.torch._loss import global_mean
+from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._replicas import average_gradients, broadcast_state
+
+__all__ = [
+    "ModelEma",
+    "SyncBatchNorm",
+    "average_gradients",
+    "broadcast_state",
+    "communicator",
+    "convert",
+    "global_mean",
+]

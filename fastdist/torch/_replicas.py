@@ -1,0 +1,109 @@
+"""Keeping the ranks' copies of a model equal, in place of DistributedDataParallel."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdist._comm import Group
+from fastdist.torch._groups import group_of
+from fastdist.torch._models import tensors_of
+
+
+def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
+    """Copy rank 0's parameters and buffers to every rank, in place. A collective.
+
+    If the ranks' models differ in a name, shape or dtype, all raise `CollectiveError` and nothing changes.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    comm
+        As for `SyncBatchNorm`.
+
+    Examples
+    --------
+    >>> import torch, fastdist.torch as fdt
+    >>> fdt.broadcast_state(torch.nn.Linear(2, 2))
+    """
+    tensors, group = tensors_of(model), group_of(comm)
+    if group.size == 1:
+        return
+    for name, tensor in tensors.items():
+        group._barrier(f"broadcast_state of {_describe(name, tensor)}")
+    group._barrier("broadcast_state, with no more tensors")
+    with torch.no_grad():
+        for name, tensor in tensors.items():
+            if tensor.numel() == 0:
+                continue
+            # As bytes, since NumPy lacks some of torch's dtypes.
+            mine = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+            data = mine.view(-1).view(torch.uint8).numpy()
+            data[...] = group._broadcast(data, 0, f"broadcast_state of {name}")
+            tensor.copy_(mine)
+
+
+def average_gradients(model: nn.Module, comm: Any = "auto") -> None:
+    """Replace each parameter's gradient by its mean over the ranks. A collective.
+
+    A rank that did not use a parameter counts as zero. A parameter that no rank used keeps ``grad=None``,
+    as it would in one process. Half precision is summed in float32.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    comm
+        As for `SyncBatchNorm`.
+
+    Examples
+    --------
+    >>> import torch, fastdist.torch as fdt
+    >>> model = torch.nn.Linear(1, 1)
+    >>> fdt.global_mean(model(torch.tensor([[1.0], [3.0]]))).backward()
+    >>> fdt.average_gradients(model)
+    >>> model.weight.grad
+    tensor([[2.]])
+    """
+    by_dtype: dict[torch.dtype, dict[str, Tensor]] = {}
+    for name, tensor in tensors_of(model).items():
+        if not tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            continue
+        if tensor.grad is not None and tensor.grad.layout is not torch.strided:
+            raise TypeError(f"The gradient of {name} is sparse. Create its module with sparse=False.")
+        by_dtype.setdefault(torch.promote_types(tensor.dtype, torch.float32), {})[name] = tensor
+    group = group_of(comm)
+    if group.size > 1:
+        with torch.no_grad():
+            for dtype, parameters in by_dtype.items():
+                _average(parameters, dtype, group)
+
+
+def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group) -> None:
+    """One message: the gradients end to end, then whether this rank has each."""
+    sizes = [parameter.numel() for parameter in parameters.values()]
+    message = torch.empty(sum(sizes) + len(sizes), dtype=dtype, device="cpu")
+    *parts, used = message.split([*sizes, len(sizes)])  # type: ignore[no-untyped-call]
+    used.copy_(torch.tensor([parameter.grad is not None for parameter in parameters.values()], device="cpu"))
+    for parameter, part in zip(parameters.values(), parts, strict=True):
+        if parameter.grad is None:
+            part.zero_()
+        else:
+            part.view(parameter.shape).copy_(parameter.grad)
+
+    listing = "\n".join(_describe(name, parameter) for name, parameter in parameters.items())
+    digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
+    what = f"average_gradients of {len(sizes)} parameters, {sum(sizes)} values, names and shapes {digest}"
+    array = message.numpy()
+    group._reduce(array, array, "sum", what)
+    message /= group.size
+
+    for parameter, part, users in zip(parameters.values(), parts, used.tolist(), strict=True):
+        if users:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            parameter.grad.copy_(part.view(parameter.shape))
+
+
+def _describe(name: str, tensor: Tensor) -> str:
+    return f"{name}, {tensor.dtype} {tuple(tensor.shape)}"

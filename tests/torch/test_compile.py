@@ -1,0 +1,91 @@
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+import fastdist.torch as fdt
+from tests.torch.support import assert_same, cnn, normal, pair, randomized, step
+
+OPERATORS = torch.ops.fastdist
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        normal(4, 3, 2, 5, dtype=torch.float32).contiguous(memory_format=torch.channels_last),
+        pytest.param(normal(4, 3), marks=pytest.mark.slow),
+        pytest.param(normal(0, 3, 2), marks=pytest.mark.slow),
+        pytest.param(normal(4, 5, 3, dtype=torch.bfloat16).transpose(1, 2), marks=pytest.mark.slow),
+    ],
+    ids=["channels-last", "2-D", "empty", "transposed bfloat16"],
+)
+def test_opcheck(x):
+    weight, bias = normal(3, dtype=torch.float32), normal(3, seed=1, dtype=torch.float32)
+    settings = (1e-5, "auto", "layer")
+    y, statistics = OPERATORS.batch_norm_forward(x, weight, bias, *settings)
+    inputs = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
+    running = (torch.zeros(3), torch.ones(3), torch.tensor(0))
+    for operator, arguments in [
+        (OPERATORS.batch_norm_forward, (*inputs, *settings)),
+        (OPERATORS.batch_norm_backward, (y.contiguous(), x, weight, statistics, *settings, True)),
+        (OPERATORS.track_statistics, (statistics, *running, None, "layer")),
+        (OPERATORS.sum_over_ranks, (normal(3), "auto")),
+    ]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_gradcheck_of_the_operator():
+    inputs = [tensor.requires_grad_() for tensor in (normal(4, 3, 2), normal(3, seed=1), normal(3, seed=2))]
+    assert torch.autograd.gradcheck(lambda *a: OPERATORS.batch_norm_forward(*a, 1e-5, "auto", "")[0], inputs)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_model_is_one_graph_with_torchs_results(backend):
+    torch.compiler.reset()
+    ours, theirs = pair(cnn())
+    compiled = torch.compile(ours, backend=backend, fullgraph=True)
+    for rows, training in [(4, True), (4, True), *[(6, True)] * (backend == "inductor"), (4, False)]:
+        x = normal(rows, 2, 8, 8).contiguous(memory_format=torch.channels_last)
+        found = step(compiled.train(training), x)
+        expected = step(theirs.train(training), x)
+        assert_same([found["y"], found["dx"]], [expected["y"], expected["dx"]])
+        assert_same(list(found["gradients"].values()), list(expected["gradients"].values()))
+        assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_global_mean_compiles():
+    losses = normal(4).requires_grad_()
+    mean = torch.compile(lambda v: fdt.global_mean(v * v), backend="aot_eager", fullgraph=True)(losses)
+    mean.backward()
+    assert_same([mean, losses.grad], [losses.square().mean(), losses / 2])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: torch.jit.trace(model, x, check_trace=False),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+    ids=["jit", "fx", "export"],
+)
+def test_tracers_record_the_operation_and_not_its_result(trace, training):
+    ours, theirs = pair(randomized(nn.Sequential(nn.BatchNorm1d(3)).double()).train(training))
+    with torch.no_grad():
+        traced = trace(ours, normal(4, 3))
+        assert_same(traced(normal(4, 3, seed=1)), theirs(normal(4, 3, seed=1)))
+
+
+def test_function_transforms_work_in_eval_and_are_refused_in_training():
+    ours, theirs = pair(randomized(nn.BatchNorm1d(3).double()).eval())
+    assert_same(torch.func.jacrev(ours)(normal(2, 3)), torch.func.jacrev(theirs)(normal(2, 3)))
+    with pytest.raises(NotImplementedError, match=r"model.eval\(\)"):
+        torch.func.jacrev(ours.train())(normal(2, 3))
+
+
+def test_meta_tensors_give_shapes():
+    assert fdt.SyncBatchNorm(3, device="meta")(torch.empty(2, 3, 4, device="meta")).shape == (2, 3, 4)
