@@ -1,0 +1,155 @@
+"""Every layer's output against a naive twin, and its gradients against central differences."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastdist import nn
+from fastdist._backend import CPU
+from tests.support.oracle import numerical_gradient
+
+F64 = {"dtype": "float64"}
+LAYERS = {
+    "dense": (lambda: nn.Dense(4, 3, seed=0, **F64), (5, 4)),
+    "dense over more axes": (lambda: nn.Dense(4, 3, bias=False, seed=0, **F64), (2, 3, 4)),
+    "conv": (lambda: nn.Conv2D(2, 3, 3, seed=0, **F64), (2, 4, 5, 2)),
+    "strided conv": (lambda: nn.Conv2D(2, 3, (2, 3), stride=2, padding="valid", seed=0, **F64), (2, 5, 6, 2)),
+    "max pool": (lambda: nn.MaxPool2D(2), (2, 5, 4, 3)),
+    "average pool": (nn.GlobalAveragePool, (2, 3, 2, 3)),
+    "flatten": (nn.Flatten, (2, 3, 2)),
+    "relu": (nn.ReLU, (4, 3)),
+    "batch norm": (lambda: nn.BatchNorm(3, activation="relu", **F64), (4, 2, 3)),
+    "channels first": (lambda: nn.BatchNorm(2, channel_axis=1, scale=False, **F64), (4, 2, 3)),
+    "residual": (lambda: nn.Residual(nn.Sequential(nn.Dense(3, 3, seed=0, **F64), nn.ReLU())), (4, 3)),
+    "shortcut": (lambda: nn.Residual(nn.Dense(3, 2, seed=0, **F64), nn.Dense(3, 2, seed=1, **F64)), (4, 3)),
+    "pooled block": (
+        lambda: nn.Sequential(
+            nn.Conv2D(1, 3, 3, seed=0, **F64), nn.BatchNorm(3, activation="relu", **F64), nn.MaxPool2D(2)
+        ),
+        (2, 5, 4, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_agree_with_central_differences(name, training):
+    build, shape = LAYERS[name]
+    layer, rng = build(), np.random.default_rng(0)
+    for parameter in layer.parameters():
+        parameter.assign(rng.normal(size=parameter.shape))
+    x = rng.normal(size=shape)
+    dy = rng.normal(size=layer(x, training).shape)
+    dx = layer.backward(dy)
+    layer._backward_parameters(dy)  # so each grad should be double
+
+    assert_allclose(dx, numerical_gradient(lambda v: (layer(v, training) * dy).sum(), x), atol=1e-7)
+    for parameter in layer.parameters():
+        start = parameter.numpy()
+
+        def loss(value, parameter=parameter):
+            parameter.assign(value)
+            return (layer(x, training) * dy).sum()
+
+        assert_allclose(parameter.grad, 2 * numerical_gradient(loss, start), atol=2e-7)
+        parameter.assign(start)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_empty_batch_gives_empty_results_and_zero_gradients(name):
+    build, shape = LAYERS[name]
+    layer, x = build(), np.ones((0, *shape[1:]))
+    assert layer.backward(layer(x)).shape == x.shape
+    assert not any(parameter.grad.any() for parameter in layer.parameters())
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@given(pairs(4, 9), pairs(1, 4), pairs(1, 3), st.sampled_from([1, 3, 8, 19]), st.booleans(), st.booleans())
+def test_convolution_matches_its_definition(isa, monkeypatch, image, kernel, stride, channels, same, single):
+    monkeypatch.setattr(CPU, "patch_bytes", 5000)  # several pieces
+    dtype, tolerance = ("float32", 1e-4) if single else ("float64", 1e-12)
+    layer = nn.Conv2D(channels, 5, kernel, stride=stride, padding="same" if same else "valid", dtype=dtype)
+    rng = np.random.default_rng(0)
+    layer.load_state_dict({"weight": rng.normal(size=layer.weight.shape), "bias": rng.normal(size=5)})
+    x, weight = rng.normal(size=(5, *image, channels)), layer.weight.numpy().astype(float)
+
+    extra = [
+        max((-(-n // s) - 1) * s + k - n, 0) * same for n, k, s in zip(image, kernel, stride, strict=True)
+    ]
+    padded = np.pad(x, [(0, 0), *((e // 2, e - e // 2) for e in extra), (0, 0)])
+    windows = sliding_window_view(padded, kernel, (1, 2))[:, :: stride[0], :: stride[1]]
+    product = np.einsum("nhwcij,ijco->nhwo", windows, weight)
+    assert_allclose(layer(x), product + layer.bias.numpy(), 0, tolerance)
+
+    dy = rng.normal(size=product.shape)
+    # The layer is linear, so backward is its transpose.
+    assert_allclose((layer.backward(dy) * x).sum(), (product * dy).sum(), 0, 30 * tolerance)
+    assert_allclose(layer.weight.grad, np.einsum("nhwcij,nhwo->ijco", windows, dy), 0, tolerance)
+
+
+@given(pairs(3, 8), pairs(1, 3), st.sampled_from([1, 3, 16, 37]), st.sampled_from(["f2", "f4", "f8"]))
+def test_pooling_picks_the_first_maximum(isa, image, size, channels, dtype):
+    x = np.random.default_rng(0).integers(-3, 0, (2, *image, channels)).astype(dtype)
+    windows = sliding_window_view(x, size, (1, 2))[:, :: size[0], :: size[1]]
+    flat = windows.reshape(*windows.shape[:4], -1)
+    layer = nn.MaxPool2D(size)
+    assert_array_equal(layer(x), flat.max(-1), strict=True)
+    expected = np.zeros_like(x)
+    (n, i, j, c), (down, right) = np.indices(flat.shape[:4]), np.divmod(flat.argmax(-1), size[1])
+    expected[n, i * size[0] + down, j * size[1] + right, c] = flat.max(-1)
+    assert_array_equal(layer.backward(flat.max(-1)), expected, strict=True)
+
+
+def test_pooling_and_relu_keep_a_nan(isa):
+    for place in range(4):
+        x = np.where(np.arange(4) == place, np.nan, 1).reshape(1, 2, 2, 1)
+        assert np.isnan(nn.Sequential(nn.ReLU(), nn.MaxPool2D(2))(x)).all()
+
+
+def test_a_state_that_does_not_match_changes_nothing():
+    layer = nn.Dense(2, 3, seed=0)
+    before = layer.state_dict()
+    for state, message in [
+        ({"weight": np.ones((2, 3)), "bias": np.ones(4)}, r"state\['bias'\] is float64 \(4,\)"),
+        ({"weight": np.ones((2, 3))}, r"lacks \['bias'\]"),
+        ({**before, "gamma": 1}, r"unknown entries \['gamma'\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            layer.load_state_dict(state)
+        assert_array_equal(layer.weight.numpy(), before["weight"])
+
+
+def backward_of(layer, x, dy):
+    layer(x)
+    layer.backward(dy)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nn.Dense(0, 3), "in_features is 0"),
+        (lambda: nn.Dense(2, 3, dtype="float16"), "dtype is 'float16'"),
+        (lambda: nn.Dense(2, 3)(np.ones((4, 5))), r"x has shape \(4, 5\)"),
+        (lambda: nn.Dense(2, 3).backward(np.ones((4, 3))), "before its forward"),
+        (lambda: backward_of(nn.Dense(2, 3), np.ones((4, 2)), np.ones((5, 3))), r"dy has shape \(5, 3\)"),
+        (lambda: nn.Conv2D(3, 4, 3)(np.ones((2, 3, 8, 8))), "channels-last"),
+        (lambda: nn.Conv2D(1, 4, 3, padding="valid")(np.ones((2, 2, 8, 1))), "at least 3×3"),
+        (lambda: nn.Conv2D(1, 4, 3, padding=1), "padding is 1"),
+        (lambda: nn.MaxPool2D(2)(np.ones((2, 1, 8, 1))), "at least 2×2"),
+        (lambda: nn.BatchNorm(3)(np.ones((2, 3, 8))), "channel_axis=1"),
+        (lambda: nn.BatchNorm(3, decay=1.1), "decay is 1.1"),
+        (lambda: nn.BatchNorm(3, renorm=True, renorm_clipping={"max": 3}), "renorm_clipping is 'max'"),
+        (lambda: nn.Sequential(nn.ReLU), r"layers\[0\]"),
+        (lambda: nn.Sequential(*[nn.ReLU()] * 2), "a second time"),
+        (lambda: nn.Residual(nn.Dense(2, 1))(np.ones((4, 2))), "shortcut"),
+    ],
+)
+def test_bad_input_is_refused_by_name(call, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        call()
