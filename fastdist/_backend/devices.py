@@ -38,4 +38,6 @@ def backend_named(device: Any, rank_on_host: int = 0) -> Backend:
 def move(array: Array, backend: Backend) -> Array:
     """The array itself if it is on that device, otherwise a copy there."""
     source = backend_for(array)
-    return array if source is backend else backend.put(source.to_host(array))
+    if source is backend:
+        return array
+    return source.to_host(array) if backend is CPU else backend.put(array)

@@ -73,7 +73,7 @@ class Backend(Protocol):
         """Make `xp` create and compute on this device, in the current thread."""
 
     def put(self, array: Array) -> Array:
-        """The array itself if it is on this device, otherwise a copy of the host array here."""
+        """The array itself if it is on this device, otherwise a copy here. The CPU takes only its own."""
 
     def to_host(self, array: Array) -> NDArray[Any]:
         """This device's array as a NumPy array, which may be the array itself."""

@@ -20,7 +20,7 @@ def reduce_values(
     convert = as_floats if op == "mean" else as_array
     arrays = [convert("result", value) for value in values]
     if op == "sum" and arrays[0].dtype == bool:
-        arrays = [array.astype(np.int64) for array in arrays]
+        arrays = [c_ordered(array, np.dtype(np.int64)) for array in arrays]
     dtype, count = arrays[0].dtype, strategy.num_replicas_in_sync
     if axis is not None:
         axis = integer("axis", axis, -arrays[0].ndim, arrays[0].ndim - 1)

@@ -1,6 +1,7 @@
 """The base class of layers."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,7 +45,13 @@ class Layer:
 
     def __call__(self, x: Any, training: bool = True) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
-        return self.forward(x, training=flag("training", training))
+        training = flag("training", training)
+        if "cupy" not in sys.modules or (current.frame and current.frame.replica):
+            return self.forward(x, training=training)
+        # CuPy computes on the current GPU, and only a replica has chosen one already.
+        homes = (variable._home for variable in self._variables().values())
+        with backend_for(next(homes, x)).activate():
+            return self.forward(x, training=training)
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""

@@ -28,7 +28,8 @@ class ReLU(Layer):
     def backward(self, dy: Any) -> Array:
         """Return the gradient of the last input."""
         x = self._recall()
-        return backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
+        dx = backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
+        return dx.astype(x.dtype, copy=False)  # CuPy's where widens bfloat16
 
 
 class Flatten(Layer):

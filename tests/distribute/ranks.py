@@ -13,15 +13,16 @@ from tests.support.launch import launch
 
 
 @functools.cache
-def _launch(devices):
+def _launch(devices, env):
     with tempfile.TemporaryDirectory() as folder:
-        job = launch(len(json.loads(devices)), "-m", "tests.distribute.ranks", devices, folder, timeout=300)
+        words = ("-m", "tests.distribute.ranks", devices, folder)
+        job = launch(len(json.loads(devices)), *words, env=dict(env), timeout=300)
         return job, [json.loads(path.read_text()) for path in Path(folder).iterdir()]
 
 
-def assert_scenario_passes(name, devices):
+def assert_scenario_passes(name, devices, env=None):
     """`devices` has a list of names for each rank."""
-    job, passed = _launch(json.dumps(devices))
+    job, passed = _launch(json.dumps(devices), tuple((env or {}).items()))
     assert sum(name in names for names in passed) == len(devices), job.stdout + job.stderr
     if name == list(SCENARIOS)[-1]:
         assert job.returncode == 0, job.stdout + job.stderr

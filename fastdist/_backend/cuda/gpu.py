@@ -1,4 +1,4 @@
-"""One GPU. All work is queued on CuPy's current stream; only `to_host` and `synchronize` wait for it."""
+"""One GPU. All work is queued on CuPy's current stream; only copies that leave the GPU wait for it."""
 
 import atexit
 import collections
@@ -32,10 +32,19 @@ class Gpu:
         return self._device
 
     def put(self, array: Array) -> Array:
-        if isinstance(array, self.xp.ndarray) and array.device.id == self._device.id:
+        if not isinstance(array, self.xp.ndarray):
+            with self._device:
+                return self.xp.array(array)
+        if array.device.id == self._device.id:
             return array
+        # CuPy queues a copy between GPUs on the receiver's stream, with no regard for the sender's.
+        with array.device:
+            array = array if array.flags.c_contiguous else array.copy()
+            self.xp.cuda.get_current_stream().synchronize()
         with self._device:
-            return self.xp.array(array)
+            copy = array.copy()
+        self.synchronize()
+        return copy
 
     def to_host(self, array: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
         with self._device:
@@ -45,7 +54,10 @@ class Gpu:
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
         with self._device:
-            return self.xp.ndarray(shape, dtype, strides=None if 0 in shape else strides)
+            if strides is None or 0 in shape:
+                return self.xp.empty(shape, dtype)
+            memory = self.xp.cuda.alloc(math.prod(shape) * dtype.itemsize)
+            return self.xp.ndarray(shape, dtype, memory, strides)
 
     def empty_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
         """Host memory that the GPU reads and writes directly. It comes from CuPy's pool."""

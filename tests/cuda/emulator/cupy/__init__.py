@@ -8,9 +8,9 @@ arguments, and whether it waits.
 import functools
 
 import numpy as np
-
 from cupy import cuda
 from cupy._array import computing, exposed, ndarray, operand, poisoned, viewing, wrap
+
 from tests.cuda.emulator import machine
 
 __version__ = "14.0.0+emulated"
@@ -18,11 +18,11 @@ __version__ = "14.0.0+emulated"
 _ELEMENTWISE = """
     abs absolute add copyto divide equal exp greater greater_equal isfinite isinf isnan less less_equal log
     logical_and logical_not logical_or matmul maximum minimum multiply negative not_equal reciprocal sign sqrt
-    square subtract tanh true_divide where clip dot vdot take_along_axis put_along_axis
+    square subtract tanh true_divide clip dot vdot take_along_axis put_along_axis
 """
 _OTHERS = """
-    all any arange argmax concatenate count_nonzero einsum full full_like max mean min ones ones_like stack sum
-    take zeros zeros_like
+    all any arange argmax concatenate count_nonzero einsum full full_like max mean min ones ones_like stack
+    sum take zeros zeros_like
 """
 globals().update({name: computing(getattr(np, name), elementwise=True) for name in _ELEMENTWISE.split()})
 globals().update({name: computing(getattr(np, name)) for name in _OTHERS.split()})
@@ -37,7 +37,13 @@ def empty(shape, dtype=float, order="C"):
 
 def empty_like(prototype, dtype=None):
     values = np.empty_like(prototype._values, dtype)
-    return ndarray(values.shape, values.dtype, strides=values.strides)
+    return ndarray(values.shape, values.dtype, cuda.alloc(values.nbytes), values.strides)
+
+
+def where(condition, x, y):
+    """CuPy has no bfloat16 version of this."""
+    result = computing(np.where, elementwise=True)(condition, x, y)
+    return result.astype(np.float32) if result.dtype.name == "bfloat16" else result
 
 
 def array(obj, dtype=None, copy=True):
@@ -45,6 +51,8 @@ def array(obj, dtype=None, copy=True):
     if isinstance(obj, ndarray):
         obj = obj if obj.device.id == cuda.current() else obj.copy("K")
         return obj.astype(dtype or obj.dtype, copy=bool(copy))
+    if isinstance(obj, list | tuple) and obj and isinstance(obj[0], ndarray):
+        return wrap(np.array(operand(obj), dtype))
     host = np.asarray(obj, dtype)
     native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
     return wrap(np.array(host, native, order="F" if host.flags.fnc else "C"))

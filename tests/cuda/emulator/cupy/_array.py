@@ -6,9 +6,8 @@ import types
 import weakref
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-
 from cupy import cuda
+from numpy.lib.array_utils import byte_bounds
 
 _thread = threading.local()
 
@@ -106,11 +105,11 @@ class ndarray:
     __hash__ = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
-        assert memptr is None, "not emulated"
-        values = poisoned(shape, dtype, order)
-        if strides is not None:
-            values = np.ndarray(shape, dtype, values.ravel("K").view(np.uint8), strides=strides)
-        self._values, self._device = values, cuda.current()
+        if memptr is None:
+            assert strides is None, "strides without memory are not emulated"
+            self._values, self._device = poisoned(shape, dtype, order), cuda.current()
+        else:
+            self._values, self._device = np.ndarray(shape, dtype, memptr.bytes, 0, strides), memptr.device_id
 
     device = property(lambda self: cuda.Device(self._device))
     data = property(_Pointer)
@@ -170,8 +169,8 @@ class ndarray:
         operand(self)[...] = arr
 
     def copy(self, order="C"):
-        """Onto the current device, wherever the array is."""
-        cuda.get_current_stream(self._device).catch_up()
+        """Onto the current device, on whose stream it runs, wherever the array is."""
+        cuda.get_current_stream().catch_up()
         return wrap(self._values.copy(order))
 
     def __copy__(self):

@@ -102,6 +102,10 @@ def get_current_stream(device_id=-1):
     return _streams[current() if device_id == -1 else device_id]
 
 
+def alloc(size):
+    return types.SimpleNamespace(bytes=np.full(size, 0xFF, np.uint8), device_id=current())
+
+
 def alloc_pinned_memory(size):
     pinned.append(size)
     return memoryview(np.full(size, 0xFF, np.uint8))

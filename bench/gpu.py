@@ -1,0 +1,108 @@
+"""Batch norm on one GPU, against cuDNN through PyTorch, and against a copy of the same array.
+
+Times are those of a full queue, so they include each side's Python only where the GPU outruns it.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bench.cases import EPSILON, Inputs, cases, inputs_for
+from bench.contenders import with_fastdist
+from bench.options import Options
+from bench.processes import RunError
+from bench.tables import OURS, Table, Target
+from bench.timing import Call, Contender, check_agreement, interleave
+from fastdist._backend import cuda
+
+CUDNN, COPY = "cuDNN", "copy"
+# Each section's title, dtype, work, and least speedup over cuDNN.
+SECTIONS: dict[str, list[tuple[str, Any, str, float]]] = {
+    "float32": [
+        ("float32 forward", np.float32, "forward", 1),
+        ("float32 backward", np.float32, "backward", 1),
+    ],
+    "half": [("float16 forward and backward", np.float16, "both", 1)],
+    "fused": [("BN + residual + ReLU, forward and backward", np.float32, "both", 1.5)],
+}
+
+
+def ours(gpu: cuda.Gpu, inputs: Inputs, work: str) -> Contender:
+    arrays = {name: gpu.put(value) for name, value in vars(inputs).items() if isinstance(value, np.ndarray)}
+    contender = getattr(with_fastdist, work)(dataclasses.replace(inputs, **arrays))
+    return Contender(contender.call, lambda result: [gpu.to_host(a) for a in contender.read(result)])
+
+
+def cudnn(inputs: Inputs, work: str) -> Contender:
+    """cuDNN's operators by name, since F.batch_norm may choose torch's own kernels instead."""
+    import torch
+
+    from bench.contenders.with_torch import operands, to_arrays, to_tensor
+
+    x, dy, gamma, beta = (tensor.cuda() for tensor in operands(inputs))
+    residual = None if inputs.residual is None else to_tensor(inputs.residual, inputs.case).cuda()
+
+    def forward() -> tuple[Any, ...]:
+        y, *saved = torch.ops.aten.cudnn_batch_norm.default(x, gamma, beta, None, None, True, 0.0, EPSILON)
+        return y if residual is None else y.add_(residual).relu_(), *saved
+
+    def backward(y: Any, mean: Any, inverse: Any, reserve: Any) -> list[Any]:
+        g = dy if residual is None else torch.ops.aten.threshold_backward.default(dy, y, 0)
+        gradients = torch.ops.aten.cudnn_batch_norm_backward.default(
+            x, g, gamma, None, None, mean, inverse, EPSILON, reserve
+        )
+        return [*gradients] + [g] * (residual is not None)
+
+    def both() -> list[Any]:
+        saved = forward()
+        return [saved[0], *backward(*saved)]
+
+    def read(tensors: Sequence[Any]) -> Sequence[Any]:
+        return to_arrays([tensor.cpu() for tensor in tensors], inputs.case)
+
+    calls: dict[str, Call] = {
+        "forward": lambda: forward()[:1],
+        "backward": partial(backward, *forward()),
+        "both": both,
+    }
+    return Contender(calls[work], read)
+
+
+def has_cudnn(options: Options) -> bool:
+    if "torch" not in options.peers:
+        return False
+    import torch
+
+    return torch.cuda.is_available() and torch.version.cuda is not None
+
+
+def run(options: Options) -> Iterator[Table]:
+    if unknown := [section for section in options.sections if section not in SECTIONS]:
+        raise RunError(f"there is no section {unknown[0]!r} on a GPU; choose from {', '.join(SECTIONS)}")
+    try:
+        gpu = cuda.backend(0)
+    except RuntimeError as error:
+        raise RunError(str(error)) from None
+    model = gpu.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    compared = has_cudnn(options)
+    note = "`copy` reads and writes x once." + " No cuDNN: it needs a CUDA build of PyTorch." * (not compared)
+    finish = gpu.xp.cuda.Device(0).synchronize
+
+    for section in filter(options.wants, SECTIONS):
+        for title, dtype, work, bound in SECTIONS[section]:
+            table = Table(title, model, targets=[Target(bound)], rivals=[CUDNN], note=note)
+            for case in cases(options):
+                inputs = inputs_for(case, dtype, fused=section == "fused")
+                entries = {OURS: ours(gpu, inputs, work)} | ({CUDNN: cudnn(inputs, work)} if compared else {})
+                # Without cuDNN, the CPU's kernels still say whether the result is right.
+                judged = entries | {"the CPU": getattr(with_fastdist, work)(inputs)}
+                check_agreement({name: each.read(each.call()) for name, each in judged.items()}, 2e-2)
+                x = gpu.put(inputs.x)
+                calls = {name: each.call for name, each in entries.items()}
+                calls[COPY] = partial(gpu.xp.copyto, gpu.xp.empty_like(x), x)
+                rounds = options.rounds_or(9)
+                table.rows[case.label] = interleave(calls, rounds, options.turn_seconds, finish=finish)
+            yield table

@@ -1,0 +1,40 @@
+"""NVIDIA's compiler accepts every variant of the kernels. The default run tries a few."""
+
+import itertools
+import re
+
+import pytest
+
+from fastdist._backend.cuda import average, batch_norm, geometry, launch
+from tests.cuda import nvrtc
+from tests.cuda.emulator.machine import kernel_names
+from tests.cuda.kernel_cases import DTYPES
+
+QUICK = {"float16-4-rows-sm_90", "bfloat16-4-planes-sm_80", "float32-average-sm_80"}
+
+
+def variants():
+    for dtype, architecture in itertools.product(DTYPES, ("sm_80", "sm_90")):
+        programs = {"average": average.program(dtype)}
+        for lanes, layout in itertools.product((1, geometry.widest_pack(dtype.itemsize)), ("rows", "planes")):
+            programs[f"{lanes}-{layout}"] = batch_norm.program(dtype, lanes, layout == "rows")
+        for name, program in programs.items():
+            name = f"{dtype}-{name}-{architecture}"
+            yield pytest.param(
+                program, architecture, id=name, marks=() if name in QUICK else pytest.mark.slow
+            )
+
+
+@pytest.mark.parametrize(("program", "architecture"), list(variants()))
+def test_it_compiles_to_wide_loads_without_atomics_or_warnings(program, architecture):
+    source = program.source()
+    options = (*launch.OPTIONS, "-ftz=true")  # CuPy adds the last
+    cubin, ptx, log = nvrtc.compile_for(architecture, source, options)
+    assert cubin.startswith(b"\x7fELF")
+    assert log == ""
+    assert re.findall(r"\.entry (\w+)", ptx) == kernel_names(source)
+    assert not re.search(r"\b(atom|red)\.", ptx)
+    assert ".local" not in ptx, "an array has left the registers"
+    if dict(program.macros).get("LANES") != 1:
+        assert re.search(r"ld\.global\.v[24]", ptx)
+        assert re.search(r"st\.global\.v[24]", ptx)
