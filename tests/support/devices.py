@@ -2,10 +2,12 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 from fastdist import _core
 from fastdist._backend import cpu
+from tests.cuda import gpus
 
 
 class Host:
@@ -18,6 +20,25 @@ class Host:
 
     def get(self, array):
         return array
+
+
+class Gpu:
+    name = "gpu:0"
+
+    def __init__(self, cupy):
+        self._cupy = cupy
+
+    def put(self, array):
+        if array is None:
+            return None
+        order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+        return self._cupy.asarray(array.transpose(order).copy()).transpose(np.argsort(order).tolist())
+
+    def get(self, array):
+        if array is None:
+            return None
+        order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+        return array.transpose(order.tolist()).get().transpose(np.argsort(order))
 
 
 @contextlib.contextmanager
@@ -37,7 +58,11 @@ def isa(request):
         yield request.param
 
 
-@pytest.fixture(params=_core.instruction_sets())
+@pytest.fixture(params=[*_core.instruction_sets(), *gpus.KINDS])
 def device(request):
-    with instruction_set(request.param):
-        yield Host()
+    if request.param in _core.instruction_sets():
+        with instruction_set(request.param):
+            yield Host()
+    else:
+        with gpus.cupy_of(request.param) as cupy:
+            yield Gpu(cupy)
