@@ -14,7 +14,7 @@ from types import ModuleType
 from bench import adapter, averages, bandwidth, collectives, kernels, training
 from bench.markdown import render, render_targets
 from bench.options import PEERS, Options
-from bench.processes import ROOT, RunError, usable_cores
+from bench.processes import ROOT, RunError, foreign_cpu_seconds, usable_cores
 from bench.report import Report
 from bench.timing import DisagreementError
 
@@ -57,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="tiny inputs, to check that the benchmark works")
     add("--sections", nargs="+", metavar="NAME", help="only these parts of the suites")
     add("--peers", nargs="*", choices=PEERS, help="default: all, less torch.compile with --quick")
-    add("--threads", nargs="+", type=positive, metavar="N", help="default: 1 2; with --quick, 2")
+    add("--threads", nargs="+", type=positive, metavar="N", help="default: 1 2; with --quick, 1")
     add("--ranks", nargs="+", type=positive, metavar="N", help="default: those that the targets name")
     add("--shapes", nargs="+", type=shape, metavar="N,C,...", help="batch-norm shapes in place of the usual")
     add("--layouts", nargs="+", choices=["first", "last"], help="where the channels lie; default: both")
@@ -89,7 +89,7 @@ def choose_options(arguments: argparse.Namespace) -> tuple[Options, list[str]]:
         wanted = [peer for peer in PEERS if peer != "torch.compile" or not arguments.quick]
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
     given["peers"] = [peer for peer in wanted if is_installed(peer)]
-    given["threads"] = arguments.threads or [1, 2][:cores][-1 if arguments.quick else 0 :]
+    given["threads"] = arguments.threads or ([1] if arguments.quick else [1, 2][:cores])
     options = Options(**{name: value for name, value in given.items() if value is not None})
     return options, [peer for peer in wanted if peer not in options.peers]
 
@@ -111,7 +111,7 @@ def choose_suites(names: Sequence[str], options: Options) -> dict[str, ModuleTyp
 def measure(suites: dict[str, ModuleType], options: Options, report: Report, path: Path) -> None:
     """A suite that fails is reported, and the others still run."""
     for name, suite in suites.items():
-        start = time.perf_counter()
+        start, before = time.perf_counter(), foreign_cpu_seconds()
         try:
             for table in suite.run(options):
                 print(render(table), end="\n\n", flush=True)
@@ -120,8 +120,10 @@ def measure(suites: dict[str, ModuleType], options: Options, report: Report, pat
             print(f"{name} failed: {error}", file=sys.stderr)
             report.failed_suites.append(name)
         finally:
+            seconds = time.perf_counter() - start
+            report.foreign_load[name] = (foreign_cpu_seconds() - before) / seconds
             report.save(path)
-        print(f"{name} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        print(f"{name} took {seconds:.0f} s", file=sys.stderr)
 
 
 def draw_chart(report: Report, path: Path) -> str:

@@ -57,6 +57,17 @@ def usable_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def foreign_cpu_seconds() -> float:
+    """A running total of what other programs and the hypervisor took from our cores; 0 where unknown."""
+    if not (stat := Path("/proc/stat")).exists():
+        return 0
+    cores = {f"cpu{core}" for core in usable_cores()}
+    rows = [fields for fields in map(str.split, stat.read_text().splitlines()) if fields[0] in cores]
+    user, nice, system, steal = 1, 2, 3, 8
+    ticks = sum(int(row[column]) for row in rows for column in (user, nice, system, steal))
+    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
+
+
 def find_program(name: str) -> str:
     """This environment's own, if it has one."""
     path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)

@@ -28,6 +28,8 @@ PACKAGES = (
     "ml_dtypes",
 )
 SETTINGS = ("FASTDIST_ISA", "FASTDIST_SHARED_MEMORY")
+# A peer whose threads spin can look a thousand times slower when something else takes one of its cores.
+BUSY_CORES = 0.1
 
 
 def _processor() -> str:
@@ -66,6 +68,7 @@ class Report:
     missing_peers: list[str]
     tables: list[Table] = field(default_factory=list)
     failed_suites: list[str] = field(default_factory=list)
+    foreign_load: dict[str, float] = field(default_factory=dict)  # by suite: cores that other programs used
 
     @classmethod
     def begin(cls, options: Options, missing_peers: list[str]) -> Self:
@@ -97,6 +100,8 @@ class Report:
         caveats = ["A quick run on tiny inputs: its ratios mean nothing."] * self.settings["quick"]
         if self.missing_peers:
             caveats.append(f"Missing peers: {', '.join(self.missing_peers)}.")
+        if busy := [name for name, load in self.foreign_load.items() if load > BUSY_CORES]:
+            caveats.append(f"Other programs disturbed: {', '.join(busy)}.")
         if self.failed_suites:
             caveats.append(f"Failed: {', '.join(self.failed_suites)}.")
         return caveats

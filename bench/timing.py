@@ -1,6 +1,7 @@
 """A fair race: contenders must agree first, and then take turns."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from bench.tables import Measurement
 
 Call = Callable[[], Any]
 
-# A call this long dwarfs the cost of waking its threads, so it needs no untimed call before each turn.
+# A call this long dwarfs the cost of waking its threads, so it needs no untimed calls before each turn.
 LONG_CALL_SECONDS = 0.03
 
 
@@ -80,23 +81,28 @@ def interleave(
     it gives all the same number of calls, and lines them up before each turn.
     """
 
-    def turn(name: str, repeats: int, warm: bool) -> float:
+    def turn(name: str) -> float:
+        repeats = max(1, round(turn_seconds / least[name]))
         wait_until_idle()
-        if warm:
-            calls[name]()
+        if least[name] < LONG_CALL_SECONDS:
+            # Refills the caches, and lets threads that were asleep wake and spread over the cores.
+            seconds_per_call(calls[name], max(1, repeats // 2), finish)
         slowest(0)
-        return slowest(seconds_per_call(calls[name], repeats, finish))
+        seconds = slowest(seconds_per_call(calls[name], repeats, finish))
+        least[name] = min(least[name], seconds)
+        return seconds
 
     names = list(calls)
+    least = dict.fromkeys(names, math.inf)
     samples: dict[str, list[float]] = {name: [] for name in names}
     gc.disable()
     try:
-        estimates = {name: turn(name, 1, warm=True) for name in names}
+        for name in names:  # not counted: these turns find how many calls fill one
+            if turn(name) < LONG_CALL_SECONDS:
+                turn(name)
         for start in range(rounds):
             for name in names[start % len(names) :] + names[: start % len(names)]:
-                seconds = min([estimates[name], *samples[name]])
-                repeats = max(1, round(turn_seconds / seconds))
-                samples[name].append(turn(name, repeats, warm=seconds < LONG_CALL_SECONDS))
+                samples[name].append(turn(name))
     finally:
         gc.enable()
     return {name: Measurement.of(samples[name]) for name in names}

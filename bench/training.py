@@ -85,8 +85,10 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
         table = Table(
             "train.py", counted(ranks, "rank"), {}, targets, unit="samples/s", rivals=[DDP], note=note
         )
-        contenders = [OURS, DDP, ALONE] if ranks <= 2 else [OURS, DDP]
-        for job in jobs:
+        peers = [DDP, ALONE] if ranks <= 2 else [DDP]
+        for index, job in enumerate(jobs):
+            # Starting torch is most of a quick run, so there each model meets one peer.
+            contenders = [OURS, peers[index % len(peers)]] if options.quick else [OURS, *peers]
             table.rows[job.model] = _row(
                 job.rounds(contenders, ranks, STEPS[job.model], options), "samples_per_second"
             )

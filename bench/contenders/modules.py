@@ -55,6 +55,6 @@ def resnet_step(case: Case) -> dict[str, Contender]:
             optimizer.step()
             return [logits, parameters[0].grad]
 
-        return Contender(call, lambda results: to_arrays(results, case))
+        return Contender(call, lambda results: [tensor.detach().numpy() for tensor in results])
 
     return _before_and_after(plain, enter)

@@ -9,6 +9,8 @@ from bench import __main__ as command
 from bench import averages, processes
 from bench.cases import Case, inputs_for
 from bench.contenders import with_numpy
+from bench.options import Options
+from bench.report import Report
 from bench.timing import DisagreementError, check_agreement
 
 ONE_SHAPE = ["kernels", "--quick", "--sections", "float32", "--shapes", "3,5,7", "--threads", "1"]
@@ -46,6 +48,12 @@ def test_a_failed_worker_fails_the_run_with_its_own_message(tmp_path, capsys, mo
     assert command.main([*ONE_SHAPE, "--peers", "--json", str(tmp_path / "run.json")]) == 1
     output = capsys.readouterr()
     assert "abacus" in output.err and "Failed: kernels." in output.out
+
+
+def test_a_report_says_which_suites_shared_the_machine():
+    report = Report.begin(Options(), [])
+    report.foreign_load = {"kernels": 0.01, "training": 0.8}
+    assert report.caveats() == ["Other programs disturbed: training."]
 
 
 @pytest.mark.parametrize(
