@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import nn
-from fastdist._backend import backend_for
+from fastdist._backend import CPU, move
 from fastdist._cli.models import build_model
 from fastdist._comm import Group
 from fastdist._distribute.ema import ExponentialMovingAverage
@@ -61,28 +61,29 @@ class Learner:
     def evaluate(self, group: Group) -> tuple[float, float]:
         """The mean loss and the accuracy on the whole test set. A collective."""
         test, totals = self.data.test, np.zeros(2)
-
         for rows, logits in logits_of(self._infer, test.examples, self.data.scaling, self.dtype, group):
             targets = test.targets[rows]
             loss, _ = nn.softmax_cross_entropy(logits, targets, reduction="sum")
-            totals += float(loss), np.count_nonzero(logits.argmax(axis=1) == targets)
+            totals += np.array([loss, np.count_nonzero(logits.argmax(axis=1) == targets)])
         mean_loss, accuracy = group.all_reduce(totals) / len(test)
         return float(mean_loss), float(accuracy)
 
     def _infer(self, x: NDArray[Any]) -> Any:
         (logits,) = self.strategy.local_results(self.strategy.run(self.model, (x,), {"training": False}))
-        return logits
+        return move(logits, CPU)
 
-    def is_finite(self) -> bool:
-        return all(np.isfinite(variable.value).all() for variable in self._variables)
+    def is_sound(self, group: Group) -> bool:
+        """Whether the state is finite, and not so large that the model overflows. A collective."""
+        logits = self._infer(self.data.train.examples.batch(slice(2), self.data.scaling, self.dtype))
+        arrays = [logits, *map(np.asarray, self._variables), *self.optimizer.state_dict()["slots"].values()]
+        return bool(group.all_reduce(np.array([all(np.isfinite(a).all() for a in arrays)]), "min")[0])
 
 
 def logits_of(
     infer: Callable[[NDArray[Any]], Any], examples: Examples, scaling: Scaling, dtype: str, group: Group
 ) -> Iterator[tuple[slice, NDArray[Any]]]:
-    """This rank's run of the examples, a batch at a time, with their logits on the host."""
+    """This rank's run of the examples, a batch at a time, with their logits."""
     own = rows_of(group.rank, group.size, len(examples))
     for start in range(own.start, own.stop, _INFERENCE_BATCH):
         rows = slice(start, min(start + _INFERENCE_BATCH, own.stop))
-        logits = infer(examples.batch(rows, scaling, dtype))
-        yield rows, backend_for(logits).to_host(logits)
+        yield rows, infer(examples.batch(rows, scaling, dtype))

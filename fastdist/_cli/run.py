@@ -42,12 +42,14 @@ class Run:
         self.sampler = ShardedSampler(
             len(self.data.train), options.batch_size, comm=self.group, seed=options.seed
         )
-        self.last_step: int = min(options.epochs * len(self.sampler), options.max_steps or math.inf)
+        self.epoch_steps = len(self.sampler)  # later it counts only the steps that are left
+        steps: int = options.epochs * self.epoch_steps
+        self.last_step: int = min(steps, options.max_steps or steps)
 
     @property
     def epoch(self) -> int:
         """The epoch of the latest step, counted from 1."""
-        return -(-self.step // len(self.sampler))
+        return -(-self.step // self.epoch_steps)
 
     def train(self, signals: StopSignals) -> str | None:
         """Take steps until the last, or until a signal, whose name is returned. Either way, save."""
@@ -55,20 +57,22 @@ class Run:
         self.progress.start(self.step, max(self.step, self.last_step), max(self.epoch, self.options.epochs))
         stopped_by = None
         while self.step < self.last_step and not stopped_by:
-            self.sampler.set_epoch(*divmod(self.step, len(self.sampler)))
+            self.sampler.set_epoch(*divmod(self.step, self.epoch_steps))
             for indices in self.sampler:
                 self._take_step(indices)
-                if self.step % len(self.sampler) == 0:
-                    self.history.append(self._measure())
-                    self.tally = Tally()
-                if self.step % (self.options.checkpoint_every or len(self.sampler)) == 0:
+                if epoch_is_over := self.step % self.epoch_steps == 0:
+                    self._measure()
+                if self.step % (self.options.checkpoint_every or self.epoch_steps) == 0:
                     self._save()
+                if epoch_is_over:
+                    self._report()
                 stopped_by = signals.agreed(self.group)
                 if stopped_by or self.step == self.last_step:
                     break
         self._save()  # before anything else: a kill may follow the signal closely
         if self.tally.examples:
-            self.history.append(self._measure())
+            self._measure()
+            self._report()
         self._write_model()
         return stopped_by
 
@@ -105,7 +109,8 @@ class Run:
         self.tally.seconds += time.perf_counter() - started
         self.progress.stepped(self.epoch, self.step, self.tally.loss / self.tally.examples)
 
-    def _measure(self) -> dict[str, Any]:
+    def _measure(self) -> None:
+        """Turn the tally into a line of the history."""
         test_loss, test_accuracy = self.learner.evaluate(self.group)
         with self.learner.average.swapped():
             _, ema_test_accuracy = self.learner.evaluate(self.group)
@@ -121,19 +126,22 @@ class Run:
             "ema_test_accuracy": ema_test_accuracy,
             "samples_per_second": self.tally.examples / self.tally.seconds,
         }
-        self.folder.append_metrics(metrics)
-        self.progress.measured(metrics)
-        return metrics
+        self.history.append(metrics)
+        self.tally = Tally()
+
+    def _report(self) -> None:
+        self.folder.append_metrics(self.history[-1])
+        self.progress.measured(self.history[-1])
 
     def _save(self) -> None:
         if self.saved_step == self.step:
             return
-        if not self.learner.is_finite():  # a step can spoil the weights after its own loss was fine
-            self._diverged("some weights are NaN or infinite")
+        if not self.learner.is_sound(self.group):  # a step can ruin the weights after a fine loss
+            self._diverged("the weights have overflowed")
         state = {
             **self._stateful(),
             "settings": self._settings(),
-            "epoch": self.step // len(self.sampler),
+            "epoch": self.step // self.epoch_steps,
             "step": self.step,
             "tally": asdict(self.tally),
             "history": self.history,

@@ -24,7 +24,7 @@ class StopSignals:
     def __enter__(self) -> Self:
         self._previous = {number: signal.signal(number, self._note) for number in _STOP_SIGNALS}
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            # Python's handler would wait for a kernel or a collective to return. No file is ever half-written.
+            # Python's handler would wait for a kernel to return, and there is nothing to tidy up.
             self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_DFL)
         return self
 

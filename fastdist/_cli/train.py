@@ -39,7 +39,9 @@ def train(options: Namespace, group: Group, signals: StopSignals) -> None:
         if group.rank == 0:
             try:
                 draw_curves(folder.path / CURVES, run.history)
-            except (ImportError, OSError) as error:
+            except ImportError as error:
+                progress.say(f"{CURVES} needs matplotlib ({error})")
+            except OSError as error:
                 progress.say(f"{CURVES} was not drawn: {reason(error)}")
 
 
@@ -75,10 +77,8 @@ def _introduce(run: Run) -> None:
         f"on {ranks} {options.device} rank{'s' * (ranks > 1)}"
     )
     if run.step >= run.last_step:
-        say(
-            f"The run in {run.folder.path} has already taken {run.step} steps; --epochs and --max-steps are totals"
-        )
+        say(f"{run.folder.path} has already taken {run.step} steps; --epochs and --max-steps are totals")
     elif run.step:
         say(f"Resuming the run in {run.folder.path} at step {run.step} of {run.last_step}")
     else:
-        say(f"Starting a run of {run.last_step} steps in {run.folder.path}")
+        say(f"Starting a run in {run.folder.path}, up to step {run.last_step}")

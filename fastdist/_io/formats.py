@@ -109,7 +109,7 @@ def _reading(name: object) -> Iterator[None]:
         yield
     except DataError:
         raise
-    # zipfile raises RuntimeError for encryption and unknown compression, ValueError for bad names and offsets.
+    # zipfile raises RuntimeError for encryption or odd compression, and ValueError for bad offsets.
     except (
         OSError,
         EOFError,
