@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 _T = TypeVar("_T")
+_NOT_REAL = (str, bytes, bool, np.bool_, np.complexfloating)  # though float() takes them
 
 
 def integer(name: str, value: Any, minimum: int | None = 0, maximum: int = 2**63 - 1) -> int:
@@ -27,7 +28,7 @@ def integer(name: str, value: Any, minimum: int | None = 0, maximum: int = 2**63
 def real(name: str, value: Any, maximum: float = math.inf, *, positive: bool = False) -> float:
     """A finite number from 0 to `maximum`."""
     try:
-        if isinstance(value, (str, bytes, bool, np.bool_, np.complexfloating)) or getattr(value, "ndim", 0):
+        if type(value) is not float and (isinstance(value, _NOT_REAL) or np.ndim(value) > 0):
             raise TypeError
         number = float(value)
     except (TypeError, ValueError):

@@ -45,7 +45,7 @@ cdef void average_range(void* argument, Py_ssize_t start, Py_ssize_t stop) noexc
 cdef bint lies_like(object candidate, cnp.ndarray target, cnp.dtype dtype) except -1:
     """Whether `candidate` is an array of `dtype` whose elements lie as those of the dense `target` do."""
     cdef cnp.ndarray value
-    cdef int axis
+    cdef int axis, widening = sizeof(real) // sizeof(element)
     if type(candidate) is not cnp.ndarray:
         return False
     value = <cnp.ndarray>candidate
@@ -56,10 +56,9 @@ cdef bint lies_like(object candidate, cnp.ndarray target, cnp.dtype dtype) excep
     for axis in range(value.ndim):
         if value.shape[axis] != target.shape[axis]:
             return False
-        if value.shape[axis] > 1 and cnp.PyArray_SIZE(value) > 0 and (
-            value.strides[axis] * <Py_ssize_t>sizeof(real) != target.strides[axis] * <Py_ssize_t>sizeof(element)
-        ):
-            return False
+        if value.strides[axis] * widening != target.strides[axis]:
+            if value.shape[axis] > 1 and cnp.PyArray_SIZE(value) > 0:
+                return False
     return True
 
 
@@ -78,7 +77,9 @@ def average(list targets not None, list values not None, list rates not None, cn
             if not lies_like(values[i], target, dtype):
                 return False
             size = cnp.PyArray_SIZE(target)
-            job.items[i] = Average(<real*>address(target), <element*>address(values[i]), total, size, rates[i])
+            job.items[i] = Average(
+                <real*>address(target), <element*>address(values[i]), total, size, rates[i]
+            )
             total += size
         with nogil:
             share_out(average_range, &job, total, useful_threads(threads, total))

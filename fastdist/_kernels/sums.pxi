@@ -45,7 +45,9 @@ cdef inline void sum_along_band(
         second[0] += sum_lanes(total.second)
 
 
-cdef inline void sum_along(Pass kind, const Job* job, Tile tile, double* first, double* second) noexcept nogil:
+cdef inline void sum_along(
+    Pass kind, const Job* job, Tile tile, double* first, double* second
+) noexcept nogil:
     cdef Arrays a = job.arrays
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
     cdef Band band

@@ -63,7 +63,9 @@ cdef void col2im_range(void* windows, Py_ssize_t start, Py_ssize_t stop) noexcep
         walk_patches((<Windows*>windows)[0], image, True)
 
 
-cdef inline void pool_window(Windows w, real* corner, Py_ssize_t at, Py_ssize_t n, bint backward) noexcept nogil:
+cdef inline void pool_window(
+    Windows w, real* corner, Py_ssize_t at, Py_ssize_t n, bint backward
+) noexcept nogil:
     cdef Py_ssize_t ky, kx
     cdef real* pixel
     cdef vec value, place = splat(0)

@@ -61,7 +61,8 @@ class Batch:
         if array.shape != (layout.extents[1],):
             fix = "Pass one value per channel, as a 1-D array."
             if array.ndim == 1 and array.size in layout.shape[1:]:
-                fix = f"If the channels are on another axis, pass channel_axis={layout.shape.index(array.size, 1)}."
+                axis = layout.shape.index(array.size, 1)
+                fix = f"If the channels are on another axis, pass channel_axis={axis}."
             raise ValueError(
                 f"{name} has shape {array.shape}, but x has {layout.extents[1]} channels on "
                 f"channel_axis={layout.axis} (x.shape is {layout.shape}). {fix}"
@@ -128,6 +129,7 @@ class Batch:
             raise TypeError(f"mask has dtype {mask.dtype}, but must be boolean. Pass mask != 0.")
         if list(mask.shape) != shape:
             raise ValueError(
-                f"mask has shape {mask.shape}, but must have x's shape without its channel axis, {tuple(shape)}."
+                f"mask has shape {mask.shape}, but must have x's shape without its channel axis, "
+                f"{tuple(shape)}."
             )
         return self.layout.conform_mask(mask)

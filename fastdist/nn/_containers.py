@@ -72,15 +72,15 @@ class Residual(Layer):
 
 
 def _check_parts(parts: dict[str, Any]) -> None:
-    seen = set()
+    seen: set[int] = set()
     for name, part in parts.items():
         if not isinstance(part, Layer):
             raise TypeError(f"{name} is {part!r}, but must be a layer object, such as nn.ReLU().")
         for layer in _with_descendants(part):
             if id(layer) in seen:
                 raise ValueError(
-                    f"{name} uses a {type(layer).__name__} object a second time, but a layer remembers only its "
-                    "last forward pass. Create another layer; to tie weights, give it the same Variable."
+                    f"{name} uses a {type(layer).__name__} object a second time, but a layer remembers "
+                    "only its last forward pass. Create another; to tie weights, give it the same Variable."
                 )
         seen.update(map(id, _with_descendants(part)))
 

@@ -43,6 +43,8 @@ class Layer:
     (array([6.]), array([2.]), array(3.))
     """
 
+    _saved: Any
+
     def __call__(self, x: Any, training: bool = True) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
         training = flag("training", training)

@@ -62,8 +62,8 @@ def _spread(weights: Array, losses: Array) -> Array:
     )
     if weights.ndim > 0 and not fits:
         raise ValueError(
-            f"weights has shape {weights.shape}, but the losses have {losses.shape}. Pass a scalar, or as many "
-            "axes, each of the same length or 1; for a weight per row, weights[:, None]."
+            f"weights has shape {weights.shape}, but the losses have {losses.shape}. Pass a scalar, or as "
+            "many axes, each of the same length or 1; for a weight per row, weights[:, None]."
         )
     return backend_for(losses).xp.broadcast_to(weights.astype(FLOAT64), losses.shape)
 

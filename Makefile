@@ -1,0 +1,49 @@
+# Every target sets up .venv by itself, and rebuilds the kernels when their source has changed.
+
+PYTHON ?= python3
+RANKS ?= 4
+BIN := .venv/bin
+KERNELS := CMakeLists.txt pyproject.toml cmake/modules.cmake fastdist/_core.pyx \
+	$(wildcard $(addprefix fastdist/_kernels/*., pyx pxi h))
+
+.PHONY: train test test-slow lint bench sanitize torch clean
+
+train: .venv/built
+	$(BIN)/mpirun -n $(RANKS) $(BIN)/python train.py $(ARGS)
+
+test: .venv/with-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: .venv/with-test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: .venv/with-lint .venv/with-test torch
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint fastdist/_core.pyx fastdist/_kernels/*.pyx fastdist/_kernels/*.pxi bench/*.pyx
+	$(BIN)/mypy
+
+bench: .venv/with-bench torch
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m bench $(ARGS)
+
+sanitize:
+	PYTHON=$(PYTHON) .ci/sanitize
+
+torch: .venv/with-torch
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/built: $(KERNELS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,plot]"
+	touch $@
+
+# An extra's packages alone: asking pip for ".[extra]" would compile the kernels again.
+.venv/with-%: .venv/built
+	$(BIN)/python -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --requirement $@.txt
+	touch $@

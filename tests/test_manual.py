@@ -1,0 +1,59 @@
+"""The code in the README, the docs and the examples runs."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.launch import ROOT, launch
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    code = "\n".join(BLOCK.findall(page.read_text()))
+    if "import torch" in code:
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    pytest.importorskip("torch")
+    command = [sys.executable, ROOT / "docs" / "make_api.py"]
+    text = subprocess.check_output(command, env={**os.environ, "PYTHONUTF8": "1"}, encoding="utf-8")
+    assert text == (ROOT / "docs" / "api.md").read_text("utf-8"), "run python docs/make_api.py > docs/api.md"
+
+
+def test_examples_are_short():
+    lengths = {path.name: len(path.read_text().splitlines()) for path in (ROOT / "examples").glob("*.py")}
+    assert max(lengths.values()) < 60, lengths
+
+
+def test_the_kernels_example_finds_its_data_s_moments():
+    job = launch(None, ROOT / "examples" / "kernels.py")
+    assert job.stdout == "moving mean 5.0, moving variance 4.0\n", job.stderr
+
+
+def test_the_training_loop_learns_alike_on_any_ranks_and_resumes(tmp_path):
+    script, figures = ROOT / "examples" / "training_loop.py", []
+    for ranks in (None, 3):
+        (folder := tmp_path / str(ranks)).mkdir()
+        job = launch(ranks, script, cwd=folder)
+        figures.append(np.array(re.findall(r"loss (\S+), accuracy (\S+)", job.stdout), float))
+        assert len(figures[-1]) == 8, job.stderr
+        assert figures[-1][-1, 1] > 0.95
+    np.testing.assert_allclose(figures[0][0], figures[1][0], atol=5e-3)
+    finished = launch(2, script, cwd=folder)
+    assert (finished.returncode, finished.stdout) == (0, "")
