@@ -23,7 +23,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         names = formats.npz_members(path)
         return _read(path, names, _npy_names(names), lambda name: formats.read_npz_member(path, name))
     try:
-        names = sorted(entry.name for entry in path.iterdir() if not entry.is_dir())
+        names = sorted(entry.name + "/" * entry.is_dir() for entry in path.iterdir())
     except OSError as error:
         raise DataError(f"cannot read {path}: {reason(error)}") from error
     npy, idx = _npy_names(names), _idx_names(names)
