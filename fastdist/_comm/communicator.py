@@ -11,7 +11,8 @@ import numpy as np
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import copy_of
-from fastdist._comm.errors import CollectiveError, default_timeout
+from fastdist._comm import failure, launcher
+from fastdist._comm.errors import CollectiveError
 from fastdist._comm.group import Group
 
 if TYPE_CHECKING:
@@ -19,10 +20,19 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+_ENDED = "MPI has been finalized, or the program is ending."
+_BUSY = "This rank is inside another collective. A signal handler should only set a flag."
+
 
 def is_mpi_communicator(candidate: Any) -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and isinstance(candidate, mpi.Intracomm) and bool(candidate)
+
+
+def check_not_finalized() -> None:
+    """MPI would end the process, with no traceback."""
+    if sys.modules["mpi4py.MPI"].Is_finalized():
+        raise CollectiveError(f"A communicator cannot be used now. {_ENDED}")
 
 
 class Communicator(Group):
@@ -55,16 +65,20 @@ class Communicator(Group):
                 f"mpi4py_comm is {mpi4py_comm!r}, but must be an intracommunicator such as MPI.COMM_WORLD."
             )
         self._timeout = None if timeout is None else real("timeout", timeout, positive=True)
+        if mpi4py_comm is not None:
+            check_not_finalized()
+            launcher.check_library(sys.modules["mpi4py.MPI"])
         self.rank, self.size = (0, 1) if mpi4py_comm is None else (mpi4py_comm.rank, mpi4py_comm.size)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._failure: str | None = None
+        self._obstacle: str | None = None
         if self.size > 1:
-            from fastdist._comm import failure, topology
+            from fastdist._comm import topology
 
-            self._connection: Connection = topology.connect(mpi4py_comm, self._timeout or default_timeout())
+            self._connection: Connection = topology.connect(mpi4py_comm, self._timeout)
             self._transport, self._buffers = self._connection.transport, self._connection.buffers
-            failure.watch(self._transport)
+            failure.watch(self)
+            launcher.claim_rank()
 
     def __repr__(self) -> str:
         return f"<fastdist.Communicator rank {self.rank} of {self.size}>"
@@ -121,24 +135,48 @@ class Communicator(Group):
         """The last argument is `what`."""
         if os.getpid() != self._pid:
             raise CollectiveError(
-                f"A forked child of rank {self.rank} called {args[-1]}. Only the rank itself can communicate; "
-                "pass comm=None in the child."
+                f"A forked child of rank {self.rank} called {args[-1]}. Only the rank itself can "
+                "communicate; pass comm=None in the child."
             )
         with self._lock:
-            if self._failure is not None:
-                raise CollectiveError(
-                    f"This communicator is unusable after an earlier error: {self._failure}"
-                )
+            if self._obstacle is not None:
+                raise CollectiveError(f"The communicator is unusable for {args[-1]}. {self._obstacle}")
             try:
-                return collective(*args)
+                self._obstacle = _BUSY
+                result = collective(*args)
+                self._obstacle = None
             except BaseException as error:
                 self._abandon(error, args[-1])
                 raise
+        return result
 
     def _abandon(self, error: BaseException, what: str) -> None:
         """This rank has fallen out of step with the others, for good."""
-        if self.size > 1 and self._failure is None:
-            from fastdist._comm import failure
+        if self.size > 1 and self._obstacle in (None, _BUSY):
+            self._obstacle = f"It had an earlier error: {str(error) or type(error).__name__}"
+            if not getattr(error, "_shared", False):
+                failure.leave_unfinished(what)
 
-            self._failure = str(error) or type(error).__name__
-            failure.give_up(self._transport, None if getattr(error, "_shared", False) else what)
+    def _leave(self) -> Callable[[], bool] | None:
+        if not self._lock.acquire(timeout=0.5):
+            failure.leave_unfinished("a collective in another thread")
+            return None
+        try:
+            obstacle, self._obstacle = self._obstacle, _ENDED
+            if obstacle is _BUSY:
+                failure.leave_unfinished("an interrupted collective")
+            return self._transport.leave() if obstacle is None else None
+        finally:
+            self._lock.release()
+
+    def _gone_from(self, comm: Any) -> list[int]:
+        if not self._lock.acquire(blocking=False):
+            return []
+        try:
+            gone = self._transport.gone()
+        finally:
+            self._lock.release()
+        if not gone:
+            return []
+        ranks = self._connection.comm.group.Translate_ranks(gone, comm.group)
+        return [rank for rank in ranks if rank >= 0]  # the others are MPI_UNDEFINED

@@ -65,8 +65,13 @@ def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveEr
     return CollectiveError(
         f"A collective cannot finish, because {cause}. They reached:\n"
         + "\n".join(lines)
-        + f"\nEvery {member} must call the same collectives, in the same order, with the same shapes and dtypes."
+        + f"\nEvery {member} must call the same collectives, in the same order, "
+        "with the same shapes and dtypes."
     )
+
+
+def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
+    return disagreement("rank", [(me, what), *((rank, LEAVING) for rank in gone)])
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:

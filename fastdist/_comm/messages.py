@@ -3,18 +3,21 @@
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, header, naming
+from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header
+from fastdist._comm.roll_call import RollCall
 from fastdist._comm.transport import Buffer
 from fastdist._core import HEADER_BYTES
 
 # MPI before version 4 counts in 32 bits.
 MAX_COUNT = 1 << 28
+# Most ranks end together, and then have no need to tell each other.
+_QUIET_LEAVE_SECONDS = 0.5
 _OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}
 
 
@@ -32,34 +35,6 @@ def finish(
             time.sleep(2e-4)
 
 
-class _RollCall:
-    """Finds out who is late: a rank that has waited long tells the others that it is here."""
-
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm
-        self._others = [rank for rank in range(comm.size) if rank != comm.rank]
-        self._heard: dict[int, int] = {}
-        self._sends: list[MPI.Request] = []
-        self._announced = 0
-
-    def announce(self, meeting: int) -> None:
-        if self._announced != meeting:
-            self._announced = meeting
-            self._sends = [request for request in self._sends if not request.Test()]
-            self._sends += [self._comm.Isend(np.array([meeting]), rank) for rank in self._others]
-
-    def listen(self) -> None:
-        status, meeting = MPI.Status(), np.zeros(1, int)
-        while self._comm.Iprobe(status=status):
-            self._comm.Recv(meeting, status.source)
-            self._heard[status.source] = int(meeting[0])
-
-    def absent(self, meeting: int) -> str:
-        self.listen()
-        late = [rank for rank in self._others if self._heard.get(rank, 0) < meeting]
-        return naming("rank", late) if late else ""
-
-
 class Messages:
     name = "MPI"
 
@@ -67,7 +42,7 @@ class Messages:
         self._comm, self._timeout = comm, timeout
         self._who = f"rank {comm.rank}"
         self._headers = bytearray(HEADER_BYTES * comm.size)
-        self._roll_call = _RollCall(comm)
+        self._roll_call = RollCall(comm)
         self._meetings = 0
         # An abandoned request may still write to its buffers, so they must outlive the exception.
         self._pending: MPI.Request | None = None
@@ -113,13 +88,30 @@ class Messages:
         self._broadcast_agreed(data, root, what)
 
     def leave(self) -> Callable[[], bool]:
-        request = self._comm.Iallgather(header(LEAVING), self._headers)
+        steps = self._leaving(self._comm.Iallgather(header(LEAVING), self._headers))
 
         def answered() -> bool:
             self._roll_call.listen()
-            return request.Test()
+            return next(steps, True)
 
         return answered
+
+    def gone(self) -> list[int]:
+        return self._roll_call.gone(self._meetings + 1)
+
+    def _leaving(self, request: MPI.Request) -> Iterator[bool]:
+        start = time.monotonic()
+        while not request.Test():
+            if time.monotonic() - start > _QUIET_LEAVE_SECONDS:
+                self._roll_call.announce(-(self._meetings + 1))
+            yield False
+        if self._headers == header(LEAVING) * self._comm.size:
+            # MPI must not be finalized with an announcement still on its way.
+            while not self._roll_call.all_delivered():
+                yield False
+            request = self._comm.Ibarrier()
+            while not request.Test():
+                yield False
 
     def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:
         for start in range(0, data.size, MAX_COUNT):
@@ -134,6 +126,8 @@ class Messages:
         def meanwhile(waited: float) -> None:
             if waited > deadline.warning_time / 2:
                 self._roll_call.announce(self._meetings)
+            if waited > _QUIET_LEAVE_SECONDS and (gone := self._roll_call.gone(self._meetings)):
+                raise departure(self._comm.rank, what, gone)
 
         finish(self._pending, deadline, meanwhile)
         if self._headers == mine * self._comm.size:

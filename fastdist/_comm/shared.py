@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from fastdist import _core
-from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, disagreement, header, naming
+from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header, naming
 from fastdist._comm.transport import Buffer
 
 # Longer messages go through in pieces, which stay in the cache and need little shared memory.
@@ -20,7 +21,7 @@ _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maxi
 
 
 def window_bytes(ranks: int) -> int:
-    return ranks * (_core.SEAT_BYTES + 2 * SLOT_BYTES) + 64
+    return ranks * (_core.SEAT_BYTES + 2 * SLOT_BYTES + 1) + 64
 
 
 def has_room(ranks: int) -> bool:
@@ -51,14 +52,14 @@ class SharedMemory:
     def __init__(self, host: MPI.Intracomm, ranks: list[int], crowded: bool, timeout: float) -> None:
         """`ranks` are the members' numbers in messages."""
         self.rank, self.size = host.rank, host.size
-        self._ranks, self._timeout = ranks, timeout
+        self._host, self._ranks, self._timeout = host, ranks, timeout
         self._window = MPI.Win.Allocate_shared(window_bytes(self.size) * (self.rank == 0), comm=host)
         memory = np.frombuffer(self._window.Shared_query(0)[0], np.uint8)
         memory = memory[-memory.ctypes.data % 64 :][: window_bytes(self.size) - 64]
-        seats, slots = np.split(memory, [self.size * _core.SEAT_BYTES])
+        seats, slots, self._has_left = np.split(memory, [self.size * _core.SEAT_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
         self._typed_slots: dict[np.dtype[Any], list[list[Buffer]]] = {}
-        seats.reshape(self.size, -1)[self.rank] = 0
+        seats.reshape(self.size, -1)[self.rank] = self._has_left[self.rank] = 0
         self._slots[:, self.rank] = 0  # the first write decides which memory node a page is on
         host.Barrier()
         self._gate = _core.Gate(seats, self.rank, self.size, crowded)
@@ -100,7 +101,20 @@ class SharedMemory:
 
     def leave(self) -> Callable[[], bool]:
         self._gate.arrive(header(LEAVING))
-        return lambda: None not in self._gate.headers()
+        self._has_left[self.rank] = 1
+
+        def answered() -> bool:
+            self._let_mpi_progress()
+            return None not in self._gate.headers()
+
+        return answered
+
+    def gone(self) -> list[int]:
+        return [self._ranks[rank] for rank in np.flatnonzero(self._has_left)]
+
+    def _let_mpi_progress(self) -> None:
+        """A late rank may be waiting for a message of this one's, which moves only inside MPI calls."""
+        self._host.Iprobe()
 
     def _reduce_whole(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
         slots = self._post(source)
@@ -148,7 +162,9 @@ class SharedMemory:
 
         me = self._ranks[self.rank]
         deadline = Deadline(what, self._timeout, f"rank {me}", lambda: naming("rank", those_with(None)))
-        while not self._gate.wait(True):
+        while None in self._gate.headers():
             if gone := those_with(header(LEAVING)):
-                raise disagreement("rank", [(me, what), *((rank, LEAVING) for rank in gone)])
+                raise departure(me, what, gone)
             deadline.check()
+            self._let_mpi_progress()
+            time.sleep(2e-4)

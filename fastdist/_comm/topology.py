@@ -8,8 +8,8 @@ from mpi4py import MPI
 
 from fastdist import _threads
 from fastdist._arguments import choice
-from fastdist._comm import device_buffers, shared
-from fastdist._comm.errors import Deadline
+from fastdist._comm import device_buffers, failure, shared
+from fastdist._comm.errors import Deadline, default_timeout, departure
 from fastdist._comm.messages import Messages, finish
 from fastdist._comm.transport import Buffer, Transport
 
@@ -51,14 +51,28 @@ class TwoLevels(Messages):
             self._host.broadcast(target.view(np.uint8), 0, what)
 
 
-def connect(parent: MPI.Intracomm, timeout: float) -> Connection:
+def connect(parent: MPI.Intracomm, timeout: float | None) -> Connection:
     """A collective. Our own copy of the communicator keeps our messages apart from the user's."""
-    setting = os.environ.get("FASTDIST_SHARED_MEMORY", "").strip() or "1"
-    wanted = choice("FASTDIST_SHARED_MEMORY", setting, ("0", "1")) == "1"
-    comm, request = parent.Idup()
-    finish(request, Deadline("the creation of a communicator", timeout, f"rank {parent.rank}"))
+    what = "the creation of a communicator"
 
-    # Everyone has arrived, so blocking calls are safe from here on.
+    def meanwhile(waited: float) -> None:
+        if waited > 0.05 and (gone := failure.gone_from(parent)):
+            raise departure(parent.rank, what, gone)
+
+    try:
+        setting = os.environ.get("FASTDIST_SHARED_MEMORY", "").strip() or "1"
+        wanted = choice("FASTDIST_SHARED_MEMORY", setting, ("0", "1")) == "1"
+        timeout = timeout or default_timeout()
+        comm, request = parent.Idup()
+        finish(request, Deadline(what, timeout, f"rank {parent.rank}"), meanwhile)
+        return _choose_transport(comm, timeout, wanted)
+    except BaseException:
+        failure.leave_unfinished(what)
+        raise
+
+
+def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool) -> Connection:
+    """Everyone has arrived, so blocking calls are safe here."""
     host = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank))
     neighbours = host.allgather((comm.rank, _threads.usable_cores()))
     cores = _threads.cores_per_rank([cores for _, cores in neighbours])
@@ -73,8 +87,6 @@ def connect(parent: MPI.Intracomm, timeout: float) -> Connection:
             leaders = MPI.Intracomm(comm.Split(0 if host.rank == 0 else MPI.UNDEFINED, comm.rank))
             transport = TwoLevels(comm, timeout, window, Messages(leaders, timeout) if leaders else None)
     direct = comm if comm.allreduce(device_buffers.can_go_direct(), MPI.LAND) else None
-    connection = Connection(
-        comm, transport, device_buffers.DeviceBuffers(transport, direct), host.rank, cores
-    )
-    host.Free()
-    return connection
+    if comm.size == MPI.COMM_WORLD.size:
+        failure.unlink_mpich_files()
+    return Connection(comm, transport, device_buffers.DeviceBuffers(transport, direct), host.rank, cores)

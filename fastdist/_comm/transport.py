@@ -29,3 +29,6 @@ class Transport(Protocol):
 
     def leave(self) -> Callable[[], bool]:
         """Tell the others that this rank is done. The result says whether all of them have answered."""
+
+    def gone(self) -> list[int]:
+        """The ranks that are known to have left. It does not wait."""

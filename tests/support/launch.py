@@ -23,7 +23,8 @@ def launcher(mpi="mpich"):
     if not OPEN_MPI.exists():
         pytest.skip("Debian's openmpi-bin is not installed")
     command = [str(OPEN_MPI), "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
-    return command, {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader"}
+    settings = {"OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
+    return command, {"MPI4PY_LIBMPI": "libmpi.so.40", **settings}
 
 
 @contextlib.contextmanager

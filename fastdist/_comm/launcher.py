@@ -1,0 +1,91 @@
+"""What can be known about the launcher without MPI."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+from fastdist._comm.errors import naming
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+# The number of ranks on this host, and a rank's place among them.
+_HOST_VARIABLES = {
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALNRANKS": "MPI_LOCALRANKID",
+}
+_LAUNCHERS = ("hydra_pmi_proxy", "mpirun", "mpiexec", "orte", "prte")
+_RANK_PID = "_FASTDIST_RANK_PID"
+
+
+def claim_rank() -> None:
+    """A rank's children inherit the launcher's variables, but are no ranks."""
+    os.environ[_RANK_PID] = str(os.getpid())
+
+
+def is_child_of_rank() -> bool:
+    return os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
+
+
+def has_peers() -> bool:
+    """Whether a launcher has started this process as one of several."""
+    if is_child_of_rank():
+        return False
+    variable, size = _first_of(_SIZE_VARIABLES)
+    return size > 1 if variable else "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
+
+
+def rank() -> int:
+    return _first_of(_RANK_VARIABLES)[1]
+
+
+def library_name(mpi: Any) -> str:
+    name, version = mpi.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def check_library(mpi: Any) -> None:
+    """With another MPI's launcher, every rank believes that it is alone."""
+    variable, promised = _first_of(_SIZE_VARIABLES)
+    if mpi.COMM_WORLD.size < promised and not is_child_of_rank():
+        raise RuntimeError(
+            f"The launcher started {promised} ranks ({variable}={promised}), but {library_name(mpi)} sees "
+            f"{mpi.COMM_WORLD.size}: the launcher belongs to another MPI than the library that mpi4py "
+            "loaded. Use that library's mpirun; or, for a cluster's own MPI, run `pip uninstall mpich` or "
+            "point MPI4PY_LIBMPI at its libmpi. With srun, choose its plugin with --mpi=pmix or --mpi=pmi2."
+        )
+
+
+def ended_neighbours() -> str:
+    """Name this host's ranks that are no longer running. Empty if there are none, or it cannot be told."""
+    variable, expected = _first_of(tuple(_HOST_VARIABLES))
+    try:
+        running = _children_of_launcher()
+        if not variable or not running or len(running) >= expected:
+            return ""
+        settings = {item for process in running for item in (process / "environ").read_bytes().split(b"\0")}
+    except OSError:
+        return ""
+    ended = [i for i in range(expected) if f"{_HOST_VARIABLES[variable]}={i}".encode() not in settings]
+    if expected == _first_of(_SIZE_VARIABLES)[1]:
+        return naming("rank", ended)
+    return f"{naming('local rank', ended)} of {socket.gethostname()}"
+
+
+def _first_of(variables: tuple[str, ...]) -> tuple[str, int]:
+    values = ((name, os.environ.get(name, "")) for name in variables)
+    return next(((name, int(text)) for name, text in values if text.isdecimal()), ("", 0))
+
+
+def _children_of_launcher() -> list[Path]:
+    """Their folders in Linux's /proc. There may be a wrapper script between the launcher and a rank."""
+    ancestor = Path("/proc", str(os.getppid()))
+    while not _status(ancestor, "Name").startswith(_LAUNCHERS):
+        ancestor = Path("/proc", _status(ancestor, "PPid"))  # process 0 has no folder
+    pids = [pid for path in ancestor.glob("task/*/children") for pid in path.read_text().split()]
+    return [Path("/proc", pid) for pid in pids if not _status(Path("/proc", pid), "State").startswith("Z")]
+
+
+def _status(process: Path, field: str) -> str:
+    text = "\n" + (process / "status").read_text(errors="replace")
+    return text.partition(f"\n{field}:")[2].partition("\n")[0].strip()

@@ -1,0 +1,63 @@
+"""Starting MPI, which by itself would wait forever for a rank that has already ended."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+from fastdist._comm import failure, launcher
+from fastdist._comm.errors import CollectiveError, Deadline, default_timeout
+
+_POLL_SECONDS = 0.25
+# A launcher that is still starting its ranks also has too few, but not the same few for this long.
+_POLLS_TO_BE_SURE = 6
+
+
+def start_mpi() -> Any:
+    """Return mpi4py's MPI module, initialized. A collective, unless the program has done it."""
+    timeout = default_timeout()
+    mpi = sys.modules.get("mpi4py.MPI") or _load()
+    if not mpi.Is_initialized():
+        started = threading.Event()
+        watchdog = threading.Thread(target=_watch, args=(started, timeout), daemon=True)
+        watchdog.start()
+        try:
+            mpi.Init_thread()
+        finally:
+            started.set()
+        watchdog.join()
+        failure.finalize_at_exit()
+    return mpi
+
+
+def _load() -> Any:
+    # Without this, Open MPI spins for whole time slices when ranks outnumber cores.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    try:
+        import mpi4py
+
+        # Left to itself, mpi4py starts MPI holding the GIL, and finalizes it in forked children too.
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "This process was started by an MPI launcher, but mpi4py cannot load an MPI library. Load your "
+            "cluster's MPI module or, on one machine, run `pip install mpich` and use the mpirun that it "
+            f"brings. mpi4py said: {error}"
+        ) from None
+    return MPI
+
+
+def _watch(started: threading.Event, timeout: float) -> None:
+    """No exception can get MPI_Init to return, so this ends the process."""
+    deadline = Deadline("the start of MPI", timeout, f"rank {launcher.rank()}")
+    ended, polls = "", 0
+    while not started.wait(_POLL_SECONDS):
+        before, ended = ended, launcher.ended_neighbours()
+        polls = polls + 1 if ended and ended == before else 0
+        if polls == _POLLS_TO_BE_SURE:
+            failure.abort(f"cannot start MPI, because {ended} left early")
+        try:
+            deadline.check()
+        except CollectiveError as error:
+            failure.abort("cannot start MPI", cause=error)
