@@ -23,10 +23,10 @@ LAST_TILE = "seat.row > 0 || seat.channel >= p.tiling.channels"
 MERGED = "c < p.tiling.channels ? p.tiling.chunks : 0"
 MUTANTS = [
     mutant("barrier after the warps' totals", BARRIER, "", SHARED, marks=()),
-    mutant("barrier before their reuse", BARRIER, "", SHARED, number=1, marks=()),
-    mutant("barrier after the coefficients", BARRIER, "", SHARED, number=2, marks=()),
+    mutant("barrier before their reuse", BARRIER, "", SHARED, number=1),
+    mutant("barrier after the coefficients", BARRIER, "", SHARED, number=2),
     mutant("last chunk", "if (stop > t.positions) stop = t.positions;", "", BOUNDS, PLANES, marks=()),
-    mutant("last tile", "if (seat.channel >= t.channels) stop = 0;", "", BOUNDS, marks=()),
+    mutant("last tile", "if (seat.channel >= t.channels) stop = 0;", "", BOUNDS),
     mutant("loads ahead", "item.inside = cursor.position < cursor.stop", "item.inside = true", BOUNDS),
     mutant("coefficients written", " && channel < p.tiling.channels", "", BOUNDS),
     mutant("coefficients read", "if (seat.channel < p.tiling.channels) {", "{", SHARED),

@@ -123,7 +123,9 @@ class ndarray:
 
     @property
     def __cuda_array_interface__(self):
-        """Whoever takes this sees the memory as it is now, without the delayed work."""
+        """mpi4py takes this, and ignores the stream."""
+        if cuda.get_current_stream(self._device).busy:
+            raise RuntimeError("A buffer was handed over while its stream may still be at work.")
         return {**self._values.__array_interface__, "version": 3, "stream": 1}
 
     def __array__(self, *args, **kwargs):

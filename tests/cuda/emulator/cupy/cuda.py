@@ -58,16 +58,19 @@ class Stream:
     def __init__(self):
         self._before_more_work, self._before_a_wait_ends = collections.deque(), collections.deque()
         self._lock = threading.RLock()
-        self.waits = 0
+        self.waits, self.busy = 0, False
 
     def delay_kernel(self, work):
         self._before_more_work.append(work)
+        self.busy = True
 
     def delay_copy_to_host(self, work):
         self._before_a_wait_ends.append(work)
 
     def catch_up(self):
+        """Call it before any new work."""
         with self._lock:
+            self.busy = True
             while self._before_more_work:
                 self._before_more_work.popleft()()
 
@@ -77,7 +80,7 @@ class Stream:
             self.catch_up()
             while self._before_a_wait_ends:
                 self._before_a_wait_ends.popleft()()
-            self.waits += 1
+            self.waits, self.busy = self.waits + 1, False
 
     def record(self):
         return Event(self)
