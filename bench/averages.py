@@ -39,7 +39,7 @@ def _fastdist(shapes: Shapes) -> Contender:
     ema.apply(weights)
     for array in weights.values():
         array += noise(array.shape, 0)
-    return Contender(partial(ema.apply, weights), lambda _: [ema.average(name).numpy() for name in weights])
+    return Contender(partial(ema.apply, weights), lambda _: [np.asarray(ema.average(n)) for n in weights])
 
 
 def _torch(shapes: Shapes) -> Contender:

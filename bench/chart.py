@@ -1,5 +1,6 @@
 """The picture of a report: batch norm beside every peer, and each speedup beside its target."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,8 @@ def draw(report: Report, path: Path) -> bool:
                 _draw_peers(axes, table)
             part.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
         _draw_speedups(bottom.subplots(), groups)
-        figure.supxlabel(" ".join([f"{report.machine}.", *report.caveats()]), fontsize=8, color="#555555")
+        caption = textwrap.fill(" ".join([f"{report.machine}.", *report.caveats()]), 150)
+        figure.supxlabel(caption, fontsize=8, color="#555555")
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=140)
     return True
