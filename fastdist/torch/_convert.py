@@ -59,9 +59,7 @@ def convert(model: _Model, comm: Any = "auto") -> _Model:
     for path, module in chosen:
         own_group = vars(module).pop("process_group", None) if type(module) is nn.SyncBatchNorm else None
         if not isinstance(module, SyncBatchNorm):
-            module.__class__ = (
-                SyncBatchNorm if type(module) in _TORCH_CLASSES else _synchronized(type(module))
-            )
+            module.__class__ = _synchronized(module.__class__)
         module._comm = name_of(own_group) if own_group is not None and name == "auto" else name
         module._layer = f"SyncBatchNorm {path!r}" if path else "SyncBatchNorm"
     return model
@@ -86,7 +84,9 @@ def _obstacle(module: nn.Module) -> str | None:
 
 @functools.cache
 def _synchronized(subclass: type) -> type:
-    """A user's subclass, with every method of its own, and our forward in place of torch's."""
+    """What a class becomes. A user's subclass keeps its methods, and gets our forward in place of torch's."""
+    if subclass in _TORCH_CLASSES:
+        return SyncBatchNorm
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (subclass,), self.__getstate__()  # type: ignore[no-untyped-call]

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -33,9 +34,13 @@ class TorchGroup(Group):
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.rank, self.size = group.rank(), group.size()
-        # A strong reference would keep gloo's threads running after destroy_process_group().
+        backends = dist.get_backend_config(group)
+        self._device = "cpu" if "cpu" in backends else "cuda"
+        # Nothing here may keep gloo's threads running after destroy_process_group().
         self._group = weakref.ref(group)
-        self._device = "cpu" if "cpu" in dist.get_backend_config(group) else "cuda"
+        self._own_connection: list[Any] = []
+        weakref.finalize(group, self._own_connection.clear)
+        self._must_connect = "cpu:gloo" in backends and self.size > 1
         self._timeout = min(default_timeout(), _LONGEST_TIMEOUT)
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -113,14 +118,29 @@ class TorchGroup(Group):
         self._run(what, options, lambda group, how: group.allgather([list(everyone)], [mine], how))
         return everyone.cpu().numpy()
 
+    def _connect(self, what: str) -> None:
+        """Open our own connection between the group's ranks.
+
+        gloo matches collectives by their order, and DistributedDataParallel's come in the middle of backward,
+        at moments that differ between ranks when a parameter is unused on some.
+        """
+        self._must_connect = False
+        # On the group itself, so that a rank that has left is noticed, and all connect at the same time.
+        name = self._exchange(what, np.frombuffer(uuid.uuid4().bytes, np.uint8), 16)[0].tobytes().hex()
+        c10d: Any = dist.distributed_c10d
+        store = c10d.PrefixStore(f"fastdist/{name}", c10d._get_process_group_store(self._group()))
+        patience = timedelta(seconds=max(self._timeout, 60))
+        with self._reporting_failure(what):
+            self._own_connection.append(c10d.ProcessGroupGloo(store, self.rank, self.size, patience))
+
     def _run(self, what: str, options: Any, start: Callable[[Any, Any], Any]) -> None:
-        group = self._group()
+        group = self._own_connection[0] if self._own_connection else self._group()
         if group is None:
             raise CollectiveError(f"Rank {self.rank} called {what}, but its process group was destroyed.")
         deadline = Deadline(what, self._timeout, f"rank {self.rank}")
         # gloo has to give up soon after we do, or its thread would keep the process from ending.
         options.timeout = timedelta(seconds=self._timeout + 2)
-        try:
+        with self._reporting_failure(what):
             work = start(group, options)
             # Short waits let Ctrl-C through. NCCL would take the end of one for a failure.
             while self._device == "cpu" and not work.is_completed():
@@ -128,6 +148,11 @@ class TorchGroup(Group):
                     work.wait(timedelta(seconds=0.5))
                 deadline.check()
             work.wait()
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
         except CollectiveError:
             raise
         except RuntimeError as error:
@@ -150,6 +175,8 @@ class TorchGroup(Group):
                     f"This process group is unusable after an earlier error: {self._failure}"
                 )
             try:
+                if self._must_connect:
+                    self._connect(what)
                 yield
             except BaseException as error:
                 self._failure = str(error) or type(error).__name__

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import fastdist as fd
 import fastdist.torch as fdt
-from tests.torch.support import assert_same, cnn, gradients_of, normal, pair
+from tests.torch.support import assert_same, cnn, gradients_of, normal, pair, randomized
 
 # The rows of each rank at each step.
 SHARDS = {
@@ -118,6 +118,29 @@ def check_unused_parameters_count_as_zero():
     assert model["all"].grad.tolist() == [(comm.size - 1) / 2] * 3000
     assert model["first"].grad.tolist() == [12 / comm.size] * 2
     assert model["none"].grad is None
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.optional, self.head = nn.BatchNorm1d(1), nn.PReLU(), nn.Linear(1, 1)
+
+    def forward(self, x, take_branch):
+        return self.head((self.optional(x) if take_branch else 0) + self.norm(x))
+
+
+def check_ddps_buckets_may_leave_before_or_after_a_batch_norm():
+    """DDP sends an unused parameter's bucket early, so its collectives interleave differently with ours."""
+    if not dist.is_initialized():
+        return
+    comm = fdt.communicator()
+    ours, theirs = pair(randomized(Branching().double()))
+    model = nn.parallel.DistributedDataParallel(ours, find_unused_parameters=True, bucket_cap_mb=1e-6)
+    x = normal(comm.size * 2, 1).requires_grad_()
+    fdt.global_mean(model(x.split(2)[comm.rank], comm.rank == 0).square()).backward()
+    branch = theirs.optional(x) * (torch.arange(len(x)) < 2)[:, None]
+    theirs.head(theirs.norm(x) + branch).square().mean().backward()
+    assert_same(gradients_of(ours), gradients_of(theirs))
 
 
 def check_broadcast_copies_every_dtype_and_layout():
@@ -222,8 +245,10 @@ def check_gloo_failures_become_collective_errors():
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     assert sys.modules["mpi4py"] is None
-    impatient = spare_group(timeout=0.2)
-    if impatient.rank == 0:
+    new, connected = spare_group(timeout=0.1), spare_group()
+    connected.barrier()
+    connected._timeout = 0.1
+    for impatient in (new, connected) if new.rank == 0 else ():
         with pytest.raises(fd.CollectiveError, match="deadline has passed.*barrier"):
             impatient.barrier()
     comm = fdt.communicator()

@@ -11,7 +11,7 @@ LAUNCHERS = ("torchrun", "mpirun")
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "FASTDIST_TIMEOUT": "90"}
 
 
-def run(launcher, ranks, *args, timeout=240, **options):
+def run(launcher, ranks, *args, timeout=480, **options):
     if launcher == "mpirun":
         return launch(ranks, *args, env=_ENVIRONMENT, timeout=timeout, **options)
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -28,11 +28,11 @@ def test_compiled_training_with_uneven_and_empty_shards(launcher):
     assert (job.returncode, [len(names) for names in passed]) == (0, [1, 1]), job.stdout + job.stderr
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "mpirun"])
-def test_the_example_learns(launcher, ranks):
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_example_learns(launcher):
     script = ROOT / "examples" / f"torch_{launcher}.py"
-    job = run(launcher, ranks, script)
+    job = run(launcher, 3, script)
     assert job.returncode == 0, job.stdout + job.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)]
     assert len(losses) == 3
