@@ -10,6 +10,7 @@ from fastdist._backend import Array, Backend, backend_for, move
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group
 from fastdist._distribute import rendezvous
+from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.values import PerReplica, select
 
 if TYPE_CHECKING:
@@ -77,50 +78,54 @@ class ReplicaContext(Group):
         what = f"merge_call of {getattr(fn, '__name__', type(fn).__name__)} with {len(args)} arguments"
         return select(self._once(what, None, call, args), self._index, len(strategy._backends))
 
+    def _call(self, fn: Callable[..., _T], args: Sequence[Any], kwargs: dict[str, Any]) -> _T:
+        """Call `fn` as this replica. Using `entered` would double the cost of a run."""
+        before, current.frame = current.frame, self._frame
+        try:
+            with self._backend.activate():
+                return fn(*args, **kwargs)
+        finally:
+            current.frame = before
+
     def _once(self, what: str, subject: object, action: Callable[[list[Any]], _T], payload: Any = None) -> _T:
         """Meet the rank's other replicas, and run `action` on their payloads while all are paused."""
-        frame = current.frame
-        if frame is not self._frame and (frame is not None or self.size > 1):
+        self._require_inside(what)
+        if self._has_neighbours:
+            return rendezvous.meet(rendezvous.Meeting(what, subject, action, payload))
+        return action([payload])
+
+    def _require_inside(self, what: str) -> None:
+        if current.frame is not self._frame and self.size > 1:
             raise RuntimeError(
                 f"{what} was called on replica {self.rank}'s context from outside that replica. "
                 "Use fd.get_replica_context() inside strategy.run."
             )
-        if self._has_neighbours:
-            return rendezvous.meet(rendezvous.Meeting(what, subject, action, payload))
-        return action([payload])
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         def reduce(pairs: list[tuple[Array, Array]]) -> None:
             total = self._strategy._combine([pair[0] for pair in pairs], op, what)
             for _, receiver in pairs:
-                backend = backend_for(receiver)
-                with backend.activate():
-                    receiver[...] = move(total, backend)
+                overwrite(receiver, total)
 
         if self._has_neighbours:
             self._once(what, None, reduce, (source, target))
         else:
+            self._require_inside(what)
             self._strategy._comm._reduce(source, target, op, what)
 
     def _gather(self, array: Array, what: str) -> Array:
-        if not self._has_neighbours:
-            return self._strategy._comm._gather(array, what)
-        return _own_copy(
-            self._once(what, None, lambda arrays: self._strategy._join(arrays, what), array), array
-        )
+        return self._receive(what, lambda arrays: self._strategy._join(arrays, what), array)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        strategy = self._strategy
-        worker, index = strategy._locate(root)
+        comm, (worker, index) = self._strategy._comm, self._strategy._locate(root)
+        sender = index if worker == comm.rank else 0
+        return self._receive(what, lambda arrays: comm._broadcast(arrays[sender], worker, what), array)
 
-        def broadcast(arrays: list[Array]) -> Array:
-            return strategy._comm._broadcast(
-                arrays[index if worker == strategy._comm.rank else 0], worker, what
-            )
-
-        if not self._has_neighbours:
-            return broadcast([array])
-        return _own_copy(self._once(what, None, broadcast, array), array)
+    def _receive(self, what: str, collective: Callable[[list[Array]], Array], array: Array) -> Array:
+        """The collective's result, as this replica's own array on the device of the one it sent."""
+        shared = self._once(what, None, collective, array)
+        moved = move(shared, backend_for(array))
+        return copy_of(shared) if moved is shared and self._has_neighbours else moved
 
     def _barrier(self, what: str) -> None:
         self._once(what, None, lambda _: self._strategy._comm._barrier(what))
@@ -135,20 +140,24 @@ def check_call(fn: Any, args: Any, name: str = "fn") -> None:
         )
 
 
-def created_once(what: str, create: Callable[[], _T]) -> _T:
-    """Inside `run`, all of the rank's replicas get the one object that replica 0's `create` makes."""
+def current_replica() -> ReplicaContext | None:
+    """None anywhere but inside `strategy.run`."""
     frame = current.frame
-    if frame is None or frame.replica is None:
-        return create()
-    return frame.replica._once(f"the creation of {what}", None, lambda _: create())
+    return None if frame is None else frame.replica
 
 
-def _own_copy(shared: Array, like: Array) -> Array:
-    moved = move(shared, backend_for(like))
-    return copy_of(shared) if moved is shared else moved
+def once_per_rank(what: str, subject: object, action: Callable[[], _T]) -> _T:
+    """Inside `run`, all of the rank's replicas get the result of replica 0's `action`."""
+    replica = current_replica()
+    return action() if replica is None else replica._once(what, subject, lambda _: action())
+
+
+def created_once(what: str, create: Callable[[], _T]) -> _T:
+    return once_per_rank(f"the creation of {what}", None, create)
 
 
 def _regroup(values: Sequence[Any]) -> Any:
     first = values[0]
     is_data = hasattr(first, "ndim") or isinstance(first, int | float | complex | tuple | list | dict)
-    return first if not is_data and all(value is first for value in values) else PerReplica(values)
+    same = all(value is first or (type(value) is type(first) is str and value == first) for value in values)
+    return first if same and not is_data else PerReplica(values)

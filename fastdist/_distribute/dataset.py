@@ -1,5 +1,6 @@
 """From a rank's batches to its replicas' inputs."""
 
+import collections
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -80,6 +81,8 @@ def _rows(batch: Any) -> int:
 def _describe(batch: Any) -> list[Any]:
     if isinstance(batch, dict):
         return ["dict", [[key, _describe(item)] for key, item in batch.items()]]
+    if hasattr(batch, "_fields"):
+        return ["namedtuple", _describe(batch._asdict())]
     if isinstance(batch, tuple | list):
         return ["list" if isinstance(batch, list) else "tuple", [_describe(item) for item in batch]]
     return [batch.dtype.name if batch.dtype.kind == "V" else batch.dtype.str, batch.shape[1:]]
@@ -89,6 +92,9 @@ def _empty_batch(form: list[Any]) -> Any:
     kind, content = form
     if kind == "dict":
         return {key: _empty_batch(item) for key, item in content}
+    if kind == "namedtuple":
+        fields = _empty_batch(content)
+        return collections.namedtuple("Batch", fields)(**fields)
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(map(_empty_batch, content))
     return np.empty((0, *content), kind)

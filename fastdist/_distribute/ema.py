@@ -1,30 +1,24 @@
 """Moving averages of a whole model."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from fastdist._arguments import flag, integer
-from fastdist._backend import Array, Backend, backend_for, move
-from fastdist._backend.arrays import as_array, check_writable, compute_dtype, copy_of, is_float
-from fastdist._distribute.context import created_once, current
+from fastdist._backend import Array
+from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, is_float
+from fastdist._comm import CollectiveError
+from fastdist._distribute.context import created_once, current, current_replica, once_per_rank
 from fastdist._distribute.reductions import reduce_values
 from fastdist._distribute.shadows import Key, Shadows
-from fastdist._distribute.values import refuse_per_replica
-from fastdist._distribute.variable import Variable, overwrite
-from fastdist._ops.average import check_decay, debias, move_towards
+from fastdist._distribute.strategy import get_strategy
+from fastdist._distribute.values import PerReplica, refuse_per_replica
+from fastdist._distribute.variable import Variable
+from fastdist._ops.average import check_decay
 
-
-@dataclass(frozen=True, slots=True)
-class _Call:
-    """One kernel call. It is kept, because the next `apply` is usually the same."""
-
-    backend: Backend
-    dtype: Any
-    keys: list[Key]
-    averages: list[Variable]
-    targets: list[Array]
+_Names: TypeAlias = tuple[str, ...] | None  # None for a list of Variables
+_home_of = operator.attrgetter("_home")
 
 
 class ExponentialMovingAverage:
@@ -50,9 +44,9 @@ class ExponentialMovingAverage:
     """
 
     def __init__(self, decay: float, *, zero_debias: bool = False) -> None:
-        self._zero_debias = flag("zero_debias", zero_debias)
-        self._decay = check_decay(decay, self._zero_debias)
-        self._shadows = created_once("an ExponentialMovingAverage", Shadows)
+        zero_debias = flag("zero_debias", zero_debias)
+        self._decay = check_decay(decay, zero_debias)
+        self._shadows = created_once("an ExponentialMovingAverage", lambda: Shadows(zero_debias))
 
     def apply(
         self, variables: Iterable[Variable] | Mapping[str, Any], num_updates: int | Variable | None = None
@@ -82,31 +76,18 @@ class ExponentialMovingAverage:
                 "num_updates", num_updates.numpy() if isinstance(num_updates, Variable) else num_updates
             )
             decay = min(decay, (1 + n) / (10 + n))
-        if isinstance(variables, Mapping):
-            keys, sources = list[Key](variables), list(variables.values())
-        else:
-            sources = _as_variables(variables)
-            keys = self._shadows.keys_for(sources)
+        names, sources = _unpack(variables)
         if self._shadows.swapped:
             raise RuntimeError("apply was called inside swapped(), where the variables hold the averages.")
-
-        replica = current.frame and current.frame.replica
-        if not replica or replica.size == 1:
-            if not (isinstance(variables, Mapping) and self._repeat(keys, sources, decay)):
-                self._apply(keys, sources, self._values(keys, sources), decay)
-            return
-
-        def apply_once(calls: list[list[Array]]) -> None:
-            values = [
-                parts[0]
-                if isinstance(source, Variable) and not source._on_read
-                else as_array("value", reduce_values(replica._strategy, "mean", parts, None))
-                for source, parts in zip(sources, zip(*calls, strict=True), strict=True)
-            ]
-            self._apply(keys, sources, values, decay)
-
-        what = f"ExponentialMovingAverage.apply of {keys}"
-        replica._once(what, self._shadows, apply_once, self._values(keys, sources))
+        replica = current_replica()
+        if replica is None or replica.size == 1:
+            self._apply(names, sources, decay)
+        else:
+            listed = f"{len(sources)} variables" if names is None else names
+            what = f"ExponentialMovingAverage.apply of {listed} with decay {decay}"
+            replica._once(
+                what, self._shadows, lambda parts: self._apply(names, _merged(parts), decay, what), sources
+            )
 
     def average(self, variable_or_name: Variable | str) -> Variable | None:
         """Return the average of a Variable, or of the array of that name; None if there is none yet.
@@ -118,6 +99,8 @@ class ExponentialMovingAverage:
         """
         shadows = self._shadows
         if isinstance(variable_or_name, Variable):
+            if variable_or_name in shadows.places:
+                return shadows.averages[shadows.places[variable_or_name]]
             found = (shadows.averages[key] for key, s in shadows.sources.items() if s is variable_or_name)
             return next(found, None)
         if not isinstance(variable_or_name, str):
@@ -125,19 +108,19 @@ class ExponentialMovingAverage:
                 f"variable_or_name is a {type(variable_or_name).__name__}, but must be a Variable, or the "
                 "name under which an array was applied."
             )
-        named = (shadows.averages[i] for v, i in shadows.places.items() if v.name == variable_or_name)
         if variable_or_name in shadows.averages:
             return shadows.averages[variable_or_name]
-        first, second = next(named, None), next(named, None)
-        if second is not None:
+        named = [place for variable, place in shadows.places.items() if variable.name == variable_or_name]
+        if len(named) > 1:
             raise ValueError(f"Several variables are named {variable_or_name!r}. Pass the Variable itself.")
-        return first
+        return shadows.averages[named[0]] if named else None
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
         """Let the averages stand in for what they follow, which comes back bit for bit afterwards.
 
-        It changes this rank's memory only, and never communicates.
+        It changes this rank's memory only, and never communicates. Inside `strategy.run`, all of the rank's
+        replicas must enter and leave it, since they may share that memory.
 
         Examples
         --------
@@ -150,13 +133,14 @@ class ExponentialMovingAverage:
         >>> print(w)
         [8.]
         """
-        originals = self._once("entering swapped()", self._swap_in)
+        shadows = self._shadows
+        originals = once_per_rank("entering swapped()", shadows, shadows.swap_in)
         try:
             yield
+            once_per_rank("leaving swapped()", shadows, lambda: shadows.swap_out(originals))
         except BaseException:
-            self._swap_out(originals)  # the other replicas may never come
+            shadows.swap_out(originals)  # the other replicas may never come
             raise
-        self._once("leaving swapped()", lambda: self._swap_out(originals))
 
     def state_dict(self) -> dict[str, Any]:
         """Return copies of the averages: by name for arrays, in order of first use for Variables.
@@ -179,106 +163,75 @@ class ExponentialMovingAverage:
         >>> new.average("w").numpy()
         array([3.])
         """
-        self._once("load_state_dict", lambda: self._shadows.load(state))
+        once_per_rank("load_state_dict", self._shadows, lambda: self._shadows.load(state))
 
-    def _once(self, what: str, action: Callable[[], Any]) -> Any:
-        replica = current.frame and current.frame.replica
-        return replica._once(what, self._shadows, lambda _: action()) if replica else action()
-
-    def _values(self, keys: list[Key], sources: list[Any]) -> list[Array]:
-        values = []
-        for key, source in zip(keys, sources, strict=True):
-            if isinstance(source, Variable):
-                source._replica()
-                name, value = source.name, source._current_array() if source._on_read else source._home
-            elif not isinstance(key, str):
-                raise TypeError(f"variables has the key {key!r}, but names must be strings.")
-            else:
-                refuse_per_replica(name := f"variables[{key!r}]", source)
-                value = as_array(name, source)
-            if not is_float(value.dtype):
-                raise TypeError(
-                    f"{name} has dtype {value.dtype}, but only floats can be averaged. Leave it out."
-                )
-            average = self._shadows.averages.get(key)
-            if average is not None and average.shape != value.shape:
-                raise ValueError(
-                    f"{name} has shape {value.shape}, but its average has shape {average.shape}."
-                )
-            values.append(value)
-        return values
-
-    def _repeat(self, keys: list[Key], values: list[Any], decay: float) -> bool:
-        """The fast path: the same names as last time, and the kernel finds the arrays as it needs them."""
-        call = self._shadows.last_call
-        if call is None or call.keys != keys or not self._launch(call, values, decay):
-            return False
-        self._shadows.sources.update(zip(keys, values, strict=True))
-        return True
-
-    def _apply(self, keys: list[Key], sources: list[Any], values: list[Array], decay: float) -> None:
-        calls: dict[tuple[Backend, Any], tuple[_Call, list[Array]]] = {}
-        for key, source, value in zip(keys, sources, values, strict=True):
-            average = self._shadows.follow(key, source, value)
-            if compute_dtype(value.dtype) != average.dtype:
-                value = copy_of(value, average.dtype)
-            kind = (backend_for(average._home), value.dtype)
-            if kind not in calls:
-                calls[kind] = _Call(*kind, [], [], []), []
-            call, inputs = calls[kind]
-            call.keys.append(key)
-            call.averages.append(average)
-            call.targets.append(average._home)
-            inputs.append(move(value, call.backend))
-        for call, inputs in calls.values():
-            self._launch(call, inputs, decay, convert=True)
-            for average in call.averages:
-                average._refresh_mirrors()
-            plain = all(average._strategy is None for average in call.averages)
-            self._shadows.last_call = call if plain else None
-
-    def _launch(self, call: _Call, values: list[Any], decay: float, *, convert: bool = False) -> bool:
-        steps = (
-            [debias(average._debias_weight, decay) for average in call.averages] if self._zero_debias else []
-        )
-        rates = [rate for _, rate in steps] or [1 - decay] * len(values)
-        if not call.backend.average(call.targets, values, rates, call.dtype):
-            if not convert:
-                return False
-            for target, value, rate in zip(call.targets, values, rates, strict=True):
-                move_towards(target, value, rate)
-        for average, (weight, _) in zip(call.averages, steps, strict=False):
-            average._debias_weight = weight
-        return True
-
-    def _swap_in(self) -> list[tuple[Array, Array]]:
+    def _apply(self, names: _Names, sources: list[Any], decay: float, what: str | None = None) -> None:
+        """`what` names the collective, if this is on behalf of several replicas."""
         shadows = self._shadows
-        if shadows.swapped:
-            raise RuntimeError("swapped() was called inside swapped(), but cannot be nested.")
-        if len(shadows.sources) < len(shadows.averages):
-            raise RuntimeError("swapped() needs to know what the loaded averages follow. Call apply first.")
-        pairs = []
-        for key, source in shadows.sources.items():
-            for array in [source._home, *source._others] if isinstance(source, Variable) else [source]:
-                check_writable(f"variables[{key!r}]", array)
-                pairs.append((array, shadows.averages[key]._home))
-        originals = [(array, copy_of(array)) for array, _ in pairs]
-        for array, average in pairs:
-            overwrite(array, average)
-        shadows.swapped = True
-        return originals
+        # What has been checked under one strategy may be an error under another.
+        signature = (current.frame and current.frame.strategy, tuple(sources) if names is None else names)
+        if names is None:
+            if shadows.repeat(signature, list(map(_home_of, sources)), decay):
+                return
+        elif shadows.repeat(signature, sources, decay):
+            shadows.sources.update(zip(names, sources, strict=True))
+            return
 
-    def _swap_out(self, originals: list[tuple[Array, Array]]) -> None:
-        for array, original in originals:
-            overwrite(array, original)
-        self._shadows.swapped = False
+        for name in names or ():
+            if not isinstance(name, str):
+                raise TypeError(f"variables has the key {name!r}, but names must be strings.")
+        keys: Sequence[Key] = shadows.keys_for(sources) if names is None else names
+        values = [self._value(key, source, what) for key, source in zip(keys, sources, strict=True)]
+        repeatable = not any(isinstance(source, Variable) and source._on_read for source in sources)
+        shadows.update(keys, sources, values, decay, signature if repeatable else None)
+
+    def _value(self, key: Key, source: Any, what: str | None) -> Array:
+        """What the average moves towards: the mean over all replicas, where they may differ."""
+        if isinstance(source, Variable):
+            source._replica()
+            name, parts = f"The variable {source.name!r}", [source._home]
+            if source._on_read:
+                parts = source._arrays if what else [source._current_array()]
+        else:
+            name = f"variables[{key!r}]"
+            parts = list(source._values) if what else [source]
+            refuse_per_replica(name, tuple(parts))
+            parts = [as_array(name, part) for part in parts]
+        average = self._shadows.averages.get(key)
+        for part in parts:
+            if not is_float(part.dtype):
+                raise TypeError(
+                    f"{name} has dtype {part.dtype}, but only floats can be averaged. Leave it out."
+                )
+            if average is not None and average.shape != part.shape:
+                raise ValueError(f"{name} has shape {part.shape}, but its average has shape {average.shape}.")
+        if what is None or (isinstance(source, Variable) and not source._on_read):
+            return parts[0]
+        parts = [c_ordered(part, compute_dtype(part.dtype)) for part in parts]
+        what = f"{what}, at {key!r}: {parts[0].dtype} {parts[0].shape}"
+        return as_array(name, reduce_values(get_strategy(), "mean", parts, None, what))
 
 
-def _as_variables(variables: Any) -> list[Any]:
+def _unpack(variables: Any) -> tuple[_Names, list[Any]]:
+    if isinstance(variables, Mapping):
+        return tuple(variables), list(variables.values())
     items = list(variables) if isinstance(variables, Iterable) else [None]
-    if not all(isinstance(item, Variable) for item in items):
+    if not all(issubclass(kind, Variable) for kind in set(map(type, items))):
         raise TypeError(
             f"variables is a {type(variables).__name__}, but must be a list of Variables only, or a mapping "
             "of names to arrays, such as {'w': array}."
         )
-    return list(dict.fromkeys(items))
+    return None, list(dict.fromkeys(items))
+
+
+def _merged(parts: list[list[Any]]) -> list[Any]:
+    """From each local replica's sources: the Variables that all passed, and their arrays side by side."""
+    merged = []
+    for first, *others in zip(*parts, strict=True):
+        if isinstance(first, Variable) and any(other is not first for other in others):
+            raise CollectiveError(
+                f"The replicas passed different variables to apply, in the place of {first.name!r}. "
+                "Pass the same ones, in the same order."
+            )
+        merged.append(first if isinstance(first, Variable) else PerReplica([first, *others]))
+    return merged

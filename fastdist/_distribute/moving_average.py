@@ -5,8 +5,17 @@ from typing import Any, TypeVar
 
 from fastdist._arguments import flag, integer
 from fastdist._backend import Array, backend_for, move
-from fastdist._backend.arrays import as_floats, check_writable, floats_on, is_float, is_half
+from fastdist._backend.arrays import (
+    as_floats,
+    c_ordered,
+    check_writable,
+    floats_on,
+    is_float,
+    is_half,
+    same_elements,
+)
 from fastdist._comm import resolve_group
+from fastdist._distribute.context import ReplicaContext
 from fastdist._distribute.values import refuse_per_replica
 from fastdist._distribute.variable import Variable
 from fastdist._ops.average import check_decay, debias, move_towards
@@ -60,21 +69,37 @@ def assign_moving_average(
         )
     if group.size > 1:
         value = group.all_reduce(value, "mean")
+    what = f"assign_moving_average(decay={decay}, zero_debias={zero_debias}, step={step})"
 
-    # The weight of step - 1 values is 1 - decay ** (step - 1), which expm1 keeps exact near decay = 1.
-    given = None if step is None else -math.expm1((step - 1) * math.log(decay)) if decay else 0.0
     if not isinstance(variable, Variable):
-        move_towards(variable, value, debias(given or 0.0, decay)[1] if zero_debias else 1 - decay)
+        rate = debias(_weight_before(step or 1, decay), decay)[1] if zero_debias else 1 - decay
+        if isinstance(group, ReplicaContext):
+            group._once(what, None, lambda pairs: _move_each_once(pairs, rate), (variable, value))
+        else:
+            move_towards(variable, value, rate)
         return variable
 
     def update(mean: Array) -> None:
         rate = 1 - decay
         if zero_debias:
-            variable._debias_weight, rate = debias(variable._debias_weight if given is None else given, decay)
+            weight = variable._debias_weight if step is None else _weight_before(step, decay)
+            variable._debias_weight, rate = debias(weight, decay)
         variable._modify(lambda array: move_towards(array, move(mean, backend_for(array)), rate))
 
-    variable._update_once("assign_moving_average", value, "mean", update)
+    variable._update_once(what, value, "mean", update)
     return variable
+
+
+def _weight_before(step: int, decay: float) -> float:
+    """1 - decay ** (step - 1), which expm1 keeps exact near decay = 1."""
+    return -math.expm1((step - 1) * math.log(decay)) if decay else float(step > 1)
+
+
+def _move_each_once(pairs: list[tuple[Array, Array]], rate: float) -> None:
+    """The replicas of a rank may have an array each, or share one."""
+    for i, (target, value) in enumerate(pairs):
+        if not any(same_elements(target, earlier) for earlier, _ in pairs[:i]):
+            move_towards(target, value, rate)
 
 
 def _checked_value(variable: Any, value: Any) -> Array:
@@ -94,4 +119,4 @@ def _checked_value(variable: Any, value: Any) -> Array:
         raise TypeError(f"variable has dtype {dtype}, but must be float32 or float64.")
     if array.shape != variable.shape:
         raise ValueError(f"value has shape {array.shape}, but must have variable's shape, {variable.shape}.")
-    return array
+    return array if array.dtype == dtype else c_ordered(array, dtype)  # a mean of halves would be rounded

@@ -17,10 +17,12 @@ from fastdist._ops.batch_norm import batch_norm_forward
 def training_replica(call: str, variable: Variable) -> ReplicaContext:
     """The replica on whose behalf `variable` is being trained."""
     owner = variable._strategy
-    if current.frame is None and owner is not None and owner.num_replicas_in_sync == 1:
-        return owner._replicas[0]
-    variable._require_owner(get_strategy())
-    return require_replica(call)
+    if current.frame is not None or owner is None:
+        variable._require_owner(get_strategy())
+        return require_replica(call)
+    if owner.num_replicas_in_sync > 1:
+        raise RuntimeError(f"{call} was called outside the replicas of {owner}. Call it inside strategy.run.")
+    return owner._replicas[0]
 
 
 def update_statistics(statistics: Array, updates: Sequence[tuple[Variable, Array, float]]) -> Array:
@@ -45,15 +47,6 @@ def update_statistics(statistics: Array, updates: Sequence[tuple[Variable, Array
     for variable, _, _ in updates:
         variable._refresh_mirrors()
     return usable
-
-
-def once_per_rank(
-    replica: ReplicaContext, what: str, subject: Variable, action: Any, payload: Any = None
-) -> None:
-    if replica._has_neighbours:
-        replica._once(what, subject, action, payload)
-    else:
-        action([payload])
 
 
 def batch_normalize(
@@ -106,14 +99,17 @@ def batch_normalize(
             f"x has shape {x.shape}, but convnet={convnet}. Pass (batch, channels) with convnet=False, or "
             "(batch, height, width, channels) with convnet=True."
         )
+    return_saved = flag("return_saved", return_saved)
+    if training:
+        require_replica("batch_normalize in training")  # before the state is filled
     gamma, beta, mean, variance = _variables_in(state, x, None if seed is None else integer("seed", seed))
     x, scale = move(x, backend_for(beta._current_array())), gamma if scaled else None
     if training:
-        replica = training_replica("batch_normalize", mean)
+        replica = training_replica("batch_normalize in training", mean)
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, comm=replica)
         found = saved._statistics
         updates = [(mean, found[0], decay), (variance, found[1], decay)]
-        once_per_rank(replica, "batch_normalize", mean, lambda _: update_statistics(found, updates))
+        replica._once("batch_normalize", mean, lambda _: update_statistics(found, updates))
     else:
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, mean=mean, variance=variance)
     return (y, saved) if return_saved else y

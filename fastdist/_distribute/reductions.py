@@ -23,7 +23,12 @@ def reduce_values(
         arrays = [c_ordered(array, np.dtype(np.int64)) for array in arrays]
     dtype, count = arrays[0].dtype, strategy.num_replicas_in_sync
     if axis is not None:
-        axis = integer("axis", axis, -arrays[0].ndim, arrays[0].ndim - 1)
+        axis = integer("axis", axis, None)
+        if not all(-array.ndim <= axis < array.ndim for array in arrays):
+            raise ValueError(
+                f"axis is {axis}, but the replicas' results have shapes {[array.shape for array in arrays]}. "
+                "To combine them element by element, leave axis out."
+            )
         rows = [np.array([array.shape[axis]]) for array in arrays]
         count = int(strategy._combine(rows, "sum", "strategy.reduce of rows")[0])
         if count == 0 and op != "sum":

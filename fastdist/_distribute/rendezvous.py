@@ -5,16 +5,20 @@ coordinator holds the meeting or ends the run. So it sees a replica that went an
 would wait for ever.
 """
 
+import contextlib
 import contextvars
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastdist._comm.errors import Deadline, default_timeout, disagreement, naming
+from fastdist import _threads
+from fastdist._comm.errors import CollectiveError, Deadline, default_timeout, disagreement, naming
+
+_POLL_SECONDS = 0.1
 
 
 class _Cancelled(BaseException):
@@ -38,6 +42,7 @@ class _Outcome:
 class _Line(threading.local):
     """A replica thread's connection to its coordinator."""
 
+    pid: int
     index: int
     inbox: queue.SimpleQueue[Any]
     reports: queue.SimpleQueue[Any]
@@ -48,6 +53,10 @@ _line = _Line()
 
 def meet(meeting: Meeting) -> Any:
     """From a replica's thread: wait for the others, and return the action's result."""
+    if _line.pid != os.getpid():
+        raise CollectiveError(
+            f"A forked child of a replica called {meeting.what}, which only the replica can."
+        )
     _line.reports.put((_line.index, meeting))
     reply = _line.inbox.get()
     if reply is None:
@@ -58,7 +67,7 @@ def meet(meeting: Meeting) -> Any:
 
 
 def _serve(index: int, inbox: queue.SimpleQueue[Any], reports: queue.SimpleQueue[Any]) -> None:
-    _line.index, _line.inbox, _line.reports = index, inbox, reports
+    _line.pid, _line.index, _line.inbox, _line.reports = os.getpid(), index, inbox, reports
     while (job := inbox.get()) is not None:
         reports.put((index, _attempt(job, index)))
         del job  # it refers to the strategy, whose collection ends this thread
@@ -77,35 +86,61 @@ def _dismiss(inboxes: Sequence[queue.SimpleQueue[Any]]) -> None:
 
 
 class Crew:
-    """Persistent threads for the replicas whose ids are `ranks`."""
+    """Persistent threads for the replicas whose ids are `ranks`. They start at the first run."""
+
+    _inboxes: list[queue.SimpleQueue[Any]]  # empty while there are no threads
 
     def __init__(self, ranks: range) -> None:
-        self._ranks, self._pid = ranks, os.getpid()
-        self._timeout = default_timeout()
-        self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in ranks]
-        self._dismiss = weakref.finalize(self, _dismiss, self._inboxes)
-        for index, inbox in enumerate(self._inboxes):
-            arguments = (index, inbox, self._reports)
-            threading.Thread(
-                target=_serve, args=arguments, name=f"replica-{ranks[index]}", daemon=True
-            ).start()
-
-    @property
-    def usable(self) -> bool:
-        return self._dismiss.alive and self._pid == os.getpid()
+        self._ranks = ranks
+        self._reset()
 
     def run(self, job: Callable[[int], Any]) -> list[Any]:
         """Call `job(index)` on every thread. The first replica's exception is raised as it is."""
-        try:
-            outcome = self._coordinate(job)
-        except BaseException:
-            # Interrupted, or past the deadline: some thread is still busy, so these cannot be used again.
-            self._dismiss()
-            raise
+        if self._pid != os.getpid():
+            self._reset()  # a forked child has no threads, and may have been handed a held lock
+        threads = max(1, _threads.get_num_threads() // len(self._ranks))
+
+        def job_with_share(index: int) -> Any:
+            with _threads.limited_to(threads):
+                return job(index)
+
+        with self._turn(), _threads.cap_blas(threads):
+            if not self._inboxes:
+                self._start()
+            try:
+                outcome = self._coordinate(job_with_share)
+            except BaseException:
+                # Interrupted, or past the deadline: some thread is still busy, so these cannot be used again.
+                self._dismiss()
+                self._inboxes = []
+                raise
         if outcome.error is not None:
             raise outcome.error
         return outcome.result
+
+    def _reset(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._inboxes = []
+
+    def _start(self) -> None:
+        self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in self._ranks]
+        self._dismiss = weakref.finalize(self, _dismiss, inboxes)
+        for index, rank in enumerate(self._ranks):
+            arguments = (index, inboxes[index], self._reports)
+            threading.Thread(target=_serve, args=arguments, name=f"replica-{rank}", daemon=True).start()
+        self._inboxes = inboxes
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Threads take turns, with a deadline: the run in progress may be waiting for this very thread."""
+        deadline = Deadline("strategy.run", default_timeout(), "a thread", lambda: "another thread's run")
+        while not self._lock.acquire(timeout=_POLL_SECONDS):
+            deadline.check()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _coordinate(self, job: Callable[[int], Any]) -> _Outcome:
         for inbox in self._inboxes:
@@ -114,12 +149,12 @@ class Crew:
             inbox.put(lambda index, context=context: context.run(job, index))
         while True:
             reports = self._collect([None] * len(self._ranks))
-            error = self._fault(reports)
-            if error is None and isinstance(reports[0], _Outcome):
+            if (error := self._first_error(reports)) is not None or (error := self._disagreement(reports)):
+                reply = _Outcome(error=error)
+            elif isinstance(reports[0], Meeting):
+                reply = _attempt(reports[0].action, [report.payload for report in reports])
+            else:
                 return _Outcome([report.result for report in reports])
-            reply = (
-                _Outcome(error=error) if error else _attempt(reports[0].action, [r.payload for r in reports])
-            )
             if reply.error is not None:
                 self._cancel(reports, reply)
                 return reply
@@ -131,11 +166,14 @@ class Crew:
         deadline = None
         while None in reports:
             try:
-                index, reports[index] = self._reports.get(timeout=0.1)
+                index, reports[index] = self._reports.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 deadline = deadline or self._deadline(reports)
-                if deadline is not None:
-                    deadline.check()
+                try:
+                    if deadline is not None:
+                        deadline.check()
+                except CollectiveError as late:
+                    raise self._first_error(reports) or late from None
         return reports
 
     def _deadline(self, reports: list[Any]) -> Deadline | None:
@@ -149,20 +187,25 @@ class Crew:
         for rank, report in zip(self._ranks, reports, strict=True):
             if isinstance(report, Meeting) or (report is not None and report.error is not None):
                 what = report.what if isinstance(report, Meeting) else f"raising {report.error!r}"
-                return Deadline(what, self._timeout, f"replica {rank}", late)
+                return Deadline(what, default_timeout(), f"replica {rank}", late)
         return None
 
-    def _fault(self, reports: list[Any]) -> BaseException | None:
-        doings = []
-        for report in reports:
+    def _first_error(self, reports: list[Any]) -> BaseException | None:
+        for rank, report in zip(self._ranks, reports, strict=True):
+            error = report.error if isinstance(report, _Outcome) else None
+            if error is not None and not isinstance(error, _Cancelled):
+                error.add_note(f"It was raised in replica {rank}.")
+                return error
+        return None
+
+    def _disagreement(self, reports: list[Any]) -> CollectiveError | None:
+        def doing(report: Meeting | _Outcome) -> str:
             if isinstance(report, _Outcome):
-                if report.error is not None:
-                    return report.error
-                doings.append("the end of the function")
-            elif isinstance(reports[0], Meeting) and report.subject is not reports[0].subject:
-                doings.append(f"{report.what} (on another object)")
-            else:
-                doings.append(report.what)
+                return "the end of the function"
+            elsewhere = report.subject is not getattr(reports[0], "subject", report.subject)
+            return report.what + " (on another object)" * (elsewhere and report.what == reports[0].what)
+
+        doings = list(map(doing, reports))
         return (
             disagreement("replica", zip(self._ranks, doings, strict=True)) if len(set(doings)) > 1 else None
         )

@@ -2,15 +2,12 @@
 
 import bisect
 import contextlib
-import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastdist import _threads
 from fastdist._arguments import choice, flag, integer
 from fastdist._backend import CPU, Array, Backend, backend_for, move
 from fastdist._backend.arrays import copy_of
@@ -43,8 +40,7 @@ class Strategy:
         self._replicas = [ReplicaContext(self, index, backend) for index, backend in enumerate(backends)]
         self._across = Frame(self)
         self._merging = Frame(self, busy_in="merge_call")
-        self._crew: Crew | None = None
-        self._crew_lock = threading.Lock()
+        self._crew = Crew(range(self._first_replica, self._first_replica + len(backends)))
 
     def __repr__(self) -> str:
         devices = [backend.name for backend in self._backends]
@@ -52,6 +48,13 @@ class Strategy:
 
     def __deepcopy__(self, memo: Any) -> "Strategy":
         return self
+
+    def __reduce__(self) -> str:
+        if self is not DEFAULT:
+            raise TypeError(
+                f"{self} and its variables cannot be pickled. Use state_dict() or save_checkpoint."
+            )
+        return "DEFAULT"
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -86,22 +89,17 @@ class Strategy:
         if frame is not None and frame.busy_in is not None:
             raise RuntimeError(f"strategy.run was called inside {frame.busy_in}, but cannot be nested.")
         check_call(fn, args)
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise TypeError(f"kwargs is a {type(kwargs).__name__}, but must be a dict.")
         count = len(self._replicas)
         calls = [
             (select(args, index, count), select(dict(kwargs), index, count) if kwargs else {})
             for index in range(count)
         ]
-
-        def call(index: int) -> Any:
-            replica, before = self._replicas[index], current.frame
-            current.frame = replica._frame
-            try:
-                with replica._backend.activate():
-                    return fn(*calls[index][0], **calls[index][1])
-            finally:
-                current.frame = before
-
-        return PerReplica((call(0),) if count == 1 else self._run_together(call))
+        if count == 1:
+            return PerReplica((self._replicas[0]._call(fn, *calls[0]),))
+        with entered(self._merging):
+            return PerReplica(self._crew.run(lambda index: self._replicas[index]._call(fn, *calls[index])))
 
     def local_results(self, result: Any) -> tuple[Any, ...]:
         """Return a tuple of `result` as each of this rank's replicas sees it. It never communicates.
@@ -182,6 +180,7 @@ class Strategy:
         """
         self._require_across("strategy.run_steps")
         check_call(step_fn, (), "step_fn")
+        _check_batches("iterator", iterator)
         iterations, batches, result = integer("iterations", iterations), iter(iterator), None
         with self.scope():
             for step in range(iterations):
@@ -209,12 +208,11 @@ class Strategy:
         >>> list(fd.MirroredStrategy(["cpu", "cpu"]).distribute_dataset([np.arange(3)]))
         [PerReplica([array([0, 1]), array([2])])]
         """
-        if not hasattr(batches, "__iter__") or isinstance(batches, Mapping):
-            raise TypeError(f"batches is a {type(batches).__name__}, but must be an iterable of batches.")
+        _check_batches("batches", batches)
         if flag("sharded", sharded) and len(set(self._counts)) > 1:
             raise ValueError(
-                f"sharded=True needs the same number of replicas on every rank, but they have {self._counts}. "
-                "Give every rank the same global batches instead."
+                f"sharded=True needs the same number of replicas on every rank, but they have "
+                f"{self._counts}. Give every rank the same global batches instead."
             )
         return DistributedDataset(self, batches, sharded)
 
@@ -238,18 +236,6 @@ class Strategy:
         """A Variable among a replica's results stands for that replica's copy."""
         return [p._local_values(self)[i] if hasattr(p, "_local_values") else p for i, p in enumerate(parts)]
 
-    def _run_together(self, call: Callable[[int], Any]) -> list[Any]:
-        threads = max(1, _threads.get_num_threads() // len(self._replicas))
-
-        def call_with_share(index: int) -> Any:
-            with _threads.limited_to(threads):
-                return call(index)
-
-        with self._crew_lock, _threads.cap_blas(threads), entered(self._merging):
-            if self._crew is None or not self._crew.usable:
-                self._crew = Crew(range(self._first_replica, self._first_replica + len(self._replicas)))
-            return self._crew.run(call_with_share)
-
     def _locate(self, replica: int) -> tuple[int, int]:
         """The rank that has a replica, and the replica's place there."""
         worker = bisect.bisect_right(self._starts, replica) - 1
@@ -267,14 +253,22 @@ class Strategy:
         return total
 
     def _join(self, arrays: list[Array], what: str) -> Array:
+        """The local replicas' rows, then those of all the ranks. A collective."""
+        if len(arrays) == 1:
+            return self._comm._gather(arrays[0], what)
         backend = backend_for(arrays[0])
         with backend.activate():
             return self._comm._gather(backend.xp.concatenate([move(a, backend) for a in arrays]), what)
 
 
-@functools.cache
-def default_strategy() -> Strategy:
-    return Strategy([CPU], ALONE, CPU)
+def _check_batches(name: str, batches: Any) -> None:
+    if isinstance(batches, Mapping | str) or not (
+        hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    ):
+        raise TypeError(f"{name} is a {type(batches).__name__}, but must be an iterable of batches.")
+
+
+DEFAULT = Strategy([CPU], ALONE, CPU)
 
 
 def get_strategy() -> Strategy:
@@ -286,7 +280,7 @@ def get_strategy() -> Strategy:
     1
     """
     frame = current.frame
-    return default_strategy() if frame is None else frame.strategy
+    return DEFAULT if frame is None else frame.strategy
 
 
 def get_replica_context() -> ReplicaContext | None:
@@ -302,7 +296,7 @@ def get_replica_context() -> ReplicaContext | None:
     PerReplica([42, 42])
     """
     frame = current.frame
-    return default_strategy()._replicas[0] if frame is None else frame.replica
+    return DEFAULT._replicas[0] if frame is None else frame.replica
 
 
 def require_replica(call: str) -> ReplicaContext:

@@ -1,5 +1,6 @@
 """Values that differ between replicas, and the tuples, lists and dicts that they travel in."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -39,6 +40,10 @@ class PerReplica:
         raise TypeError("A per-replica value is neither true nor false. Use strategy.reduce first.")
 
 
+_CONTAINERS = (tuple, list, dict)
+_SEARCHED = (PerReplica, *_CONTAINERS)
+
+
 def refuse_per_replica(name: str, value: Any) -> None:
     if any(isinstance(leaf, PerReplica) for leaf in leaves(value)):
         raise ValueError(
@@ -55,11 +60,11 @@ def select(value: Any, index: int, replicas: int) -> Any:
                 f"A PerReplica holds {len(value._values)} values, but this rank has {replicas} replicas."
             )
         return value._values[index]
-    if not isinstance(value, (tuple, list, dict)):
+    if not isinstance(value, _CONTAINERS):
         return value
     before = _children(value)
-    after = [select(child, index, replicas) for child in before]
-    return value if all(a is b for a, b in zip(after, before, strict=True)) else _rebuild(value, after)
+    after = [select(child, index, replicas) if isinstance(child, _SEARCHED) else child for child in before]
+    return value if all(map(operator.is_, after, before)) else _rebuild(value, after)
 
 
 def leaves(value: Any) -> list[Any]:

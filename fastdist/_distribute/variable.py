@@ -11,6 +11,7 @@ from fastdist._arguments import choice, flag
 from fastdist._backend import Array, Shape, backend_for, move
 from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, copy_of, is_float
 from fastdist._comm.group import label
+from fastdist._distribute.arrays import can_hold, overwrite, read_only
 from fastdist._distribute.context import ReplicaContext, created_once, current
 from fastdist._distribute.gradient import Gradient
 from fastdist._distribute.reductions import reduce_values
@@ -74,11 +75,13 @@ class Variable:
         name, trainable = "Variable" if name is None else name, flag("trainable", trainable)
         choice("aggregation", aggregation, (None, "sum", "mean", "only_first_replica"))
         on_read = choice("synchronization", synchronization, ("on_write", "on_read")) == "on_read"
-        if aggregation == "mean" and not is_float(array.dtype):
-            raise TypeError(f"value has dtype {array.dtype}, which cannot hold a mean. Pass floats.")
+        if (aggregation == "mean" and not is_float(array.dtype)) or (
+            aggregation == "sum" and array.dtype == bool
+        ):
+            raise TypeError(f"value has dtype {array.dtype}, which cannot hold a {aggregation}. Pass floats.")
         strategy, what = get_strategy(), label(f"variable {name!r}", array.shape, array.dtype)
 
-        def create() -> Self:
+        def create() -> Any:
             first = strategy._comm._broadcast(array, 0, f"the creation of {what}")
             variable = cls._holding(move(first, strategy._home), strategy, name, on_read)
             variable.trainable, variable._aggregation = trainable, aggregation
@@ -110,10 +113,12 @@ class Variable:
         content = "on_read" if self._on_read else np.array2string(backend_for(self._home).to_host(self._home))
         return f"<Variable {self.name!r} {self.dtype} {self.shape}: {content}>"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy({**vars(self), "_gradients": [None] * len(self._gradients)}, memo))
-        return twin
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy has no gradient yet. Making it is no collective, so it must not go through __new__.
+        return object.__new__, (type(self),), {**vars(self), "_gradients": [None] * len(self._gradients)}
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         value = self.value
@@ -132,7 +137,7 @@ class Variable:
     @property
     def value(self) -> Array:
         """A read-only view of the current replica's array. (CuPy cannot enforce read-only.)"""
-        return _read_only(self._current_array())
+        return read_only(self._current_array())
 
     @property
     def grad(self) -> Array:
@@ -190,8 +195,8 @@ class Variable:
     def _require_owner(self, strategy: Strategy) -> None:
         if strategy is not self._strategy and self._strategy is not None:
             raise RuntimeError(
-                f"The variable {self.name!r} belongs to {self._strategy}, but is used under another strategy, "
-                f"{strategy}. Create it inside the scope of the strategy that uses it."
+                f"The variable {self.name!r} belongs to {self._strategy}, but is used under another "
+                f"strategy, {strategy}. Create it inside the scope of the strategy that uses it."
             )
 
     def _replica(self) -> ReplicaContext | None:
@@ -217,7 +222,7 @@ class Variable:
     def _local_values(self, strategy: Strategy) -> tuple[Array, ...]:
         self._require_owner(strategy)
         arrays = self._arrays or [None] * len(strategy._backends)
-        return tuple(_read_only(self._home if array is None else array) for array in arrays)
+        return tuple(read_only(self._home if array is None else array) for array in arrays)
 
     def _gradient(self, index: int | None = None) -> Gradient:
         if self._strategy is None or not is_float(self.dtype):
@@ -245,9 +250,10 @@ class Variable:
             raise ValueError(
                 f"{name} has shape {array.shape}, but the variable {self.name!r} has {self.shape}."
             )
-        if _kind(array.dtype) > _kind(self.dtype):
+        if not can_hold(self.dtype, array):
             raise TypeError(
-                f"{name} has dtype {array.dtype}, which {self.name!r}, of {self.dtype}, cannot hold."
+                f"{name} has {array.dtype} values that {self.name!r}, of {self.dtype}, cannot hold. "
+                "Create the variable with a wider dtype."
             )
         return c_ordered(backend_for(array).xp.broadcast_to(array, self.shape), self.dtype)
 
@@ -299,20 +305,3 @@ class Variable:
 
     def _set(self, value: Array) -> None:
         self._modify(lambda array: overwrite(array, value))
-
-
-def overwrite(target: Array, value: Array) -> None:
-    backend = backend_for(target)
-    with backend.activate():
-        target[...] = move(value, backend)
-
-
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    if isinstance(view, np.ndarray):
-        view.flags.writeable = False
-    return view
-
-
-def _kind(dtype: np.dtype[Any]) -> int:
-    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)

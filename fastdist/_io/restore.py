@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._distribute.variable import Variable, overwrite
+from fastdist._distribute.arrays import overwrite
+from fastdist._distribute.variable import Variable
 from fastdist._io.container import Arrays
 from fastdist._io.errors import CheckpointError
 from fastdist._io.tree import child_nodes, decode, is_array, is_tensor, to_numpy, to_tensor

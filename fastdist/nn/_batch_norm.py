@@ -10,7 +10,7 @@ from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import as_floats
 from fastdist._comm import ALONE
 from fastdist._distribute.context import created_once
-from fastdist._distribute.normalization import once_per_rank, training_replica, update_statistics
+from fastdist._distribute.normalization import training_replica, update_statistics
 from fastdist._distribute.strategy import get_strategy
 from fastdist._distribute.variable import Variable
 from fastdist._ops.batch_norm import batch_norm_backward
@@ -136,7 +136,7 @@ class BatchNorm(Layer):
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
         replica = self.moving_mean._replica()
         if self._deferred and replica is not None:
-            once_per_rank(replica, "apply_updates", self.moving_mean, lambda _: self._apply_pending())
+            replica._once("apply_updates", self.moving_mean, lambda _: self._apply_pending())
         elif self._deferred:
             self._apply_pending()
 
@@ -162,7 +162,7 @@ class BatchNorm(Layer):
             pooled = statistics if earlier is None else merge(batch.backend.xp.stack([earlier, statistics]))
             self._pending[replica._index] = pooled
         else:
-            once_per_rank(replica, "BatchNorm's update", self.moving_mean, self._update, statistics)
+            replica._once("BatchNorm's update", self.moving_mean, self._update, statistics)
 
     def _apply_pending(self) -> None:
         nothing = np.zeros((3, *self.moving_mean.shape))

@@ -7,9 +7,10 @@ from typing import Any
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64
+from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.context import created_once
 from fastdist._distribute.states import check_keys, matching_array
-from fastdist._distribute.variable import Variable, overwrite
+from fastdist._distribute.variable import Variable
 
 
 class _FlatGradients:

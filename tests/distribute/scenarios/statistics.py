@@ -45,14 +45,23 @@ def _assert_moving_mean_approaches_the_global_mean(strategy, optimizer_class, de
     assert_everywhere(strategy, norm.moving_mean)
 
 
-def check_moving_mean_in_every_mode(strategy):
-    switches = [(False, True)] * 3
-    for optimizer, decay, renorm, synchronized, deferred in itertools.product(
-        (nn.SGD, nn.Adam, nn.Adagrad), (0.8, 0.9, 0.99), *switches
-    ):
+def _assert_moving_means(strategy, modes):
+    for (optimizer, decay), (renorm, synchronized, deferred) in modes:
         _assert_moving_mean_approaches_the_global_mean(
             strategy, optimizer, decay, renorm=renorm, synchronized=synchronized, defer_updates=deferred
         )
+
+
+RULES = list(itertools.product((nn.SGD, nn.Adam, nn.Adagrad), (0.8, 0.9, 0.99)))
+SWITCHES = list(itertools.product((False, True), repeat=3))
+
+
+def check_moving_mean_with_each_rule_and_each_set_of_switches(strategy):
+    _assert_moving_means(strategy, zip(RULES, itertools.cycle(SWITCHES)))
+
+
+def slow_moving_mean_in_every_combination(strategy):
+    _assert_moving_means(strategy, itertools.product(RULES, SWITCHES))
 
 
 def _trained_on(strategy, *shards, **options):

@@ -1,0 +1,34 @@
+"""What variables do to the arrays that they hold."""
+
+from typing import Any
+
+import numpy as np
+
+from fastdist._backend import Array, backend_for, move
+
+
+def overwrite(target: Array, value: Array) -> None:
+    backend = backend_for(target)
+    with backend.activate():
+        target[...] = move(value, backend)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    if isinstance(view, np.ndarray):
+        view.flags.writeable = False
+    return view
+
+
+def can_hold(dtype: np.dtype[Any], array: Array) -> bool:
+    """Floats may be rounded, but nothing may be truncated or wrap around."""
+    if _kind(array.dtype) > _kind(dtype):
+        return False
+    if dtype.kind not in "iu" or np.can_cast(array.dtype, dtype) or array.size == 0:
+        return True
+    values, limits = backend_for(array).to_host(array), np.iinfo(dtype)
+    return limits.min <= int(values.min()) and int(values.max()) <= limits.max
+
+
+def _kind(dtype: np.dtype[Any]) -> int:
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
