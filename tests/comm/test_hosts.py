@@ -1,0 +1,66 @@
+"""train.py across two hosts, over TCP."""
+
+import time
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.comm.hosts import two_hosts
+from tests.comm.leftovers import wait_until
+from tests.comm.transports import ON_BOTH_PATHS
+from tests.support.launch import launch
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("mpi", ["mpich", "openmpi"])]
+
+TRAIN = ("train.py", "--dtype", "float64", "--max-steps", 20, "--batch-size", 37, "--out")
+DEADLINE = 8
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    with two_hosts(tmp_path) as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def weights_on_one_host(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one-host") / "run"
+    job = launch(4, *TRAIN, folder)
+    assert job.returncode == 0, job.stderr
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def test_mpi_sees_two_hosts(hosts, mpi):
+    program = (
+        "import fastdist as fd; comm = fd.world(); from mpi4py import MPI\n"
+        "assert MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size == 2\n"
+        "assert len(set(MPI.COMM_WORLD.allgather(MPI.Get_processor_name()))) == 2\n"
+        "assert comm._transport.name == 'shared memory on each host, MPI between them'"
+    )
+    job = hosts.start(mpi, "-c", program, env={})
+    assert (job.communicate(timeout=60)[0], job.returncode) == ("", 0)
+
+
+@pytest.mark.parametrize("env", ON_BOTH_PATHS)
+def test_two_hosts_give_the_weights_of_one(hosts, weights_on_one_host, tmp_path, mpi, env):
+    job = hosts.start(mpi, *TRAIN, tmp_path / "run", env=env)
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode == 0, output
+    weights = safetensors.numpy.load_file(tmp_path / "run" / "model.safetensors")
+    assert weights.keys() == weights_on_one_host.keys()
+    for name, expected in weights_on_one_host.items():
+        np.testing.assert_allclose(weights[name], expected, rtol=0, atol=1e-8, equal_nan=False, err_msg=name)
+    assert hosts.bytes_sent_by_second() > 10 * sum(array.nbytes for array in weights.values())
+
+
+def test_cutting_the_link_ends_the_job_at_the_deadline(hosts, tmp_path, mpi):
+    words = ("train.py", "--epochs", 100_000, "--out", tmp_path / "run")
+    job = hosts.start(mpi, *words, env={"FASTDIST_TIMEOUT": str(DEADLINE)})
+    assert wait_until((tmp_path / "run" / "checkpoint.safetensors").exists, 60)
+    hosts.cut_link()
+    cut = time.monotonic()
+    output = job.communicate(timeout=DEADLINE + 20)[0]
+    assert DEADLINE - 1 < time.monotonic() - cut < DEADLINE + 10, output
+    assert job.returncode != 0 and "The deadline has passed" in output, output
+    assert wait_until(lambda: not hosts.pids(), 5)
