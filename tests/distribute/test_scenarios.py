@@ -4,9 +4,10 @@ import pytest
 
 import fastdist as fd
 from tests.distribute.ranks import assert_scenario_passes
-from tests.distribute.scenarios import SCENARIOS
+from tests.distribute.scenarios import LONG, SCENARIOS, SHORT
 from tests.support.launch import launch
 
+NAMES = [*SHORT, *(pytest.param(name, marks=pytest.mark.slow) for name in LONG)]
 ONE_PROCESS = {
     "default": fd.get_strategy,
     "one-device": fd.OneDeviceStrategy,
@@ -25,24 +26,25 @@ def step():
         raise KeyError("the " + "original")
     context.barrier()
 
-fd.MultiWorkerMirroredStrategy(["cpu"] * {replicas}[fd.world().rank]).run(step)
+fd.MultiWorkerMirroredStrategy(["cpu"] * (1 + fd.world().rank)).run(step)
 """
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("configuration", ONE_PROCESS)
 def test_in_one_process(configuration, name):
     SCENARIOS[name](ONE_PROCESS[configuration]())
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("configuration", REPLICAS_ON_RANKS)
 def test_under_mpirun(configuration, name):
-    assert_scenario_passes(name, [["cpu"] * count for count in REPLICAS_ON_RANKS[configuration]])
+    devices = [["cpu"] * count for count in REPLICAS_ON_RANKS[configuration]]
+    assert_scenario_passes(name, devices, among=LONG if name in LONG else SHORT)
 
 
 def test_an_uncaught_exception_in_one_replica_ends_every_rank():
-    job = launch(2, "-c", ONE_REPLICA_RAISES.format(replicas=[1, 2]), timeout=60)
+    job = launch(2, "-c", ONE_REPLICA_RAISES, timeout=60)
     assert job.returncode != 0
     assert "KeyError: 'the original'" in job.stderr
-    assert "in step" in job.stderr
+    assert "in step" in job.stderr and "raised in replica 2" in job.stderr

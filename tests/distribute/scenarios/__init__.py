@@ -1,8 +1,8 @@
 """What must hold under every strategy.
 
-A scenario is a function of a strategy, named `check_*` or `slow_*`, which every rank calls. It feeds NumPy
-arrays and reads results on the host, so it runs on any device. One named `check_fault_*` may leave the
-strategy's communicator unusable, so under a launcher it needs one of its own.
+A scenario is a function of a strategy, named `check_*`, which every rank calls. It feeds NumPy arrays and
+reads results on the host, so it runs on any device. One named `check_fault_*` may leave the strategy's
+communicator unusable, so under a launcher it needs one of its own.
 """
 
 from tests.distribute.scenarios import (
@@ -15,14 +15,11 @@ from tests.distribute.scenarios import (
     variables,
 )
 
-
-def _named(prefix):
-    return {
-        name.removeprefix(prefix): scenario
-        for module in (variables, averages, statistics, synchronized, datasets, training, misuse)
-        for name, scenario in vars(module).items()
-        if name.startswith(prefix)
-    }
-
-
-SCENARIOS, SLOW_SCENARIOS = _named("check_"), _named("slow_")
+SCENARIOS = {
+    name.removeprefix("check_"): scenario
+    for module in (variables, averages, statistics, synchronized, datasets, training, misuse)
+    for name, scenario in vars(module).items()
+    if name.startswith("check_")
+}
+LONG = ["moving_mean_in_every_mode"]
+SHORT = [name for name in SCENARIOS if name not in LONG]

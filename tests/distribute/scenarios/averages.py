@@ -81,6 +81,28 @@ def check_plain_arrays_are_averaged_over_comm(strategy):
         assert_close(result, _mean_value(strategy))
 
 
+def check_an_array_that_replicas_share_moves_once(strategy):
+    shared, value = np.zeros(2), np.array([4.0, 8.0])
+    strategy.run(
+        lambda: fd.assign_moving_average(shared[:], value, 0.5, False, comm=fd.get_replica_context())
+    )
+    assert_close(shared, [2, 4])
+
+
+def check_a_mean_of_half_precision_values_is_not_rounded(strategy):
+    values = 1 + np.arange(strategy.num_replicas_in_sync) % 2 / 1024  # neighbours in float16
+    with strategy.scope():
+        v, ema = fd.Variable(np.float32(0)), fd.ExponentialMovingAverage(0.5)
+
+    def step():
+        value = on_device(np.float16(values[replica_id()]))
+        fd.assign_moving_average(v, value, 0.5)
+        ema.apply({"value": value})
+
+    strategy.run(step)
+    assert_close([v.numpy(), ema.average("value").numpy()], values.mean(), 1e-7)
+
+
 def _create():
     return fd.Variable([1.0], name="w", aggregation="mean"), fd.ExponentialMovingAverage(0.8)
 
@@ -142,6 +164,17 @@ def check_swapped_inside_and_across_replicas(strategy):
     with ema.swapped():
         assert_everywhere(strategy, w, [0.9])
     assert_everywhere(strategy, w, [0.5], 0)
+
+
+def check_swapped_reaches_each_replicas_own_array(strategy):
+    def step():
+        ema, mine = fd.ExponentialMovingAverage(0.5), on_device([1.0 + replica_id(), 2.0 - replica_id()])
+        ema.apply({"mine": mine})
+        with ema.swapped():
+            assert_close(mine, _mean_value(strategy))
+        assert_close(mine, [1 + replica_id(), 2 - replica_id()], 0)
+
+    strategy.run(step)
 
 
 def check_ema_resumes_from_state_loaded_before_apply(strategy):

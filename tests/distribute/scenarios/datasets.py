@@ -1,10 +1,14 @@
 """Who gets which examples."""
 
+import collections
+
 import numpy as np
 import pytest
 
 import fastdist as fd
 from tests.distribute.scenarios.support import assert_close, host
+
+Batch = collections.namedtuple("Batch", ["ids", "extras"])
 
 
 def check_global_batches_are_split_by_rows(strategy):
@@ -27,11 +31,13 @@ def check_sharded_data_of_different_lengths_is_seen_once(strategy):
     for amounts in ([23, 9, 16, 1], [0, 10, 3, 0], [0, 0, 0, 0]):
         owned = [np.arange(amounts[rank % 4]) + 100 * rank for rank in range(world.size)]
         mine = owned[world.rank]
-        batches = [(ids, {"twice": 2.0 * ids[:, None]}) for ids in np.split(mine, range(7, len(mine), 7))]
+        batches = [
+            Batch(ids, {"twice": [2.0 * ids[:, None]]}) for ids in np.split(mine, range(7, len(mine), 7))
+        ]
         seen = []
         for inputs in strategy.distribute_dataset(batches if len(mine) else [], sharded=True):
-            ids, extras = strategy.gather(inputs)
-            assert_close(extras["twice"], 2.0 * host(ids)[:, None], 0)
+            ids, extras = strategy.gather(strategy.run(lambda b: (b.ids, b.extras), args=(inputs,)))
+            assert_close(extras["twice"][0], 2.0 * host(ids)[:, None], 0)
             seen.append(host(ids).tolist())
         assert sorted(i for step in seen for i in step) == np.concatenate(owned).tolist()
         assert set(world.all_gather(len(seen))) == {len(seen)}

@@ -14,12 +14,15 @@ def _assert_still_works(strategy):
     assert set(map(int, strategy.local_results(total))) == {strategy.num_replicas_in_sync}
 
 
-def _error_when_the_last_replica(strategy, deviates):
-    """What this rank sees when the others call all_reduce, and every rank then goes on to a reduce."""
+def _all_reduce():
+    return fd.get_replica_context().all_reduce(np.ones(2))
+
+
+def _error_when_the_last_replica(strategy, deviates, usual=_all_reduce):
+    """What this rank sees when the others call `usual`, and every rank then goes on to a reduce."""
 
     def step():
-        context = fd.get_replica_context()
-        return deviates() if context.rank == context.size - 1 else context.all_reduce(np.ones(2))
+        return deviates() if replica_id() == strategy.num_replicas_in_sync - 1 else usual()
 
     with pytest.raises(Exception) as caught:
         try:
@@ -70,6 +73,26 @@ def check_fault_a_replica_passes_another_shape(strategy):
 
 def check_fault_a_replica_creates_a_variable_alone(strategy):
     _assert_disagreement(strategy, lambda: fd.Variable(1.0))
+
+
+def check_fault_a_replica_averages_with_another_decay(strategy):
+    with strategy.scope():
+        v = fd.Variable(1.0)
+    if strategy.num_replicas_in_sync > 1:
+        error = _error_when_the_last_replica(
+            strategy, lambda: fd.assign_moving_average(v, 2, 0.5), lambda: fd.assign_moving_average(v, 2, 0.9)
+        )
+        assert isinstance(error, fd.CollectiveError) and "decay=0.9" in str(error)
+
+
+def check_a_context_is_not_for_use_outside_its_replica(strategy):
+    context = strategy.local_results(strategy.run(fd.get_replica_context))[0]
+    for collective in (context.all_reduce, context.all_gather, context.broadcast):
+        if context.size == 1:
+            assert collective(np.ones(1)) == 1
+        else:
+            with pytest.raises(RuntimeError, match="outside that replica"):
+                collective(np.ones(1))
 
 
 def check_an_exception_in_merge_call_reaches_the_caller(strategy):

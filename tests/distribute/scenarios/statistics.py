@@ -60,7 +60,7 @@ def check_moving_mean_with_each_rule_and_each_set_of_switches(strategy):
     _assert_moving_means(strategy, zip(RULES, itertools.cycle(SWITCHES)))
 
 
-def slow_moving_mean_in_every_combination(strategy):
+def check_moving_mean_in_every_mode(strategy):
     _assert_moving_means(strategy, itertools.product(RULES, SWITCHES))
 
 
