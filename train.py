@@ -12,4 +12,6 @@ if __name__ == "__main__":
         from fastdist._cli import main
     except ModuleNotFoundError as error:
         sys.exit(f"{sys.executable} lacks {error.name}. Run `make train`, or `pip install '.[mpich]'` here.")
+    except ImportError as error:
+        sys.exit(f"fastdist: error: {error}")
     sys.exit(main(["train", *sys.argv[1:]]))

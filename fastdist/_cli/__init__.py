@@ -11,6 +11,7 @@ from fastdist._cli.signals import StopSignals
 from fastdist._cli.train import train
 from fastdist._comm import resolve_group
 from fastdist._io.errors import CheckpointError, DataError
+from fastdist._threads import get_num_threads
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with StopSignals() as signals:
         try:
             group = resolve_group("auto")
-        except (RuntimeError, ValueError) as error:
+            get_num_threads()
+        except (RuntimeError, TypeError, ValueError) as error:
+            # A bad launch or environment: the ranks cannot confer, so each speaks for itself.
             print(f"fastdist: error: {error}", file=sys.stderr)
             return 1
         try:

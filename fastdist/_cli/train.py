@@ -2,6 +2,8 @@
 
 import warnings
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,21 @@ from fastdist._io.errors import failing_together, reason
 
 
 def train(options: Namespace, group: Group, signals: StopSignals) -> None:
-    learner, progress = _prepare(options, group), Progress(speaks=group.rank == 0)
+    progress = Progress(speaks=group.rank == 0)
+    folder, history = _train(options, group, signals, progress)
+    if group.rank == 0:  # only now, so that matplotlib does not share the memory with the data
+        try:
+            draw_curves(folder / CURVES, history)
+        except ImportError as error:
+            progress.say(f"{CURVES} needs matplotlib ({error})")
+        except OSError as error:
+            progress.say(f"{CURVES} was not drawn: {reason(error)}")
+
+
+def _train(
+    options: Namespace, group: Group, signals: StopSignals, progress: Progress
+) -> tuple[Path, list[dict[str, Any]]]:
+    learner = _prepare(options, group)
     with claim_folder(options.out, options.resume, group) as folder:
         run = Run(options, learner, folder, progress)
         if folder.had_checkpoint:
@@ -36,13 +52,7 @@ def train(options: Namespace, group: Group, signals: StopSignals) -> None:
                 f"To continue, repeat the command with --resume --out {folder.path}"
             )
         progress.say(f"Saved {folder.path / MODEL}")
-        if group.rank == 0:
-            try:
-                draw_curves(folder.path / CURVES, run.history)
-            except ImportError as error:
-                progress.say(f"{CURVES} needs matplotlib ({error})")
-            except OSError as error:
-                progress.say(f"{CURVES} was not drawn: {reason(error)}")
+        return folder.path, run.history
 
 
 def _prepare(options: Namespace, group: Group) -> Learner:

@@ -9,7 +9,7 @@ import pytest
 import fastdist as fd
 from tests.cli.commands import arguments_for, arrays_in, metrics_in, run_here
 from tests.io.files import changed, clean_arrays, write_npz
-from tests.support.launch import launch
+from tests.support.launch import ROOT, launch
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,13 @@ def test_ranks_speak_once_and_without_a_traceback(tmp_path):
 def test_the_module_exits_with_the_command_s_status():
     job = launch(None, "-m", "fastdist", "train", "--epochs", "0")
     assert (job.returncode, job.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["FASTDIST_NUM_THREADS", "FASTDIST_ISA"])
+def test_a_bad_environment_variable_gets_one_line(tmp_path, name):
+    job = launch(None, ROOT / "train.py", cwd=tmp_path, env={name: "many"})
+    assert (job.returncode, job.stderr.count("\n")) == (1, 1)
+    assert job.stderr.startswith(f"fastdist: error: {name} is 'many'")
 
 
 def test_an_earlier_run_is_never_overwritten(tmp_path, small_data, capsys):
