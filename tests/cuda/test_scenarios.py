@@ -15,15 +15,20 @@ ONE_PROCESS = {
 }
 ON_RANKS = {"2x1": [["gpu"]] * 2, "2x2": [["gpu", "gpu"]] * 2}
 
+LONG = ["moving_mean_in_every_mode"]  # thousands of launches
+SHORT = [name for name in SCENARIOS if name not in LONG]
+NAMES = [*SHORT, *(pytest.param(name, marks=pytest.mark.slow) for name in LONG)]
 
-@pytest.mark.parametrize("name", SCENARIOS)
+
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("configuration", ONE_PROCESS)
 def test_in_one_process(cupy, configuration, name):
     SCENARIOS[name](ONE_PROCESS[configuration]())
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("configuration", ON_RANKS)
 @pytest.mark.parametrize("kind", gpus.KINDS)
 def test_under_mpirun(kind, configuration, name):
-    assert_scenario_passes(name, ON_RANKS[configuration], gpus.environment_for(kind))
+    among = LONG if name in LONG else SHORT
+    assert_scenario_passes(name, ON_RANKS[configuration], gpus.environment_for(kind), among)

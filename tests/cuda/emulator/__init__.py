@@ -1,9 +1,11 @@
 """Two emulated GPUs: a stand-in for CuPy, whose kernels run on the host."""
 
 import contextlib
+import functools
 import importlib
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -18,9 +20,17 @@ HERE = Path(__file__).resolve().parent
 _modules, _backends = {}, {}
 
 
-def require():
+@functools.cache
+def _can_compile():
     if sys.platform != "linux" or shutil.which(COMPILER) is None:
-        pytest.skip(f"the GPU emulator needs Linux and {COMPILER}")
+        return False
+    version = subprocess.run([COMPILER, "-dumpversion"], capture_output=True, text=True, check=True).stdout
+    return int(version.partition(".")[0]) >= 12  # for _Float16
+
+
+def require():
+    if not _can_compile():
+        pytest.skip(f"the GPU emulator needs Linux and {COMPILER} 12 or later")
 
 
 def environment():
