@@ -14,9 +14,9 @@ import fastdist.torch as fdt
 dist.init_process_group("gloo")
 comm = fdt.communicator()
 
-torch.manual_seed(0)  # every rank makes the same data: noise, with one of three channels brighter
+torch.manual_seed(0)  # every rank makes the same data: one of three patterns, plus noise
 labels = torch.randint(3, (257,))
-images = torch.randn(257, 3, 8, 8) + nn.functional.one_hot(labels)[:, :, None, None] / 4
+images = torch.randn(257, 3, 8, 8) + torch.randn(3, 3, 8, 8)[labels] / 2
 # The last global batch has one example, so all ranks but one get an empty shard.
 sampler = fd.ShardedSampler(len(labels), 32, comm=comm)
 loader = DataLoader(TensorDataset(images, labels), sampler=sampler, batch_size=None)
