@@ -45,14 +45,19 @@ def library_name(mpi: Any) -> str:
 
 
 def check_library(mpi: Any) -> None:
-    """With another MPI's launcher, every rank believes that it is alone."""
+    """With another MPI's launcher, every rank believes that it is alone, or MPI aborts as it starts."""
     variable, promised = _first_of(_SIZE_VARIABLES)
-    if mpi.COMM_WORLD.size < promised and not is_child_of_rank():
+    if mpi.Is_initialized():
+        foreign, finding = mpi.COMM_WORLD.size < promised, f"sees {mpi.COMM_WORLD.size}"
+    else:
+        lacks_pmix = mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version().lower()
+        foreign, finding = lacks_pmix and variable == "OMPI_COMM_WORLD_SIZE", "cannot talk to it"
+    if foreign and not is_child_of_rank():
         raise RuntimeError(
-            f"The launcher started {promised} ranks ({variable}={promised}), but {library_name(mpi)} sees "
-            f"{mpi.COMM_WORLD.size}: the launcher belongs to another MPI than the library that mpi4py "
-            "loaded. Use that library's mpirun; or, for a cluster's own MPI, run `pip uninstall mpich` or "
-            "point MPI4PY_LIBMPI at its libmpi. With srun, choose its plugin with --mpi=pmix or --mpi=pmi2."
+            f"The launcher started {promised} ranks ({variable}={promised}), but {library_name(mpi)} "
+            f"{finding}: the launcher belongs to another MPI than the library that mpi4py loaded. Use that "
+            "library's mpirun; or, for a cluster's own MPI, run `pip uninstall mpich` or point "
+            "MPI4PY_LIBMPI at its libmpi. With srun, choose its plugin with --mpi=pmix or --mpi=pmi2."
         )
 
 

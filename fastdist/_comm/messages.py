@@ -60,6 +60,19 @@ class Messages:
             self.reduce_agreed(keys, keys, op, what)
             target[...] = _flip_negatives(keys).view(source.dtype)
             return
+        if op != "sum" and source.dtype.kind == "u":
+            # Open MPI 4.1 compares unsigned 64-bit integers as signed ones.
+            top_bit = source.dtype.type(1 << (8 * source.itemsize - 1))
+            keys = (source ^ top_bit).view(f"i{source.itemsize}")
+            self.reduce_agreed(keys, keys, op, what)
+            target[...] = keys.view(source.dtype) ^ top_bit
+            return
+        if source.itemsize < 4 and op == "sum":
+            # Open MPI's vectorised sums of small integers saturate, where NumPy's wrap round.
+            wide = source.astype(np.int32)
+            self.reduce_agreed(wide, wide, op, what)
+            target[...] = wide
+            return
         if source.dtype.kind == "b":
             source, target = source.view(np.uint8), target.view(np.uint8)
         in_place = np.may_share_memory(source, target)

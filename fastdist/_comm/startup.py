@@ -1,5 +1,6 @@
 """Starting MPI, which by itself would wait forever for a rank that has already ended."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -18,11 +19,12 @@ def start_mpi() -> Any:
     timeout = default_timeout()
     mpi = sys.modules.get("mpi4py.MPI") or _load()
     if not mpi.Is_initialized():
+        launcher.check_library(mpi)
         started = threading.Event()
         watchdog = threading.Thread(target=_watch, args=(started, timeout), daemon=True)
         watchdog.start()
         try:
-            mpi.Init_thread()
+            _initialize(mpi)
         finally:
             started.set()
         watchdog.join()
@@ -36,7 +38,7 @@ def _load() -> Any:
     try:
         import mpi4py
 
-        # Left to itself, mpi4py starts MPI holding the GIL, and finalizes it in forked children too.
+        # Left to itself, mpi4py starts MPI unwatched, and finalizes it in forked children too.
         mpi4py.rc.initialize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -46,6 +48,19 @@ def _load() -> Any:
             f"brings. mpi4py said: {error}"
         ) from None
     return MPI
+
+
+def _initialize(mpi: Any) -> None:
+    """As mpi4py's Init_thread, which would hold the GIL and so stop the watchdog."""
+    try:
+        init_thread = ctypes.CDLL(mpi.__file__).MPI_Init_thread
+    except (OSError, AttributeError):
+        mpi.Init_thread()
+        return
+    if code := init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+        raise mpi.Exception(code)
+    for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 def _watch(started: threading.Event, timeout: float) -> None:

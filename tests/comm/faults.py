@@ -57,7 +57,7 @@ def exits():
 
 
 def exits_without_cleanup():
-    during_a_collective(lambda: os._exit(0))
+    during_a_collective(lambda: os._exit(3))
 
 
 def exits_while_another_is_busy():

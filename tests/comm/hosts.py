@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +30,13 @@ def ip(*words):
     return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
 
 
+def command_of(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text()
+    except OSError:
+        return ""
+
+
 class Hosts:
     def __init__(self, folder):
         prefix = f"fastdist-{os.getpid()}"
@@ -46,14 +54,17 @@ class Hosts:
                 ip("-n", name, "link", "set", link, "up")
         assert wait_until(lambda: all("state UP" in ip("-n", name, "link") for name in self.names), 10)
 
-    def cut_link(self):
-        ip("-n", self.names[1], "link", "set", "eth0", "down")
+    def set_link(self, state):
+        ip("-n", self.names[1], "link", "set", "eth0", state)
 
     def bytes_sent_by_second(self):
         return int(ip("netns", "exec", self.names[1], "cat", "/sys/class/net/eth0/statistics/tx_bytes"))
 
     def pids(self):
         return [int(pid) for name in self.names for pid in ip("netns", "pids", name).split()]
+
+    def ranks(self):
+        return [pid for pid in self.pids() if command_of(pid).startswith(sys.executable + "\0")]
 
     def start(self, mpi, *args, env):
         """`mpirun` on the first host, with two ranks on each."""

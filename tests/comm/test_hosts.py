@@ -58,9 +58,13 @@ def test_cutting_the_link_ends_the_job_at_the_deadline(hosts, tmp_path, mpi):
     words = ("train.py", "--epochs", 100_000, "--out", tmp_path / "run")
     job = hosts.start(mpi, *words, env={"FASTDIST_TIMEOUT": str(DEADLINE)})
     assert wait_until((tmp_path / "run" / "checkpoint.safetensors").exists, 60)
-    hosts.cut_link()
+    assert len(hosts.ranks()) == 4
+    hosts.set_link("down")
     cut = time.monotonic()
-    output = job.communicate(timeout=DEADLINE + 20)[0]
-    assert DEADLINE - 1 < time.monotonic() - cut < DEADLINE + 10, output
+    assert wait_until(lambda: not hosts.ranks(), DEADLINE + 10)
+    assert time.monotonic() - cut > DEADLINE - 1
+    if mpi == "openmpi":
+        hosts.set_link("up")  # its mpirun waits for word from the other host's daemon
+    output = job.communicate(timeout=60 if mpi == "openmpi" else 5)[0]
     assert job.returncode != 0 and "The deadline has passed" in output, output
     assert wait_until(lambda: not hosts.pids(), 5)
