@@ -12,20 +12,33 @@ endif()
 set(FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
+# Translates `source` and sets `generated` to the C file, once however many modules are made from it.
+function(cythonize source)
+  cmake_path(GET source STEM stem)
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${stem}.c")
+  set(generated "${generated}" PARENT_SCOPE)
+  if(NOT TARGET cythonize_${stem})
+    add_custom_command(
+      OUTPUT "${generated}"
+      COMMAND Python::Interpreter -m cython -M -I "${KERNELS}" "${CMAKE_CURRENT_SOURCE_DIR}/${source}"
+              -o "${generated}"
+      DEPENDS "${source}"
+      DEPFILE "${generated}.dep"
+      VERBATIM)
+    add_custom_target(cythonize_${stem} DEPENDS "${generated}")
+  endif()
+endfunction()
+
 function(add_cython_module name source)
-  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${name}.c")
-  add_custom_command(
-    OUTPUT "${generated}"
-    COMMAND Python::Interpreter -m cython -M --module-name ${name} -I "${KERNELS}"
-            "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${generated}"
-    DEPENDS "${source}"
-    DEPFILE "${generated}.dep"
-    VERBATIM)
+  cythonize(${source})
+  cmake_path(GET source STEM stem)
   Python_add_library(${name} MODULE WITH_SOABI "${generated}")
-  string(REGEX REPLACE ".*\\." "" file_name ${name})
-  set_target_properties(${name} PROPERTIES OUTPUT_NAME ${file_name} C_STANDARD 11)
+  add_dependencies(${name} cythonize_${stem})
+  set_target_properties(${name} PROPERTIES C_STANDARD 11)
   target_include_directories(${name} PRIVATE "${KERNELS}")
   target_link_libraries(${name} PRIVATE Python::NumPy)
+  # Python looks for an entry point named after the file.
+  target_compile_definitions(${name} PRIVATE PyInit_${stem}=PyInit_${name})
   # Backward recomputes forward's ReLU input and must get the same bits, so only simd.h fuses operations.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
 endfunction()

@@ -45,7 +45,9 @@ cdef inline Band band_along(const Job* job, Tile tile, Py_ssize_t row, Py_ssize_
     band.start = row * band.stride + channel * job.tiling.inner + tile.offset
     band.length = tile.length
     band.ahead = PREFETCH_BYTES
-    band.mask = NULL if job.mask == NULL else job.mask + row * job.tiling.inner + tile.offset
+    band.mask = job.mask
+    if job.mask != NULL:
+        band.mask += row * job.tiling.inner + tile.offset
     return band
 
 
@@ -85,7 +87,7 @@ cdef inline Coefficients of_columns(Pass kind, const real* columns) noexcept nog
 
 cdef inline real* line_aligned(real* room) noexcept nogil:
     """`room` has 16 spare items."""
-    return <real*>((<size_t>room + 63) // 64 * 64)
+    return room + (0 - <size_t>room) % 64 // sizeof(real)
 
 
 cdef void spread(Pass kind, const Job* job, Tile tile, Py_ssize_t columns, real* table) noexcept nogil:

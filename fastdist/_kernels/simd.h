@@ -188,7 +188,7 @@ FD_INLINE void stream(element *p, vec v) {
 }
 #endif
 
-FD_INLINE real load_one(const element *p) { return load(p, 1)[0]; }
+enum { LINE = 64 / sizeof(element) }; /* elements in a cache line */
 
 /* Streamed stores are weakly ordered even on x86. */
 FD_INLINE void finish_streams(void) {

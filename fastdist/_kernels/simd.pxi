@@ -8,11 +8,11 @@ cdef extern from "simd.h" nogil:
     ctypedef double vec
     enum:
         LANES
+        LINE
         THREADED
 
     vec splat(real value)
     vec load(const element* p, Py_ssize_t n)
-    real load_one(const element* p)
     void store(element* p, vec v, Py_ssize_t n)
     void stream(element* p, vec v)
     void finish_streams()

@@ -36,7 +36,7 @@ cdef Tiling plan_tiles(Py_ssize_t outer, Py_ssize_t channels, Py_ssize_t inner, 
     t.blocks = divide_up(channels, t.block_channels)
 
     wanted = max(1, min(outer * t.block_channels * inner // CHUNK_ELEMENTS, <Py_ssize_t>MAX_CHUNKS))
-    t.chunk_rows = round_up(divide_up(outer, wanted), STREAMS * 16 if t.across else STREAMS)
+    t.chunk_rows = round_up(divide_up(outer, wanted), STREAMS * LINE if t.across else STREAMS)
     row_chunks = divide_up(outer, t.chunk_rows)
     t.segment_length = inner if t.across else round_up(divide_up(inner, max(1, wanted // row_chunks)), 64)
     t.segments = divide_up(inner, t.segment_length)
