@@ -75,11 +75,12 @@ class Messages:
             return
         if source.dtype.kind == "b":
             source, target = source.view(np.uint8), target.view(np.uint8)
-        in_place = np.may_share_memory(source, target)
+        # MPI_IN_PLACE is for all ranks or none, and only some may have passed `out`.
+        if not np.may_share_memory(source, target):
+            target[...] = source
         for start in range(0, source.size, MAX_COUNT):
-            piece = slice(start, start + MAX_COUNT)
-            sent = MPI.IN_PLACE if in_place else source[piece]
-            self._finish(self._comm.Iallreduce(sent, target[piece], _OPS[op]), what)
+            piece = target[start : start + MAX_COUNT]
+            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, piece, _OPS[op]), what)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
         counts = self._agree(what, len(rows))

@@ -54,7 +54,7 @@ class SharedMemory:
         self.rank, self.size = host.rank, host.size
         self._host, self._ranks, self._timeout = host, ranks, timeout
         self._window = MPI.Win.Allocate_shared(window_bytes(self.size) * (self.rank == 0), comm=host)
-        memory = np.frombuffer(self._window.Shared_query(0)[0], np.uint8)
+        memory = np.asarray(self._window.Shared_query(0)[0], np.uint8)
         memory = memory[-memory.ctypes.data % 64 :][: window_bytes(self.size) - 64]
         seats, slots, self._has_left = np.split(memory, [self.size * _core.SEAT_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
