@@ -221,6 +221,8 @@ def test_memory_is_flat_over_10_000_steps(tmp_path, model):
         for epoch in range(1, 123):
             read_until(job, f"epoch {epoch:3}/")
             sizes.append([megabytes(pid) for pid in pids])
-    # The least of ten readings, since rank 0's buffers for a checkpoint come and go.
-    early, late = np.min(sizes[2:12], axis=0), np.min(sizes[-10:], axis=0)
-    assert (late - early).max() < 2, (early, late)
+    # The least of each ten readings, since rank 0's buffers for a checkpoint come and go.
+    growth = np.diff(np.reshape(sizes[2:], (12, 10, 2)).min(axis=1), axis=0)
+    # A leak shows in every stretch, here from 60 bytes a step; an allocator grows once, by up to a huge page.
+    assert np.median(growth, axis=0).max() < 0.05, growth
+    assert growth.sum(axis=0).max() < 5, growth
