@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header
 from fastdist._comm.roll_call import RollCall
-from fastdist._comm.transport import Buffer
+from fastdist._comm.transport import LINGER_SECONDS, Buffer
 from fastdist._core import HEADER_BYTES
 
 # MPI before version 4 counts in 32 bits.
@@ -125,6 +125,10 @@ class Messages:
                 yield False
             request = self._comm.Ibarrier()
             while not request.Test():
+                yield False
+        else:
+            start = time.monotonic()
+            while time.monotonic() - start < LINGER_SECONDS:
                 yield False
 
     def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from fastdist import _core
 from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header, naming
-from fastdist._comm.transport import Buffer
+from fastdist._comm.transport import LINGER_SECONDS, Buffer
 
 # Longer messages go through in pieces, which stay in the cache and need little shared memory.
 SLOT_BYTES = 1 << 18
@@ -105,7 +105,11 @@ class SharedMemory:
 
         def answered() -> bool:
             self._let_mpi_progress()
-            return None not in self._gate.headers()
+            if None in self._gate.headers():
+                return False
+            if not self._gate.unanimous():
+                time.sleep(LINGER_SECONDS)
+            return True
 
         return answered
 

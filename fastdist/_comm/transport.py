@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 
 Buffer: TypeAlias = NDArray[Any]
 
+# A rank that has left early stays out of MPI_Finalize while the others end the job: Open MPI's launcher
+# can hang on an abort that finds a rank in there.
+LINGER_SECONDS = 3.0
+
 
 class Transport(Protocol):
     """Every call first checks that the ranks agree on `what`, and ends by the deadline.
