@@ -93,12 +93,12 @@ def share_host(cores: float) -> None:
 
 def cap_blas(threads: int) -> Any:
     """Lower BLAS's threads, never raise them; until the end of the block, if used in a `with`."""
-    blas = _blas()
+    blas = blas_libraries()
     return blas.limit(limits=min([threads, *(library.num_threads for library in blas.lib_controllers)]))
 
 
 @functools.cache
-def _blas() -> Any:
+def blas_libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")

@@ -6,6 +6,7 @@ or saved, and the first steps are not timed. mpirun only starts the ranks, which
 """
 
 import argparse
+import gc
 import itertools
 import json
 import math
@@ -109,6 +110,9 @@ def main() -> None:
     if rank == 0:
         (options.out / "metrics.jsonl").write_text(json.dumps(metrics) + "\n")
     if options.ranks > 1:
+        # DDP's reducer holds the group, whose threads would abort the interpreter as it shuts down.
+        gc.collect()
+        dist.barrier()
         dist.destroy_process_group()
 
 

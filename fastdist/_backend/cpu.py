@@ -67,6 +67,9 @@ class Cpu:
     ) -> Array:
         return kernels[dy.dtype].backward(operands, statistics, dy, sums, dx, dresidual, get_num_threads())
 
+    def merge(self, parts: Array, between: bool) -> Array:
+        return _core.merge_statistics(parts, between)
+
     def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
         return kernels[dtype].average(targets, values, rates, dtype, get_num_threads())
 

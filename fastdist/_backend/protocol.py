@@ -101,6 +101,12 @@ class Backend(Protocol):
         of zero marks statistics that do not depend on `x`. `dx` may be `dy`.
         """
 
+    def merge(self, parts: Array, between: bool) -> Array:
+        """The statistics of a whole from those of its parts, (parts, 3, channels), by Chan's formula.
+
+        Without `between`, the variance leaves out the spread between the parts' means.
+        """
+
     def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
         """target += (value - target) * rate for each pair; a rate of 1 copies and a rate of 0 does nothing.
 

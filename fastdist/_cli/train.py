@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend import backend_named
+from fastdist._cli.allocator import reuse_freed_memory
 from fastdist._cli.curves import draw_curves
 from fastdist._cli.errors import CommandError
 from fastdist._cli.learner import LEARNING_RATE, Learner
@@ -37,6 +38,7 @@ def _train(
     options: Namespace, group: Group, signals: StopSignals, progress: Progress
 ) -> tuple[Path, list[dict[str, Any]]]:
     learner = _prepare(options, group)
+    reuse_freed_memory()
     with claim_folder(options.out, options.resume, group) as folder:
         run = Run(options, learner, folder, progress)
         if folder.had_checkpoint:

@@ -62,14 +62,17 @@ class SharedMemory:
         seats.reshape(self.size, -1)[self.rank] = self._has_left[self.rank] = 0
         self._slots[:, self.rank] = 0  # the first write decides which memory node a page is on
         host.Barrier()
-        self._gate = _core.Gate(seats, self.rank, self.size, crowded)
+        self._gate = _core.Gate(seats, self._slots, self.rank, crowded)
 
     def barrier(self, what: str) -> None:
         self._meet(what)
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
         if source.nbytes <= _DIRECT_BYTES:
-            self._reduce_whole(source, target, op, what)
+            # One compiled call, because on a crowded host each line of Python runs with cold caches.
+            finished = self._gate.sum(header(what), source, target) if op == "sum" else None
+            if not finished:
+                self._reduce_whole(source, target, op, what, posted=finished is not None)
             return
         step = SLOT_BYTES // source.itemsize
         for start in range(0, source.size, step):
@@ -78,7 +81,11 @@ class SharedMemory:
     def gather(self, rows: Buffer, what: str) -> Buffer:
         mine = rows.reshape(-1)
         slots = self._post(mine[:SLOT_BYTES])
-        counts = self._meet(what, len(rows)) or [len(rows)] * self.size
+        counts = self._meet(what, len(rows))
+        if counts is None and mine.size <= SLOT_BYTES:
+            joined = np.concatenate([slot[: mine.size] for slot in slots])
+            return joined.reshape(self.size * len(rows), rows.shape[1])
+        counts = counts or [len(rows)] * self.size
         joined = np.empty((sum(counts), rows.shape[1]), np.uint8)
         edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
         parts = [joined[start:stop].reshape(-1) for start, stop in edges]
@@ -120,11 +127,14 @@ class SharedMemory:
         """A late rank may be waiting for a message of this one's, which moves only inside MPI calls."""
         self._host.Iprobe()
 
-    def _reduce_whole(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        slots = self._post(source)
-        self._meet(what)
-        if op != "sum" or not _core.add_rows(slots, target):
-            combine([slot[: source.size] for slot in slots], target, op)
+    def _reduce_whole(self, source: Buffer, target: Buffer, op: str, what: str, posted: bool) -> None:
+        if posted:
+            self._settle(what)
+        else:
+            self._post(source)
+            self._meet(what)
+        slots = self._slots[(self._gate.meetings - 1) % 2].view(source.dtype)
+        combine(list(slots[:, : source.size]), target, op)
 
     def _reduce_by_parts(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
         """Each rank combines one part, and then collects the others."""
@@ -153,14 +163,12 @@ class SharedMemory:
         return slots
 
     def _meet(self, what: str, rows: int = 0) -> list[int] | None:
-        """Return the ranks' numbers of rows, or None if they are all the same."""
-        gate = self._gate
-        gate.arrive(header(what, rows))
-        if not gate.wait(False):
-            self._wait_long(what)
-        return None if gate.unanimous() else agreed_rows([item or b"" for item in gate.headers()])
+        """Return the ranks' numbers of rows, or None if they are known to be the same."""
+        return None if self._gate.meet(header(what, rows)) else self._settle(what)
 
-    def _wait_long(self, what: str) -> None:
+    def _settle(self, what: str) -> list[int]:
+        """End a meeting at which someone is late, or the headers differ."""
+
         def those_with(item: bytes | None) -> list[int]:
             return [rank for rank, got in zip(self._ranks, self._gate.headers(), strict=True) if got == item]
 
@@ -172,3 +180,4 @@ class SharedMemory:
             deadline.check()
             self._let_mpi_progress()
             time.sleep(2e-4)
+        return agreed_rows([item or b"" for item in self._gate.headers()])

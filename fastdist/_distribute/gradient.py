@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastdist._backend import Array, Backend, Shape
+from fastdist._backend.products import product
 
 
 class Gradient:
@@ -34,10 +35,10 @@ class Gradient:
     def add_product(self, a: Array, b: Array) -> None:
         matrix = self.array.reshape(a.shape[0], b.shape[1])
         if self.cleared:
-            self.backend.xp.matmul(a, b, out=matrix)
+            product(a, b, matrix)
             self.cleared = False
         else:
-            matrix += a @ b
+            matrix += product(a, b)
 
     def clear(self) -> None:
         self.cleared = True

@@ -1,9 +1,8 @@
-# Where the ranks of one host meet in shared memory, and the sum of what they bring.
+# Where the ranks of one host meet in shared memory.
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -47,14 +46,14 @@ cdef double seconds() noexcept nogil:
 
 
 cdef class Gate:
-    cdef cnp.ndarray memory
+    cdef cnp.ndarray memory, slots
     cdef Seat* seats
     cdef int rank, size, spins
     cdef readonly int64_t meetings
 
-    def __init__(self, cnp.ndarray memory not None, int rank, int size, bint crowded):
-        self.memory, self.seats = memory, <Seat*>address(memory)
-        self.rank, self.size = rank, size
+    def __init__(self, cnp.ndarray memory not None, cnp.ndarray slots not None, int rank, bint crowded):
+        self.memory, self.seats, self.slots = memory, <Seat*>address(memory), slots
+        self.rank, self.size = rank, slots.shape[1]
         # With more ranks than cores, spinning only keeps the awaited rank from running.
         self.spins = 0 if crowded else 200
 
@@ -65,8 +64,7 @@ cdef class Gate:
                 return False
         return True
 
-    cdef bint wait_briefly(self, bint drowsy) noexcept nogil:
-        cdef timespec nap = timespec(0, 200000)
+    cdef bint wait_briefly(self) noexcept nogil:
         cdef double until
         for _ in range(self.spins):
             if self.everyone_is_here():
@@ -74,34 +72,44 @@ cdef class Gate:
             relax()
         until = seconds() + 0.05
         while not self.everyone_is_here():
-            if drowsy:
-                nanosleep(&nap, NULL)
-            else:
-                sched_yield()
+            sched_yield()
             if seconds() > until:
                 return False
         return True
 
-    def arrive(self, bytes header not None):
+    cpdef arrive(self, bytes header):
         if len(header) != NOTE_BYTES:
             raise ValueError(f"a header has {NOTE_BYTES} bytes, not {len(header)}")
         self.meetings += 1
         memcpy(self.seats[self.rank].notes[self.meetings % 2], <const char*>header, NOTE_BYTES)
         store_release(&self.seats[self.rank].meetings, self.meetings)
 
-    def wait(self, bint drowsy):
-        cdef bint complete
-        with nogil:
-            complete = self.wait_briefly(drowsy)
-        if not complete:
-            PyErr_CheckSignals()
-        return complete
-
-    def unanimous(self):
+    cpdef bint unanimous(self) noexcept:
         cdef int rank, side = self.meetings % 2
         for rank in range(1, self.size):
             if memcmp(self.seats[rank].notes[side], self.seats[0].notes[side], NOTE_BYTES):
                 return False
+        return True
+
+    cpdef bint meet(self, bytes header) except -1:
+        cdef bint complete
+        self.arrive(header)
+        with nogil:
+            complete = self.wait_briefly()
+        return complete and self.unanimous()
+
+    def sum(self, bytes header, cnp.ndarray source not None, cnp.ndarray target not None):
+        cdef char* rows[MAX_ROWS]
+        cdef char* first = <char*>address(self.slots) + self.meetings % 2 * self.slots.strides[0]
+        cdef int rank
+        if self.size > MAX_ROWS or not is_plain(source, cnp.NPY_ARRAY_CARRAY_RO):
+            return None
+        for rank in range(self.size):
+            rows[rank] = first + rank * self.slots.strides[1]
+        memcpy(rows[self.rank], address(source), cnp.PyArray_NBYTES(source))
+        if not self.meet(header):
+            return False
+        add_into(rows, self.size, target)
         return True
 
     def headers(self):
@@ -110,45 +118,3 @@ cdef class Gate:
             if load_acquire(&self.seats[rank].meetings) >= self.meetings else None
             for rank in range(self.size)
         ]
-
-
-ctypedef fused floating:
-    float
-    double
-
-
-cdef void add_in_order(floating** rows, int count, floating* total, Py_ssize_t size) noexcept nogil:
-    """`total` may be one of the rows."""
-    cdef floating piece[512]
-    cdef Py_ssize_t i, n, start = 0
-    cdef const floating* a
-    cdef const floating* b
-    cdef floating* target
-    cdef int row
-    while start < size:
-        n = min(512, size - start)
-        a = rows[0] + start
-        for row in range(1, count):
-            b = rows[row] + start
-            target = total + start if row == count - 1 else piece
-            for i in range(n):
-                target[i] = a[i] + b[i]
-            a = piece
-        start += n
-
-
-def add_rows(list rows not None, cnp.ndarray total not None):
-    cdef void* pointers[1024]
-    cdef int row, count = len(rows), kind = cnp.PyArray_TYPE(total)
-    cdef Py_ssize_t size = cnp.PyArray_SIZE(total)
-    cdef void* target = address(total)
-    if not 2 <= count <= 1024 or kind not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
-        return False
-    for row in range(count):
-        pointers[row] = address(rows[row])
-    with nogil:
-        if kind == cnp.NPY_FLOAT32:
-            add_in_order(<float**>pointers, count, <float*>target, size)
-        else:
-            add_in_order(<double**>pointers, count, <double*>target, size)
-    return True

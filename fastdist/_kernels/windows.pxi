@@ -21,34 +21,45 @@ cdef inline void move_values(real* target, const real* source, Py_ssize_t n, bin
 
 
 cdef inline void move_vector(real* target, const real* source, Py_ssize_t n, bint add) noexcept nogil:
+    prefetch(source, 1024)
     store_real(target, load_real(source, n) + load_real(target, n) if add else load_real(source, n), n)
+
+
+cdef inline void move_line(real* patch, real* pixels, Py_ssize_t n, bint transposed) noexcept nogil:
+    if transposed:
+        move_values(pixels, patch, n, True)
+    else:
+        move_values(patch, pixels, n, False)
+
+
+cdef inline void walk_line(Windows w, real* patch, real* row, bint transposed) noexcept nogil:
+    """One line of each window in a row of them. `row` is the image's, or NULL in the padding."""
+    cdef Py_ssize_t ox, x, first, stop, line = w.size_x * w.channels
+    for ox in range(w.out_width):
+        x = ox * w.stride_x - w.pad_x
+        if row != NULL and 0 <= x <= w.width - w.size_x:
+            move_line(patch, row + x * w.channels, line, transposed)
+        else:
+            if not transposed:
+                memset(patch, 0, line * sizeof(real))
+            first, stop = max(0, -x) * w.channels, min(w.size_x, w.width - x) * w.channels
+            if row != NULL and first < stop:
+                move_line(patch + first, row + (x * w.channels + first), stop - first, transposed)
+        patch += w.size_y * line
 
 
 cdef inline void walk_patches(Windows w, Py_ssize_t image, bint transposed) noexcept nogil:
     """Copy an image into its patches or, transposed, add the patches up into the image."""
-    cdef Py_ssize_t oy, ox, ky, y, x, first, stop, n
-    cdef Py_ssize_t line = w.size_x * w.channels
-    cdef real* pixels = w.images + image * w.height * w.width * w.channels
-    cdef real* patch = w.values + image * w.out_height * w.out_width * w.size_y * line
-    cdef real* inside
+    cdef Py_ssize_t oy, ky, y, line = w.size_x * w.channels, pitch = w.width * w.channels
+    cdef real* pixels = w.images + image * w.height * pitch
+    cdef real* patches = w.values + image * w.out_height * w.out_width * w.size_y * line
     if transposed:
-        memset(pixels, 0, w.height * w.width * w.channels * sizeof(real))
+        memset(pixels, 0, w.height * pitch * sizeof(real))
     for oy in range(w.out_height):
-        for ox in range(w.out_width):
-            x = ox * w.stride_x - w.pad_x
-            first, stop = max(0, -x), min(w.size_x, w.width - x)
-            for ky in range(w.size_y):
-                y = oy * w.stride_y - w.pad_y + ky
-                n = (stop - first) * w.channels if 0 <= y < w.height else 0
-                if n < line and not transposed:
-                    memset(patch, 0, line * sizeof(real))
-                if n > 0:
-                    inside = pixels + (y * w.width + x + first) * w.channels
-                    if transposed:
-                        move_values(inside, patch + first * w.channels, n, True)
-                    else:
-                        move_values(patch + first * w.channels, inside, n, False)
-                patch += line
+        for ky in range(w.size_y):
+            y = oy * w.stride_y - w.pad_y + ky
+            walk_line(w, patches + ky * line, pixels + y * pitch if 0 <= y < w.height else NULL, transposed)
+        patches += w.out_width * w.size_y * line
 
 
 cdef void im2col_range(void* windows, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -74,6 +85,7 @@ cdef inline void pool_window(
     for ky in range(w.size_y):
         for kx in range(w.size_x):
             pixel = corner + (ky * w.width + kx) * w.channels
+            prefetch(pixel, w.size_y * w.width * w.channels * sizeof(real))
             if backward:
                 store_real(pixel, if_equal(winner, place, best, splat(0)), n)
             else:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from fastdist._backend import Array, backend_for
 from fastdist._comm import Group, resolve_group
 from fastdist._comm.group import label
@@ -25,21 +23,7 @@ def count_of(statistics: Array) -> int:
 
 
 def merge(parts: Array, *, between: bool = True) -> Array:
-    """The statistics of a whole from those of its parts, (parts, 3, channels), by Chan's formula.
-
-    Without `between`, the variance leaves out the spread between the parts' means.
-    """
-    backend = backend_for(parts)
-    means, variances, counts = parts[:, 0], parts[:, 1], parts[:, 2]
-    with backend.activate(), np.errstate(all="ignore"):
-        whole = backend.xp.empty_like(parts[0])
-        whole[2] = counts.sum(axis=0)
-        weights = counts / backend.xp.maximum(whole[2], 1)
-        whole[0] = (weights * means).sum(axis=0)
-        # The weight comes first so that an empty part adds zero, however large the mean.
-        spread = weights * (means - whole[0]) * (means - whole[0]) if between else 0
-        whole[1] = (weights * variances + spread).sum(axis=0)
-    return whole
+    return backend_for(parts).merge(parts, between)
 
 
 def global_statistics(batch: Batch, group: Group, what: str) -> Array:

@@ -8,6 +8,8 @@ import numpy as np
 
 from fastdist._arguments import choice, flag, integer
 from fastdist._backend import Array, Window, backend_for
+from fastdist._backend.arrays import c_ordered
+from fastdist._backend.products import product
 from fastdist._distribute.variable import Variable
 from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
 
@@ -86,7 +88,7 @@ class Dense(_Linear):
             )
         self._saved = x
         return self._add_bias(
-            _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
+            product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
         )
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
@@ -94,7 +96,7 @@ class Dense(_Linear):
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
         self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy)
         self._sum_for_bias(dy)
-        return _product(dy, weight.T).reshape(x.shape) if need_dx else None
+        return product(dy, weight.T).reshape(x.shape) if need_dx else None
 
 
 class Conv2D(_Linear):
@@ -142,7 +144,7 @@ class Conv2D(_Linear):
         y = backend.empty((len(x), *window.output, weight.shape[3]), x.dtype)
         for images, patches in self._pieces(x, window):
             backend.im2col(window, x[images], patches)
-            backend.xp.matmul(patches, matrix, out=y[images].reshape(len(patches), -1))
+            product(patches, matrix, y[images].reshape(len(patches), -1))
         self._saved = x, window
         return self._add_bias(y)
 
@@ -151,13 +153,14 @@ class Conv2D(_Linear):
         backend, gradient = backend_for(weight), self.weight._gradient()
         dy = upstream(dy, (len(x), *window.output, weight.shape[3]), weight)
         dx = backend.empty(x.shape, x.dtype) if need_dx else None
+        transposed = c_ordered(weight.reshape(-1, weight.shape[3]).T) if need_dx else None
         for images, patches in self._pieces(x, window):
             rows = dy[images].reshape(len(patches), -1)
             # Making the patches again is cheaper than fetching forward's from memory.
             backend.im2col(window, x[images], patches)
             gradient.add_product(patches.T, rows)
             if dx is not None:
-                backend.xp.matmul(rows, weight.reshape(-1, weight.shape[3]).T, out=patches)
+                product(rows, transposed, patches)
                 backend.col2im(window, patches, dx[images])
         self._sum_for_bias(dy)
         return dx
@@ -187,11 +190,6 @@ class Conv2D(_Linear):
         room = backend.empty((min(step, len(x)) * rows, columns), x.dtype)
         for start in range(0, len(x), step):
             yield slice(start, start + step), room[: min(step, len(x) - start) * rows]
-
-
-def _product(a: Array, b: Array) -> Array:
-    backend = backend_for(a)
-    return backend.xp.matmul(a, b, out=backend.empty((len(a), b.shape[1]), a.dtype))
 
 
 def pair(name: str, value: Any) -> tuple[int, int]:

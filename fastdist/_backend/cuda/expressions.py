@@ -9,6 +9,17 @@ import numpy as np
 from fastdist._backend.protocol import Array, OptimizerStep, Window
 
 
+def merge(xp: Any, parts: Array, between: bool) -> Array:
+    means, variances, counts = parts[:, 0], parts[:, 1], parts[:, 2]
+    whole = xp.empty_like(parts[0])
+    whole[2] = counts.sum(axis=0)
+    weights = counts / xp.maximum(whole[2], 1)
+    whole[0] = (weights * means).sum(axis=0)
+    spread = weights * (means - whole[0]) * (means - whole[0]) if between else 0
+    whole[1] = (weights * variances + spread).sum(axis=0)
+    return whole
+
+
 def optimize(xp: Any, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]) -> None:
     parameter, g, *slots = (array.reshape(-1) for array in (parameter, gradient, *slots))
     if step.gradient_scale != 1:

@@ -108,6 +108,10 @@ class Gpu:
         with self._device:
             return average.average(self._launch, targets, values, rates, dtype)
 
+    def merge(self, parts: Array, between: bool) -> Array:
+        with self._device:
+            return expressions.merge(self.xp, parts, between)
+
     def optimize(
         self, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]
     ) -> None:

@@ -1,0 +1,69 @@
+# The sum of what the ranks bring.
+
+cdef enum:
+    MAX_ROWS = 1024
+
+ctypedef fused floating:
+    float
+    double
+
+
+cdef void add_in_order(floating** rows, int count, floating* total, Py_ssize_t size) noexcept nogil:
+    """`total` may be one of the rows."""
+    cdef floating piece[512]
+    cdef Py_ssize_t i, n, start = 0
+    cdef const floating* a
+    cdef const floating* b
+    cdef floating* target
+    cdef int row
+    while start < size:
+        n = min(512, size - start)
+        a = rows[0] + start
+        for row in range(1, count):
+            b = rows[row] + start
+            target = total + start if row == count - 1 else piece
+            for i in range(n):
+                target[i] = a[i] + b[i]
+            a = piece
+        start += n
+
+
+cdef void add_into(char** rows, int count, cnp.ndarray total) noexcept:
+    cdef Py_ssize_t size = cnp.PyArray_SIZE(total)
+    cdef void* target = address(total)
+    if cnp.PyArray_TYPE(total) == cnp.NPY_FLOAT32:
+        add_in_order(<float**>rows, count, <float*>target, size)
+    else:
+        add_in_order(<double**>rows, count, <double*>target, size)
+
+
+def add_rows(list rows not None, cnp.ndarray total not None):
+    cdef char* pointers[MAX_ROWS]
+    cdef int row, count = len(rows)
+    if not 2 <= count <= MAX_ROWS or not is_plain(total, cnp.NPY_ARRAY_CARRAY):
+        return False
+    for row in range(count):
+        pointers[row] = <char*>address(rows[row])
+    add_into(pointers, count, total)
+    return True
+
+
+cdef inline bint is_plain(object array, int flags) except -1:
+    return (
+        type(array) is cnp.ndarray
+        and cnp.PyArray_CHKFLAGS(array, flags)
+        and cnp.PyArray_ISNOTSWAPPED(array)
+        and cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+    )
+
+
+def can_sum_into(source, target):
+    cdef char* a
+    cdef char* b
+    cdef Py_ssize_t size
+    if not (is_plain(source, cnp.NPY_ARRAY_CARRAY_RO) and is_plain(target, cnp.NPY_ARRAY_CARRAY)):
+        return False
+    if cnp.PyArray_TYPE(source) != cnp.PyArray_TYPE(target) or not cnp.PyArray_SAMESHAPE(source, target):
+        return False
+    a, b, size = <char*>address(source), <char*>address(target), cnp.PyArray_NBYTES(source)
+    return a == b or a + size <= b or b + size <= a
