@@ -1,5 +1,6 @@
 """The real train.py beside the same training in PyTorch. Every measurement is a launch of its own."""
 
+import compileall
 import json
 import tempfile
 import time
@@ -96,6 +97,8 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
 
 
 def footprint(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
+    # pip did this for torch when it installed it, but does not for an editable install.
+    compileall.compile_dir(Path(fd.__file__).parent, quiet=1)
     for ranks in options.ranks or [2]:
         setting = counted(ranks, "rank")
         memory = Table("peak memory per rank", setting, {}, [Target(0.4)], "share", "bytes")

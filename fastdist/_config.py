@@ -1,6 +1,5 @@
 """What this installation is running on."""
 
-import importlib.metadata
 import platform
 
 import numpy as np
@@ -21,6 +20,8 @@ def show_config() -> None:
     fastdist: ...
     instruction set: ...
     """
+    import importlib.metadata
+
     from threadpoolctl import threadpool_info
 
     blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]

@@ -71,6 +71,23 @@ def limited_to(threads: int) -> Iterator[None]:
         _limit.threads = before
 
 
+@contextlib.contextmanager
+def brief_spinning() -> Iterator[None]:
+    """For loading GCC's OpenMP library, whose idle threads by default hold their cores for milliseconds.
+
+    Every matrix product after a kernel would wait for them. The library reads this only as it loads, so a
+    copy that PyTorch has already loaded keeps its setting.
+    """
+    if "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ:
+        yield
+        return
+    os.environ["GOMP_SPINCOUNT"] = "500"
+    try:
+        yield
+    finally:
+        os.environ.pop("GOMP_SPINCOUNT", None)
+
+
 def usable_cores() -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))

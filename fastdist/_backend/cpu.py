@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdist import _core
 from fastdist._backend.protocol import Array, Operands, OptimizerStep, Window
-from fastdist._threads import get_num_threads
+from fastdist._threads import brief_spinning, get_num_threads
 
 
 def _choose_instruction_set() -> str:
@@ -27,13 +27,15 @@ def _choose_instruction_set() -> str:
 
 
 INSTRUCTION_SET = _choose_instruction_set()
+PATCH_BYTES = 1 << 19
 
 
 class _Kernels(dict[np.dtype[Any], Any]):
     """The module of each dtype (see _kernels/vector.pyi), loaded when first needed."""
 
     def __missing__(self, dtype: np.dtype[Any]) -> Any:
-        self[dtype] = importlib.import_module(f"fastdist._kernels.{INSTRUCTION_SET}_{dtype.name}")
+        with brief_spinning():
+            self[dtype] = importlib.import_module(f"fastdist._kernels.{INSTRUCTION_SET}_{dtype.name}")
         return self[dtype]
 
 
@@ -43,8 +45,13 @@ kernels = _Kernels()
 class Cpu:
     name = "cpu"
     xp: Any = np
-    patch_bytes = 1 << 19  # stays in the L2 cache until the matrix product reads it
     empty: Any = staticmethod(_core.aligned_empty)
+
+    @property
+    def patch_bytes(self) -> int:
+        """One thread keeps its patches in the L2 cache. Several need more, to be worth waking."""
+        threads = get_num_threads()
+        return PATCH_BYTES if threads == 1 else 8 * threads * PATCH_BYTES
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -67,7 +67,10 @@ class Backend(Protocol):
 
     name: str
     xp: Any  # numpy or cupy
-    patch_bytes: int  # how much of im2col's output to make at a time
+
+    @property
+    def patch_bytes(self) -> int:
+        """How much of im2col's output to make at a time."""
 
     def activate(self) -> AbstractContextManager[Any]:
         """Make `xp` create and compute on this device, in the current thread."""

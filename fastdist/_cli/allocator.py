@@ -1,15 +1,22 @@
 """Keeping freed memory for the next step."""
 
+import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def reuse_freed_memory() -> None:
+@contextlib.contextmanager
+def reusing_freed_memory() -> Iterator[None]:
     """glibc gives large blocks back to the system, and every step would then fault them in again."""
-    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    if platform.libc_ver()[0] != "glibc" or "GLIBC_TUNABLES" in os.environ:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    yield
+    libc.malloc_trim(0)

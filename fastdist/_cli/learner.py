@@ -19,7 +19,7 @@ from fastdist._ops.partition import rows_of
 OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
 LEARNING_RATE = 1e-3
 AVERAGE_DECAY = 0.99
-_INFERENCE_BATCH = 128
+_INFERENCE_BATCH = 64
 
 
 class Learner:

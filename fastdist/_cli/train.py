@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend import backend_named
-from fastdist._cli.allocator import reuse_freed_memory
+from fastdist._cli.allocator import reusing_freed_memory
 from fastdist._cli.curves import draw_curves
 from fastdist._cli.errors import CommandError
 from fastdist._cli.learner import LEARNING_RATE, Learner
@@ -24,7 +24,8 @@ from fastdist._io.errors import failing_together, reason
 
 def train(options: Namespace, group: Group, signals: StopSignals) -> None:
     progress = Progress(speaks=group.rank == 0)
-    folder, history = _train(options, group, signals, progress)
+    with reusing_freed_memory():
+        folder, history = _train(options, group, signals, progress)
     if group.rank == 0:  # only now, so that matplotlib does not share the memory with the data
         try:
             draw_curves(folder / CURVES, history)
@@ -38,7 +39,6 @@ def _train(
     options: Namespace, group: Group, signals: StopSignals, progress: Progress
 ) -> tuple[Path, list[dict[str, Any]]]:
     learner = _prepare(options, group)
-    reuse_freed_memory()
     with claim_folder(options.out, options.resume, group) as folder:
         run = Run(options, learner, folder, progress)
         if folder.had_checkpoint:

@@ -24,6 +24,18 @@ _ENDED = "MPI has been finalized, or the program is ending."
 _BUSY = "This rank is inside another collective. A signal handler should only set a flag."
 
 
+# The number of forks between the first process and this one. Asking for the pid would cost a system call.
+_generation = 0
+
+
+def _after_fork() -> None:
+    global _generation
+    _generation += 1
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def is_mpi_communicator(candidate: Any) -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and isinstance(candidate, mpi.Intracomm) and bool(candidate)
@@ -70,7 +82,7 @@ class Communicator(Group):
             launcher.check_library(sys.modules["mpi4py.MPI"])
         self.rank, self.size = (0, 1) if mpi4py_comm is None else (mpi4py_comm.rank, mpi4py_comm.size)
         self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._generation = _generation
         self._obstacle: str | None = None
         if self.size > 1:
             from fastdist._comm import topology
@@ -133,7 +145,7 @@ class Communicator(Group):
 
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
         """The last argument is `what`."""
-        if os.getpid() != self._pid:
+        if self._generation != _generation:
             raise CollectiveError(
                 f"A forked child of rank {self.rank} called {args[-1]}. Only the rank itself can "
                 "communicate; pass comm=None in the child."

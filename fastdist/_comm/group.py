@@ -75,7 +75,8 @@ class Group(abc.ABC):
         array([1., 2.])
         """
         if type(op) is str and op == "sum" and can_sum_into(array, out):  # the usual call, in half the time
-            self._reduce(array.ravel(), out.ravel(), op, reduction_label(op, array.shape, array.dtype))
+            source, target = (array, out) if array.ndim == 1 else (array.ravel(), out.ravel())
+            self._reduce(source, target, op, reduction_label(op, array.shape, array.dtype))
             return out
         if isinstance(array, (list, tuple)):
             return self._reduce_list(array, op, out)

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+import warnings
 from typing import Any
 
 from fastdist import _threads
@@ -90,6 +91,12 @@ def _new_key() -> int:
 def _join_launch() -> Communicator:
     mpi = startup.start_mpi() if launcher.has_peers() else sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or launcher.is_child_of_rank():
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+            warnings.warn(
+                "fd.world() is this process alone, because torchrun is not an MPI launcher. Call "
+                "torch.distributed.init_process_group, and pass comm=fastdist.torch.communicator().",
+                stacklevel=3,
+            )
         return ALONE
     communicator = Communicator(mpi.COMM_WORLD)
     if communicator.size > 1:

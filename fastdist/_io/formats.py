@@ -160,9 +160,14 @@ def _map(file: IO[bytes], header: _Header, name: object) -> NDArray[Any]:
 
 def _read(stream: IO[bytes] | gzip.GzipFile, header: _Header, name: object) -> NDArray[Any]:
     """Memory grows with what arrives. Reading on to the end makes the stream verify its checksum."""
-    buffer = bytearray()
+    buffer, filled = np.empty(0, np.uint8), 0
     while chunk := stream.read(_CHUNK):
-        buffer += chunk
-        if len(buffer) > header.nbytes:
+        stop = filled + len(chunk)
+        if stop > header.nbytes:
             raise header.mismatch(name, "more")
-    return header.array(name, buffer, 0)
+        if stop > len(buffer):
+            # In few, long strides: each one copies, and leaves a hole in the heap.
+            larger = np.empty(min(header.nbytes, 16 * stop), np.uint8)
+            larger[:filled], buffer = buffer[:filled], larger
+        buffer[filled:stop], filled = np.frombuffer(chunk, np.uint8), stop
+    return header.array(name, buffer[:filled], 0)

@@ -3,6 +3,7 @@
 cdef enum:
     # A shorter run would spend its time on the partly written cache lines at its ends.
     MIN_STREAMED_RUN = 512
+    BURST = 4  # cache lines streamed to one run before the next has its turn
 
 
 cdef struct Cursor:
@@ -39,15 +40,15 @@ cdef inline void store_step(
 
 
 cdef inline void stream_step(
-    Pass kind, int runs, Arrays a, Band band, Cursor* cursor, Py_ssize_t i
+    Pass kind, int runs, Arrays a, Band band, Cursor* cursor, Py_ssize_t i, Py_ssize_t n
 ) noexcept nogil:
-    """A whole cache line of each run in turn: a line left half written goes to memory in pieces."""
+    """Whole cache lines of each run in turn: a line left half written goes to memory in pieces."""
     cdef Py_ssize_t at, part, column = cursor.column
     cdef Pair p
     cdef int run
     for run in range(runs):
         cursor.column = column
-        for part in range(LINE // LANES):
+        for part in range(n // LANES):
             p = evaluate_in(kind, runs, a, band, advance(kind, cursor), run, i + part * LANES, LANES)
             at = band.start + run * band.stride + i + part * LANES
             stream(a.out + at, p.first)
@@ -57,7 +58,7 @@ cdef inline void stream_step(
 
 cdef inline void write_band(Pass kind, int runs, const Job* job, Band band, Cursor cursor) noexcept nogil:
     cdef Arrays a = job.arrays
-    cdef Py_ssize_t i = 0, stop = band.length
+    cdef Py_ssize_t n, i = 0, stop = band.length
     if job.stream and band.length >= MIN_STREAMED_RUN and (runs == 1 or band.stride % LINE == 0):
         stop = (0 - <size_t>(a.out + band.start) // sizeof(element)) % LINE
     # Ordinary stores up to the first whole line, streamed lines, and then ordinary stores again.
@@ -73,8 +74,9 @@ cdef inline void write_band(Pass kind, int runs, const Job* job, Band band, Curs
         if cursor.table != NULL:
             cursor.column = i % cursor.period
         while i + LINE <= stop:
-            stream_step(kind, runs, a, band, &cursor, i)
-            i += LINE
+            n = min((stop - i) // LINE, <Py_ssize_t>BURST) * LINE
+            stream_step(kind, runs, a, band, &cursor, i, n)
+            i += n
 
 
 cdef inline void write_along(Pass kind, const Job* job, Tile tile) noexcept nogil:

@@ -123,8 +123,14 @@ class BatchNorm(Layer):
 
     def backward(self, dy: Any) -> Array:
         """Return the gradient of the last input, and add to the parameters' ``grad``."""
+        return self._backward(dy, overwrite=False)
+
+    def _backward(self, dy: Any, *, overwrite: bool) -> Array:
         saved, corrections = self._recall()
-        g = batch_norm_backward(move(as_floats("dy", dy), saved._batch.backend), saved)
+        batch = saved._batch
+        dy = batch.like_x("dy", move(as_floats("dy", dy), batch.backend))
+        # Writing over a large dy saves its size in memory and in traffic; checking `out` costs microseconds.
+        g = batch_norm_backward(dy, saved, out=dy if overwrite and dy.nbytes >= 1 << 20 else None)
         if self.gamma is not None:
             dgamma = g.dgamma if corrections is None else g.dgamma * corrections[0] + g.dbeta * corrections[1]
             self.gamma._gradient().add(dgamma)

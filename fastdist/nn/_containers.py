@@ -1,10 +1,13 @@
 """Layers made of layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastdist._backend import Array
+from fastdist.nn._batch_norm import BatchNorm
 from fastdist.nn._layer import Layer, on_this_device
+from fastdist.nn._linear import Conv2D, Dense
+from fastdist.nn._plain import MaxPool2D
 
 
 class Sequential(Layer):
@@ -28,14 +31,11 @@ class Sequential(Layer):
 
     def backward(self, dy: Any) -> Array:
         """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        for layer in reversed(self.layers):
-            dy = layer.backward(dy)
-        return dy
+        return _backward_through(self.layers, dy)
 
     def _backward_parameters(self, dy: Any) -> None:
         first = next((i for i, layer in enumerate(self.layers) if any(layer._members())), len(self.layers))
-        for layer in reversed(self.layers[first + 1 :]):
-            dy = layer.backward(dy)
+        dy = _backward_through(self.layers[first + 1 :], dy)
         for layer in self.layers[first : first + 1]:
             layer._backward_parameters(dy)
 
@@ -69,6 +69,14 @@ class Residual(Layer):
         dy = on_this_device("dy", dy)
         dx = self.body.backward(dy)
         return dx + (dy if self.shortcut is None else self.shortcut.backward(dy)).astype(dx.dtype, copy=False)
+
+
+def _backward_through(layers: Sequence[Layer], dy: Any) -> Array:
+    spare = False  # whether dy is an array that nobody else holds
+    for layer in reversed(layers):
+        dy = layer._backward(dy, overwrite=True) if spare and type(layer) is BatchNorm else layer.backward(dy)
+        spare = type(layer) in (Conv2D, Dense, MaxPool2D)
+    return dy
 
 
 def _check_parts(parts: dict[str, Any]) -> None:

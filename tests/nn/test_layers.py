@@ -66,13 +66,20 @@ def test_an_empty_batch_gives_empty_results_and_zero_gradients(name):
     assert not any(parameter.grad.any() for parameter in layer.parameters())
 
 
+def test_a_large_gradient_written_in_place_is_the_same():
+    layers = nn.BatchNorm(8, activation="relu"), nn.MaxPool2D(2)
+    model, x = nn.Sequential(*layers), np.random.default_rng(0).standard_normal((40, 32, 32, 8), np.float32)
+    dy = model(x) - 1
+    assert_array_equal(model.backward(dy), layers[0].backward(layers[1].backward(dy)))
+
+
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 @given(pairs(4, 9), pairs(1, 4), pairs(1, 3), st.sampled_from([1, 3, 8, 19]), st.booleans(), st.booleans())
 def test_convolution_matches_its_definition(isa, monkeypatch, image, kernel, stride, channels, same, single):
-    monkeypatch.setattr(CPU, "patch_bytes", 5000)  # several pieces
+    monkeypatch.setattr(type(CPU), "patch_bytes", 5000)  # several pieces
     dtype, tolerance = ("float32", 1e-4) if single else ("float64", 1e-12)
     layer = nn.Conv2D(channels, 5, kernel, stride=stride, padding="same" if same else "valid", dtype=dtype)
     rng = np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """What only the CPU kernels have: threads, streamed stores, NumPy's odd arrays, and their use of memory."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastdist as fd
+from fastdist._backend import products
 from fastdist._threads import limited_to
 from tests.ops.test_batch_norm import TILINGS
 from tests.support import oracle
@@ -105,6 +107,26 @@ def test_an_instruction_set_that_the_cpu_lacks_is_an_error():
     job = launch(None, "-c", "import fastdist", env={"FASTDIST_ISA": "sve9"})
     assert job.returncode == 1
     assert "FASTDIST_ISA is 'sve9', but this CPU can run only baseline" in job.stderr
+
+
+def test_idle_threads_leave_their_cores_to_blas_unless_the_user_says_otherwise():
+    code = "import os, fastdist as fd; fd.moments([[1.0]]); print(os.environ.get('GOMP_SPINCOUNT'))"
+    ours = launch(None, "-c", code, env={"OMP_DISPLAY_ENV": "verbose"})
+    if "GOMP_SPINCOUNT" not in ours.stderr or "OMP_WAIT_POLICY" in os.environ:
+        pytest.skip("not GCC's OpenMP with its default settings")
+    assert "GOMP_SPINCOUNT = '500'" in ours.stderr
+    assert ours.stdout == "None\n"
+    theirs = launch(None, "-c", code, env={"OMP_DISPLAY_ENV": "verbose", "GOMP_SPINCOUNT": "77"})
+    assert "GOMP_SPINCOUNT = '77'" in theirs.stderr
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_product_cut_into_pieces_is_the_product(monkeypatch, transposed):
+    monkeypatch.setattr(products, "_has_small_kernels", lambda: True)
+    rng = np.random.default_rng(0)
+    a, b = np.array(rng.normal(size=(203, 288)), order="CF"[transposed]), rng.normal(size=(288, 64))
+    with limited_to(1):
+        assert_allclose(products.product(a, b), a @ b, atol=1e-12)
 
 
 @pytest.mark.slow
