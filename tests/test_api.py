@@ -82,7 +82,8 @@ SIGNATURES = {
     "nn.reduce_losses": f"losses, {REDUCTION}",
     "nn.softmax_cross_entropy": f"logits, labels, {REDUCTION}",
     "nn.mean_squared_error": f"predictions, targets, {REDUCTION}",
-    "nn.SGD": "parameters, learning_rate, *, momentum=0.0, nesterov=False, weight_decay=0.0, max_grad_norm=None",
+    "nn.SGD": "parameters, learning_rate, *, momentum=0.0, nesterov=False, weight_decay=0.0, "
+    "max_grad_norm=None",
     "nn.Adam": f"{ADAM}, weight_decay=0.0, max_grad_norm=None",
     "nn.AdamW": f"{ADAM}, weight_decay=0.01, max_grad_norm=None",
     "nn.Adagrad": "parameters, learning_rate=0.01, *, epsilon=1e-10, initial_accumulator_value=0.0, "
