@@ -74,7 +74,7 @@ class Group(abc.ABC):
         >>> fd.world().all_reduce(np.array([1.0, 2.0]), "mean")
         array([1., 2.])
         """
-        if type(op) is str and op == "sum" and can_sum_into(array, out):  # the usual call, in half the time
+        if can_sum_into(array, out) and type(op) is str and op == "sum":  # the usual call, in half the time
             source, target = (array, out) if array.ndim == 1 else (array.ravel(), out.ravel())
             self._reduce(source, target, op, reduction_label(op, array.shape, array.dtype))
             return out

@@ -166,8 +166,8 @@ def _read(stream: IO[bytes] | gzip.GzipFile, header: _Header, name: object) -> N
         if stop > header.nbytes:
             raise header.mismatch(name, "more")
         if stop > len(buffer):
-            # In long strides: each one copies, and leaves a hole in the heap.
-            larger = np.empty(min(header.nbytes, 4 * stop), np.uint8)
+            # Each step leaves a hole in the heap, so they get long once the header has earned some trust.
+            larger = np.empty(min(header.nbytes, (4 if stop < 1 << 20 else 64) * stop), np.uint8)
             larger[:filled], buffer = buffer[:filled], larger
         buffer[filled:stop], filled = np.frombuffer(chunk, np.uint8), stop
     return header.array(name, buffer[:filled], 0)

@@ -65,17 +65,19 @@ cdef class Gate:
         return True
 
     cdef bint wait_briefly(self) noexcept nogil:
-        cdef double until
+        cdef double until = 0
         for _ in range(self.spins):
             if self.everyone_is_here():
                 return True
             relax()
-        until = seconds() + 0.05
-        while not self.everyone_is_here():
+        while True:
             sched_yield()
-            if seconds() > until:
+            if self.everyone_is_here():
+                return True
+            if until == 0:
+                until = seconds() + 0.05
+            elif seconds() > until:
                 return False
-        return True
 
     cpdef arrive(self, bytes header):
         if len(header) != NOTE_BYTES:
@@ -92,10 +94,11 @@ cdef class Gate:
         return True
 
     cpdef bint meet(self, bytes header) except -1:
-        cdef bint complete
         self.arrive(header)
-        with nogil:
-            complete = self.wait_briefly()
+        cdef bint complete = self.everyone_is_here()
+        if not complete:
+            with nogil:
+                complete = self.wait_briefly()
         return complete and self.unanimous()
 
     def sum(self, bytes header, cnp.ndarray source not None, cnp.ndarray target not None):
