@@ -15,7 +15,7 @@ test: .venv/with-test
 	$(BIN)/python -m pytest $(ARGS)
 
 test-slow: .venv/with-test
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
 
 lint: .venv/with-lint .venv/with-test torch
 	$(BIN)/ruff check .
