@@ -3,6 +3,7 @@
 PYTHON ?= python3
 RANKS ?= 4
 BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := CMakeLists.txt pyproject.toml cmake/modules.cmake fastdist/_core.pyx \
 	$(wildcard $(addprefix fastdist/_kernels/*., pyx pxi h))
 
@@ -24,7 +25,7 @@ lint: .venv/with-lint .venv/with-test torch
 	$(BIN)/mypy
 
 bench: .venv/with-bench torch
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m bench $(ARGS)
+	$(BIN)/python -m bench $(ARGS)
 
 sanitize:
 	PYTHON=$(PYTHON) .ci/sanitize
