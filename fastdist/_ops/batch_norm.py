@@ -7,7 +7,7 @@ import numpy as np
 from fastdist._arguments import flag
 from fastdist._backend import Array
 from fastdist._backend.arrays import compute_dtype
-from fastdist._comm import ALONE, resolve_group
+from fastdist._comm import ALONE, Group, resolve_group
 from fastdist._comm.group import label
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Gradients, Saved
@@ -116,15 +116,7 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     dx = batch.empty() if out is None else batch.target(out, kept, {"dy": dy})
     dresidual = None if operands.residual is None else batch.empty()
 
-    if group.size == 1:
-        sums = backend.backward(operands, statistics, upstream, None, dx, dresidual)
-    else:
-        sums = backend.backward(operands, statistics, upstream, None, None, None)
-        total = backend.empty(sums.shape, sums.dtype)
-        group._reduce(
-            sums.ravel(), total.ravel(), "sum", label("batch_norm_backward", sums.shape[1:], dx.dtype)
-        )
-        backend.backward(operands, statistics, upstream, total, dx, dresidual)
+    sums = global_backward(batch, statistics, upstream, dx, dresidual, group, "batch_norm_backward")
 
     dtype = compute_dtype(dx.dtype)
     with backend.activate():
@@ -135,6 +127,20 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     return Gradients(
         dx if out is None else batch.deliver(dx, out), rounded[0], rounded[1], dresidual, *of_given
     )
+
+
+def global_backward(
+    batch: Batch, statistics: Array, dy: Array, dx: Array, dresidual: Array, group: Group, what: str
+) -> Array:
+    """Write the gradients for the sum of all members' losses, and return this member's share of the sums."""
+    backend, operands = batch.backend, batch.operands
+    if group.size == 1 or dx is None:
+        return backend.backward(operands, statistics, dy, None, dx, dresidual)
+    share = backend.backward(operands, statistics, dy, None, None, None)
+    total = backend.empty(share.shape, share.dtype)
+    group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dy.dtype))
+    backend.backward(operands, statistics, dy, total, dx, dresidual)
+    return share
 
 
 def _gradients_of_statistics(saved: Saved, sums: Array) -> Array:

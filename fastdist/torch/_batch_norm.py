@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdist._arguments import real
 from fastdist._backend import Array, backend_for
 from fastdist._comm import Group
-from fastdist._comm.group import label
+from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.operands import Batch
 from fastdist._ops.statistics import count_of, global_statistics
 from fastdist.torch._tensors import empty_like, to_array
@@ -87,20 +87,12 @@ def backward(
 ) -> tuple[Tensor | None, Array]:
     """`dx`, and this rank's share of the gradients of the weight and the bias, float64 (2, channels)."""
     batch = Batch(to_array(x), 1, None, per_channel("weight", weight, x), None, eps)
-    backend, operands = batch.backend, batch.operands
     upstream = to_array(dy)
     if dy.shape == x.shape and not batch.layout.holds(upstream):
         upstream = to_array(torch.empty_like(x).copy_(dy))  # torch transposes on all its threads
     upstream = batch.like_x("dy", upstream)
-    dx, target = empty_like(x, operands.x) if needs_dx else (None, None)
-    if group.size == 1 or not needs_dx:
-        return dx, backend.backward(operands, statistics, upstream, None, target, None)
-    share = backend.backward(operands, statistics, upstream, None, None, None)
-    total = backend.empty(share.shape, share.dtype)
-    what = label(f"backward in {layer}", share.shape[1:], upstream.dtype)
-    group._reduce(share.ravel(), total.ravel(), "sum", what)
-    backend.backward(operands, statistics, upstream, total, target, None)
-    return dx, share
+    dx, target = empty_like(x, batch.operands.x) if needs_dx else (None, None)
+    return dx, global_backward(batch, statistics, upstream, target, None, group, f"backward in {layer}")
 
 
 def track(

@@ -5,7 +5,7 @@ import pytest
 import fastdist as fd
 from tests.cuda import gpus
 from tests.distribute.ranks import assert_scenario_passes
-from tests.distribute.scenarios import SCENARIOS
+from tests.distribute.scenarios import LONG, SCENARIOS, SHORT
 
 # A plain "gpu" takes the host's GPUs in turn, so one is enough and more are used.
 ONE_PROCESS = {
@@ -15,8 +15,6 @@ ONE_PROCESS = {
 }
 ON_RANKS = {"2x1": [["gpu"]] * 2, "2x2": [["gpu", "gpu"]] * 2}
 
-LONG = ["moving_mean_in_every_mode"]  # thousands of launches
-SHORT = [name for name in SCENARIOS if name not in LONG]
 NAMES = [*SHORT, *(pytest.param(name, marks=pytest.mark.slow) for name in LONG)]
 
 
