@@ -17,7 +17,7 @@ from fastdist._distribute.context import Frame, ReplicaContext, check_call, curr
 from fastdist._distribute.dataset import DistributedDataset
 from fastdist._distribute.reductions import gather_values, reduce_values
 from fastdist._distribute.rendezvous import Crew
-from fastdist._distribute.values import PerReplica, map_leaves, refuse_per_replica, select
+from fastdist._distribute.values import PerReplica, map_leaves, nesting, refuse_per_replica, select
 
 _UFUNCS = {"sum": "add", "min": "minimum", "max": "maximum"}
 _END = object()
@@ -133,9 +133,7 @@ class Strategy:
         """
         self._require_across("strategy.reduce")
         choice("op", op, OPERATIONS)
-        return map_leaves(
-            lambda parts: reduce_values(self, op, self._read(parts), axis), self.local_results(result)
-        )
+        return map_leaves(lambda parts: reduce_values(self, op, self._read(parts), axis), self._alike(result))
 
     def gather(self, result: Any) -> Any:
         """Join all replicas' results along axis 0, in replica order. A collective.
@@ -146,7 +144,7 @@ class Strategy:
         array([ 1,  2,  3, 10])
         """
         self._require_across("strategy.gather")
-        return map_leaves(lambda parts: gather_values(self, self._read(parts)), self.local_results(result))
+        return map_leaves(lambda parts: gather_values(self, self._read(parts)), self._alike(result))
 
     def update(self, variable: Any, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
         """Call ``fn(variable, *args)`` once and return its result. Its writes reach every copy.
@@ -231,6 +229,13 @@ class Strategy:
                 f"{call} was called inside a replica, but works across them. Call it outside strategy.run, "
                 "or use the replica context's all_reduce, all_gather or merge_call."
             )
+
+    def _alike(self, result: Any) -> tuple[Any, ...]:
+        """The local results, once all ranks have the same keys: their items are paired up by order alone."""
+        results = self.local_results(result)
+        if self._comm.size > 1 and "{" in (outline := nesting(results[0])):
+            self._comm._barrier(f"a result nested as {outline}")
+        return results
 
     def _read(self, parts: Sequence[Any]) -> list[Any]:
         """A Variable among a replica's results stands for that replica's copy."""

@@ -85,6 +85,17 @@ def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -
     return _rebuild(first, [results[key] for key in keys])
 
 
+def nesting(value: Any) -> str:
+    """How a value is nested, in words on which ranks can agree."""
+    if not _is_nest(value):
+        return "array"
+    if not isinstance(value, dict):
+        return f"({', '.join(map(nesting, value))})"
+    # The text of any other key may hold an address.
+    names = {key: key if isinstance(key, str | int | np.integer) else "key" for key in value}
+    return f"{{{', '.join(f'{names[key]}: {nesting(value[key])}' for key in sorted(value, key=repr))}}}"
+
+
 def _is_nest(value: Any) -> bool:
     # A list of numbers is an array.
     return isinstance(value, tuple | dict) or (isinstance(value, list) and not _only_numbers(value))

@@ -85,6 +85,23 @@ def check_fault_a_replica_averages_with_another_decay(strategy):
         assert isinstance(error, fd.CollectiveError) and "decay=0.9" in str(error)
 
 
+def _assert_other_keys_are_refused(strategy, combine):
+    def metrics():
+        return 1.0, {"hits" if replica_id() == 0 else "loss": 1.0}
+
+    if strategy.num_replicas_in_sync > 1:
+        with pytest.raises((ValueError, fd.CollectiveError), match="(?s)hits.*loss|loss.*hits"):
+            combine(strategy.run(metrics))
+
+
+def check_fault_replicas_reduce_dicts_with_other_keys(strategy):
+    _assert_other_keys_are_refused(strategy, lambda result: strategy.reduce("sum", result))
+
+
+def check_fault_replicas_gather_dicts_with_other_keys(strategy):
+    _assert_other_keys_are_refused(strategy, strategy.gather)
+
+
 def check_a_context_is_not_for_use_outside_its_replica(strategy):
     context = strategy.local_results(strategy.run(fd.get_replica_context))[0]
     for collective in (context.all_reduce, context.all_gather, context.broadcast):
