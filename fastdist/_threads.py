@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fastdist import _forks
 from fastdist._arguments import integer
 
 _MAX_THREADS = 1024
@@ -21,7 +22,6 @@ class _Limit(threading.local):
 _limit = _Limit()
 _chosen = 0
 _fair_share = 0
-_forked = False
 
 
 def get_num_threads() -> int:
@@ -36,7 +36,7 @@ def get_num_threads() -> int:
     >>> fd.get_num_threads() >= 1
     True
     """
-    if _forked:
+    if _forks.generation:
         return 1
     return _limit.threads or _chosen or _from_environment() or _fair_share or _estimated_share()
 
@@ -144,11 +144,3 @@ def _container_quota() -> float:
             if int(quota) > 0:
                 return int(quota) / int(period)
     return float("inf")
-
-
-def _after_fork() -> None:
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,8 @@ import shutil
 from tests.support.launch import ROOT, launch
 
 # Each part may import only those before it.
-PARTS = ["_core", "_kernels", "_arguments", "_threads", "_backend", "_comm", "_config", "_ops", "_distribute"]
-PARTS += ["nn", "_io", "_cli", "torch", "__init__", "__main__"]
+PARTS = ["_core", "_kernels", "_arguments", "_forks", "_threads", "_backend", "_comm", "_config", "_ops"]
+PARTS += ["_distribute", "nn", "_io", "_cli", "torch", "__init__", "__main__"]
 
 
 def imported_parts(path):

@@ -53,8 +53,7 @@ class Learner:
         return float(loss)
 
     def _replica_step(self, x: NDArray[Any], targets: NDArray[np.int64]) -> Any:
-        for layer in self.model.layers:
-            vars(layer).pop("_saved", None)  # or the last step's activations would lie beside this one's
+        self.model._forget()  # or the last step's activations would lie beside this one's
         loss, dlogits = nn.softmax_cross_entropy(self.model(x, training=True), targets)
         self.model._backward_parameters(dlogits)
         self.optimizer.step()

@@ -1,6 +1,5 @@
 """A group of MPI ranks."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
+from fastdist import _forks
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import copy_of
@@ -22,18 +22,6 @@ _T = TypeVar("_T")
 
 _ENDED = "MPI has been finalized, or the program is ending."
 _BUSY = "This rank is inside another collective. A signal handler should only set a flag."
-
-
-# The number of forks between the first process and this one. Asking for the pid would cost a system call.
-_generation = 0
-
-
-def _after_fork() -> None:
-    global _generation
-    _generation += 1
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_mpi_communicator(candidate: Any) -> bool:
@@ -82,7 +70,7 @@ class Communicator(Group):
             launcher.check_library(sys.modules["mpi4py.MPI"])
         self.rank, self.size = (0, 1) if mpi4py_comm is None else (mpi4py_comm.rank, mpi4py_comm.size)
         self._lock = threading.RLock()
-        self._generation = _generation
+        self._generation = _forks.generation
         self._obstacle: str | None = None
         if self.size > 1:
             from fastdist._comm import topology
@@ -145,7 +133,7 @@ class Communicator(Group):
 
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
         """The last argument is `what`."""
-        if self._generation != _generation:
+        if self._generation != _forks.generation:
             raise CollectiveError(
                 f"A forked child of rank {self.rank} called {args[-1]}. Only the rank itself can "
                 "communicate; pass comm=None in the child."

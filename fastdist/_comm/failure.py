@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Protocol
 
+from fastdist import _forks
 from fastdist._comm import launcher
 
 
@@ -30,7 +31,6 @@ class Member(Protocol):
 _members: list[Member] = []
 _unfinished: list[str] = []
 _must_finalize = False
-_inherited_mpi = False
 
 
 def install_hooks() -> None:
@@ -99,7 +99,7 @@ def _register_finalize() -> None:
 
 
 def _running_mpi() -> Any:
-    mpi = None if _inherited_mpi else sys.modules.get("mpi4py.MPI")
+    mpi = None if _forks.inherited_mpi else sys.modules.get("mpi4py.MPI")
     return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
@@ -125,7 +125,7 @@ def _on_exit() -> None:
 
 def _leave_all() -> None:
     """Leaving is each communicator's last collective, so a rank that waits in another one learns of it."""
-    if _inherited_mpi:
+    if _forks.inherited_mpi:
         return
     try:
         waiting = [] if _unfinished else [answered for member in _members if (answered := member._leave())]
@@ -143,11 +143,3 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-
-
-def _after_fork() -> None:
-    global _inherited_mpi
-    _inherited_mpi = _inherited_mpi or _running_mpi() is not None
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -5,12 +5,7 @@ include "arrays.pxi"
 include "simd.pxi"
 include "parallel.pxi"
 
-include "tiling.pxi"
-include "formulas.pxi"
-include "bands.pxi"
-include "sums.pxi"
-include "sweeps.pxi"
-include "channels.pxi"
+include "passes.pxi"
 include "batch_norm.pxi"
 
 include "average.pxi"

@@ -39,6 +39,10 @@ class Sequential(Layer):
         for layer in self.layers[first : first + 1]:
             layer._backward_parameters(dy)
 
+    def _forget(self) -> None:
+        for layer in self.layers:
+            layer._forget()
+
 
 class Residual(Layer):
     """``body(x) + shortcut(x)``, or ``body(x) + x`` without a shortcut.

@@ -163,6 +163,10 @@ class Layer:
                 f"{type(self).__name__}.backward was called before its forward pass."
             ) from None
 
+    def _forget(self) -> None:
+        """Free what `forward` saved, if this is the rank's only replica."""
+        vars(self).pop("_saved", None)
+
     def __setattr__(self, name: str, value: Any) -> None:
         replica = current.frame and current.frame.replica
         if not replica or not replica._has_neighbours or any(_members_of(name, value)):
