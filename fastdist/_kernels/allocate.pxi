@@ -1,4 +1,7 @@
 # Arrays that start on a cache line. NumPy's start 16 bytes into one, so every wide store would split.
+#
+# Large ones start on a page. Otherwise an output often lies a few bytes further into its page than the
+# input that was allocated before it, and then each load waits for the store before it.
 
 from cpython.ref cimport Py_INCREF, PyTypeObject
 
@@ -12,7 +15,7 @@ cdef extern from "numpy/arrayobject.h":
 def aligned_empty(tuple shape not None, cnp.dtype dtype not None, tuple strides=None):
     cdef cnp.npy_intp extents[64]
     cdef cnp.npy_intp steps[64]
-    cdef cnp.npy_intp size
+    cdef cnp.npy_intp size, alignment
     cdef int axis, ndim = len(shape)
     cdef cnp.ndarray memory, array
     if ndim > 64 or (strides is not None and len(strides) != ndim):
@@ -22,12 +25,13 @@ def aligned_empty(tuple shape not None, cnp.dtype dtype not None, tuple strides=
         extents[axis] = shape[axis]
         steps[axis] = 0 if strides is None else strides[axis]
         size *= extents[axis]
-    size += 64
+    alignment = 4096 if size >= 131072 else 64
+    size += alignment
     memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
     Py_INCREF(dtype)  # the call takes this reference
     array = PyArray_NewFromDescr(
         <PyTypeObject*>cnp.ndarray, dtype, ndim, extents, NULL if strides is None else steps,
-        <void*>((<size_t>address(memory) + 63) // 64 * 64), cnp.NPY_ARRAY_WRITEABLE, NULL,
+        <char*>address(memory) + (0 - <size_t>address(memory)) % alignment, cnp.NPY_ARRAY_WRITEABLE, NULL,
     )
     cnp.set_array_base(array, memory)
     return array

@@ -3,7 +3,8 @@
 from libc.string cimport memcpy, memset
 
 cdef enum:
-    TABLE = PANEL + 16  # a row of spread coefficients, with room to read a vector past its end
+    TURN = 256  # elements written to one run before the next has its turn
+    TABLE = PANEL + TURN + 16  # a row of spread coefficients, with room for a turn that starts at its end
     PREFETCH_BYTES = 1024
 
 
@@ -23,17 +24,22 @@ cdef struct TileRun:
 
 
 cdef struct Band:
-    # One or STREAMS runs of consecutive elements, `stride` apart, with the same coefficients.
+    # Runs of consecutive elements, `stride` apart, with the same coefficients.
     Py_ssize_t start, stride, length
     Py_ssize_t ahead  # bytes to prefetch
     const uint8_t* mask  # one byte an element; only in a band of one run
 
 
+cdef inline int runs_of(Pass kind) noexcept nogil:
+    """Backward reads two arrays."""
+    return STREAMS if kind == MOMENTS or kind == NORMALIZE else STREAMS // 2
+
+
 cdef inline Pair evaluate_in(
-    Pass kind, int runs, Arrays a, Band band, Coefficients k, int run, Py_ssize_t i, Py_ssize_t n
+    Pass kind, Arrays a, Band band, Coefficients k, int run, Py_ssize_t i, Py_ssize_t n
 ) noexcept nogil:
-    cdef Pair p = evaluate(kind, a, k, band.start + run * band.stride + i, n, band.ahead)
-    if runs == 1 and band.mask != NULL:
+    cdef Pair p = evaluate(kind, a, k, band.start + run * band.stride + i, n)
+    if band.mask != NULL:
         p.first = keep_masked(p.first, band.mask + i, n)
         p.second = keep_masked(p.second, band.mask + i, n)
     return p

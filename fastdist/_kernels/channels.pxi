@@ -184,12 +184,9 @@ cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
     cdef const Tiling* t = &p.job.tiling
     cdef const Arrays* a = &p.job.arrays
     cdef Py_ssize_t block, elements = t.outer * t.channels * t.inner
-    cdef Py_ssize_t written = elements * sizeof(element) * (1 if a.dresidual == NULL else 2)
     p.job.partial_sums = <double*>scratch
     p.job.coefficients = <real*>(p.job.partial_sums + (2 * t.chunks + 1) * t.channels)
-    p.job.stream = written >= STREAM_BYTES and a.out != a.x and a.out != a.dy
-    if a.dresidual != NULL and (<size_t>a.dresidual - <size_t>a.out) % 64 != 0:
-        p.job.stream = False
+    p.job.stream = elements * <Py_ssize_t>sizeof(element) >= STREAM_BYTES and a.out != a.x and a.out != a.dy
     if p.sum and not p.backward:
         choose_samples(p)
 

@@ -42,36 +42,41 @@ cdef inline int coefficients_used(Pass kind) noexcept nogil:
     return COEFFICIENTS if kind == INPUT_GRADIENT else SHIFT + 1
 
 
-cdef inline vec fetch(const element* array, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead) noexcept nogil:
-    prefetch(array + i, ahead)
-    return load(array + i, n)
+cdef inline Arrays without_options(Arrays a) noexcept nogil:
+    """Inlined, this removes the tests for them from a loop."""
+    a.residual, a.dresidual, a.relu = NULL, NULL, False
+    return a
 
 
-cdef inline vec before_activation(
-    Arrays a, Coefficients k, vec d, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead
-) noexcept nogil:
+cdef inline void prefetch_inputs(Pass kind, Arrays a, Py_ssize_t i, Py_ssize_t ahead) noexcept nogil:
+    prefetch(a.x + i, ahead)
+    if kind == GRADIENT_SUMS or kind == INPUT_GRADIENT:
+        prefetch(a.dy + i, ahead)
+    if kind != MOMENTS and a.residual != NULL:
+        prefetch(a.residual + i, ahead)
+
+
+cdef inline vec before_activation(Arrays a, Coefficients k, vec d, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
     cdef vec y = multiply_add(d, k.scale, k.shift)
     if a.residual != NULL:
-        y = y + fetch(a.residual, i, n, ahead)
+        y = y + load(a.residual + i, n)
     return y
 
 
-cdef inline Pair evaluate(
-    Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_ssize_t n, Py_ssize_t ahead
-) noexcept nogil:
+cdef inline Pair evaluate(Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
     """Elements i to i + n. A summing pass adds up `first` and `first * second`; a writing pass stores
     `first` in `out` and `second` in `dresidual`."""
     cdef Pair p
-    cdef vec g, d = fetch(a.x, i, n, ahead) - k.center
+    cdef vec g, d = load(a.x + i, n) - k.center
     p.first = p.second = d
     if kind == NORMALIZE:
-        p.first = before_activation(a, k, d, i, n, ahead)
+        p.first = before_activation(a, k, d, i, n)
         if a.relu:
             p.first = keep_positive(p.first, p.first)
     elif kind != MOMENTS:
-        g = fetch(a.dy, i, n, ahead)
+        g = load(a.dy + i, n)
         if a.relu:
-            g = keep_positive(g, before_activation(a, k, d, i, n, ahead))
+            g = keep_positive(g, before_activation(a, k, d, i, n))
         if kind == GRADIENT_SUMS:
             p.first = g
         else:

@@ -2,6 +2,7 @@
 
 typedef uint16_t element;
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+typedef uint16_t unaligned_halves __attribute__((vector_size(VECTOR_BYTES / 2), aligned(2)));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 
 FD_INLINE words to_words(halves h) {
@@ -78,23 +79,27 @@ FD_INLINE halves narrow(vec v) {
 #endif
 
 FD_INLINE vec load(const element *p, ptrdiff_t n) {
+    if (n == LANES) return widen(*(const unaligned_halves *)p);
 #if defined(__AVX512F__)
-    if (n != LANES) return widen((halves)_mm256_maskz_loadu_epi16((1u << n) - 1, p));
-#endif
+    return widen((halves)_mm256_maskz_loadu_epi16((1u << n) - 1, p));
+#else
     halves h = {0};
     memcpy(&h, p, n * sizeof *p);
     return widen(h);
+#endif
 }
 
 FD_INLINE void store(element *p, vec v, ptrdiff_t n) {
     halves h = narrow(v);
-#if defined(__AVX512F__)
-    if (n != LANES) {
-        _mm256_mask_storeu_epi16(p, (1u << n) - 1, (__m256i)h);
+    if (n == LANES) {
+        *(unaligned_halves *)p = h;
         return;
     }
-#endif
+#if defined(__AVX512F__)
+    _mm256_mask_storeu_epi16(p, (1u << n) - 1, (__m256i)h);
+#else
     memcpy(p, &h, n * sizeof *p);
+#endif
 }
 
 FD_INLINE void stream(element *p, vec v) {

@@ -51,6 +51,8 @@ typedef int32_t lane_bits;
 
 enum { LANES = VECTOR_BYTES / sizeof(real) };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+/* For loads and stores at any element. With memcpy, GCC would pass them through the stack. */
+typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Subtracting zero keeps the sign of -0.0, which adding it would lose. */
@@ -68,6 +70,8 @@ FD_INLINE vec blend(bits choice, vec yes, vec no) {
 }
 
 FD_INLINE vec keep_first(vec v, ptrdiff_t n) { return n == LANES ? v : (vec)(first_lanes(n) & (bits)v); }
+
+FD_INLINE vec keep_last(vec v, ptrdiff_t n) { return (vec)(~first_lanes(LANES - n) & (bits)v); }
 
 /* Zero where `gate` is zero or less. A NaN gate passes, so that ReLU hides no fault. */
 FD_INLINE vec keep_positive(vec v, vec gate) {
@@ -140,16 +144,13 @@ FD_INLINE real sum_lanes(vec v) {
 }
 
 FD_INLINE vec load_real(const real *p, ptrdiff_t n) {
-    vec v = {0};
-    if (n == LANES) {
-        memcpy(&v, p, sizeof v);
-        return v;
-    }
+    if (n == LANES) return *(const unaligned_vec *)p;
 #if defined(__AVX512F__)
     return FD_X86(maskz_loadu)((1u << n) - 1, p);
 #elif defined(__AVX2__)
     return FD_X86(maskload)(p, (__m256i)first_lanes(n));
 #else
+    vec v = {0};
     for (int i = 0; i < LANES - 1; i++)
         if (i < n) v[i] = p[i];
     return v;
@@ -158,7 +159,7 @@ FD_INLINE vec load_real(const real *p, ptrdiff_t n) {
 
 FD_INLINE void store_real(real *p, vec v, ptrdiff_t n) {
     if (n == LANES) {
-        memcpy(p, &v, sizeof v);
+        *(unaligned_vec *)p = v;
         return;
     }
 #if defined(__AVX512F__)

@@ -24,6 +24,7 @@ cdef extern from "simd.h" nogil:
     vec square_root(vec v)
     real sum_lanes(vec v)
     vec keep_first(vec v, Py_ssize_t n)
+    vec keep_last(vec v, Py_ssize_t n)
     vec keep_positive(vec v, vec gate)
     vec keep_masked(vec v, const uint8_t* mask, Py_ssize_t n)
     vec if_equal(vec a, vec b, vec yes, vec no)

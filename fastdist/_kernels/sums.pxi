@@ -15,30 +15,49 @@ cdef inline Pair sum_step(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t n
 ) noexcept nogil:
     cdef int run
-    cdef Pair p, total = evaluate_in(kind, runs, a, band, k, 0, i, n)
+    cdef Pair p, total
+    if runs > 1:
+        band.mask = NULL
+    total = evaluate_in(kind, a, band, k, 0, i, n)
     total.second = total.first * total.second
     for run in range(1, runs):
-        p = evaluate_in(kind, runs, a, band, k, run, i, n)
+        p = evaluate_in(kind, a, band, k, run, i, n)
         total.first = total.first + p.first
         total.second = multiply_add(p.first, p.second, total.second)
     total.first, total.second = keep_first(total.first, n), keep_first(total.second, n)
     return total
 
 
+cdef inline void prefetch_band(Pass kind, int runs, Arrays a, Band band, Py_ssize_t i) noexcept nogil:
+    cdef int run
+    for run in range(runs):
+        prefetch_inputs(kind, a, band.start + run * band.stride + i, band.ahead)
+
+
 cdef inline void sum_along_band(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, double* first, double* second
 ) noexcept nogil:
-    cdef Py_ssize_t stop, i = 0
+    cdef Py_ssize_t j, stop, i = 0
     cdef Pair p, total
     while i < band.length:
         stop = min(band.length, i + FLUSH_EVERY * LANES)
         total.first = total.second = splat(0)
+        while i + LINE <= stop:
+            prefetch_band(kind, runs, a, band, i)
+            for j in range(LINE // LANES):
+                p = sum_step(kind, runs, a, band, k, i + j * LANES, LANES)
+                total.first, total.second = total.first + p.first, total.second + p.second
+            i += LINE
         while i + LANES <= stop:
             p = sum_step(kind, runs, a, band, k, i, LANES)
             total.first, total.second = total.first + p.first, total.second + p.second
             i += LANES
         if i < stop:
-            p = sum_step(kind, runs, a, band, k, i, stop - i)
+            if stop < LANES:
+                p = sum_step(kind, runs, a, band, k, i, stop)
+            else:  # partial loads are slow
+                p = sum_step(kind, runs, a, band, k, stop - LANES, LANES)
+                p.first, p.second = keep_last(p.first, stop - i), keep_last(p.second, stop - i)
             total.first, total.second = total.first + p.first, total.second + p.second
             i = stop
         first[0] += sum_lanes(total.first)
@@ -46,16 +65,15 @@ cdef inline void sum_along_band(
 
 
 cdef inline void sum_along(
-    Pass kind, const Job* job, Tile tile, double* first, double* second
+    Pass kind, const Job* job, Arrays a, Tile tile, double* first, double* second
 ) noexcept nogil:
-    cdef Arrays a = job.arrays
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
     cdef Band band
-    while row + STREAMS <= stop and job.mask == NULL:
+    while row + runs_of(kind) <= stop and job.mask == NULL:
         for c in range(tile.channel, tile.channel + tile.channels):
             band = band_along(job, tile, row, c)
-            sum_along_band(kind, STREAMS, a, band, of_channel(kind, job, c), first + c, second + c)
-        row += STREAMS
+            sum_along_band(kind, runs_of(kind), a, band, of_channel(kind, job, c), first + c, second + c)
+        row += runs_of(kind)
     while row < stop:
         for c in range(tile.channel, tile.channel + tile.channels):
             band = band_along(job, tile, row, c)
@@ -80,8 +98,13 @@ cdef inline void add_to_columns(real* recent, Pair p) noexcept nogil:
 cdef inline void sum_across_band(
     Pass kind, int runs, Arrays a, Band band, const real* table, ColumnSums* sums
 ) noexcept nogil:
-    cdef Py_ssize_t i = 0
+    cdef Py_ssize_t j, i = 0
     cdef real* recent = sums.recent
+    while i + LINE <= band.length:
+        prefetch_band(kind, runs, a, band, i)
+        for j in range(LINE // LANES):
+            add_to_columns(recent + i, sum_step(kind, runs, a, band, of_columns(kind, table + i), i, LANES))
+            i += LANES
     while i + LANES <= band.length:
         add_to_columns(recent + i, sum_step(kind, runs, a, band, of_columns(kind, table + i), i, LANES))
         i += LANES
@@ -105,18 +128,17 @@ cdef Py_ssize_t rows_to_fold(Py_ssize_t width, Py_ssize_t rows) noexcept nogil:
 
 
 cdef inline void sum_across(
-    Pass kind, const Job* job, Tile tile, double* first, double* second
+    Pass kind, const Job* job, Arrays a, Tile tile, double* first, double* second
 ) noexcept nogil:
     cdef real table_room[COEFFICIENTS * TABLE + 16]
     cdef real recent_room[2 * TABLE + 16]
     cdef double total[2 * TABLE]
     cdef real* table = line_aligned(table_room)
-    cdef Arrays a = job.arrays
     cdef Band band = band_across(job, tile)
     cdef Py_ssize_t row, c, i, inner = job.tiling.inner
     cdef Py_ssize_t start = band.start, width = band.length, pitch = band.stride
     cdef Py_ssize_t fold = rows_to_fold(width, tile.rows) if width == pitch and job.mask == NULL else 1
-    cdef Py_ssize_t share = tile.rows // (fold * STREAMS) if job.mask == NULL else 0
+    cdef Py_ssize_t share = tile.rows // (fold * runs_of(kind)) if job.mask == NULL else 0
     cdef ColumnSums sums = ColumnSums(line_aligned(recent_room), &total[0], round_up(fold * width, LANES), 0)
     for row in range(2):
         memset(sums.recent + row * TABLE, 0, sums.columns * sizeof(real))
@@ -126,8 +148,8 @@ cdef inline void sum_across(
     band.stride, band.length = share * fold * pitch, fold * width
     for row in range(share):
         band.start = start + row * fold * pitch
-        sum_across_band(kind, STREAMS, a, band, table, &sums)
-    row = share * fold * STREAMS
+        sum_across_band(kind, runs_of(kind), a, band, table, &sums)
+    row = share * fold * runs_of(kind)
     while row < tile.rows:
         if job.mask == NULL or job.mask[tile.row + row]:
             band.start, band.length = start + row * pitch, min(fold, tile.rows - row) * width
@@ -142,15 +164,15 @@ cdef inline void sum_across(
                 second[tile.channel + c] += total[TABLE + row * width + c * inner + i]
 
 
-cdef inline void sum_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
+cdef inline void sum_tile(Pass kind, const Job* job, Arrays a, Tile tile) noexcept nogil:
     cdef double* first = job.partial_sums + tile.chunk * 2 * job.tiling.channels
     cdef double* second = first + job.tiling.channels
     memset(first + tile.channel, 0, tile.channels * sizeof(double))
     memset(second + tile.channel, 0, tile.channels * sizeof(double))
     if job.tiling.across:
-        sum_across(kind, job, tile, first, second)
+        sum_across(kind, job, a, tile, first, second)
     else:
-        sum_along(kind, job, tile, first, second)
+        sum_along(kind, job, a, tile, first, second)
 
 
 cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -158,6 +180,8 @@ cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept 
     cdef Py_ssize_t index
     for index in range(run.first_tile + start, run.first_tile + stop):
         if run.kind == MOMENTS:
-            sum_tile(MOMENTS, run.job, tile_at(&run.job.tiling, index))
+            sum_tile(MOMENTS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))
+        elif not run.job.arrays.relu:
+            sum_tile(GRADIENT_SUMS, run.job, without_options(run.job.arrays), tile_at(&run.job.tiling, index))
         else:
-            sum_tile(GRADIENT_SUMS, run.job, tile_at(&run.job.tiling, index))
+            sum_tile(GRADIENT_SUMS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))

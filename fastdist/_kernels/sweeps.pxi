@@ -1,143 +1,177 @@
 # The writing passes: y in forward, dx and dresidual in backward.
+#
+# A load waits for an earlier store to the same offset in another page, and arrays of one size often lie
+# just so. Hence several vectors are loaded before any is stored, and the runs take long turns.
 
 cdef enum:
+    GROUP = 4  # vectors loaded together
     # A shorter run would spend its time on the partly written cache lines at its ends.
     MIN_STREAMED_RUN = 512
-    BURST = 4  # cache lines streamed to one run before the next has its turn
 
 
-cdef struct Cursor:
-    # The coefficients of successive vectors: always `fixed`, or else those of a table that repeats.
+cdef struct Source:
+    # The coefficients of a band's elements: always `fixed`, or else those of a table that repeats.
     Coefficients fixed
     const real* table
-    Py_ssize_t period, column
+    Py_ssize_t period
 
 
-cdef inline Coefficients advance(Pass kind, Cursor* cursor) noexcept nogil:
-    cdef Py_ssize_t column = cursor.column
-    if cursor.table == NULL:
-        return cursor.fixed
-    cursor.column = column + LANES - (cursor.period if column + LANES >= cursor.period else 0)
-    return of_columns(kind, cursor.table + column)
-
-
-cdef inline void store_step(
-    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t n
+cdef inline Pair result_at(
+    Pass kind, Arrays a, Band piece, Source source, Py_ssize_t i, Py_ssize_t n
 ) noexcept nogil:
-    cdef Pair results[STREAMS]
-    cdef Py_ssize_t at
-    cdef int run
-    # All loads first: a load that follows a store to the same offset in another page has to wait.
-    for run in range(runs):
-        results[run] = evaluate_in(kind, runs, a, band, k, run, i, n)
-    for run in range(runs):
-        at = band.start + run * band.stride + i
-        prefetch(a.out + at, band.ahead)
-        store(a.out + at, results[run].first, n)
-        if kind == INPUT_GRADIENT and a.dresidual != NULL:
-            prefetch(a.dresidual + at, band.ahead)
-            store(a.dresidual + at, results[run].second, n)
+    cdef Coefficients k = source.fixed if source.period == 0 else of_columns(kind, source.table + i)
+    return evaluate_in(kind, a, piece, k, 0, i, n)
 
 
-cdef inline void stream_step(
-    Pass kind, int runs, Arrays a, Band band, Cursor* cursor, Py_ssize_t i, Py_ssize_t n
+cdef inline void put_all(
+    Pass kind, bint streamed, Arrays a, const Pair* results, int count, Py_ssize_t at
 ) noexcept nogil:
-    """Whole cache lines of each run in turn: a line left half written goes to memory in pieces."""
-    cdef Py_ssize_t at, part, column = cursor.column
-    cdef Pair p
-    cdef int run
-    for run in range(runs):
-        cursor.column = column
-        for part in range(n // LANES):
-            p = evaluate_in(kind, runs, a, band, advance(kind, cursor), run, i + part * LANES, LANES)
-            at = band.start + run * band.stride + i + part * LANES
-            stream(a.out + at, p.first)
+    """`dresidual` is never streamed: two streams at like offsets in their pages can be ten times slower."""
+    cdef int j
+    for j in range(count):
+        if streamed:
+            stream(a.out + at + j * LANES, results[j].first)
+        else:
+            store(a.out + at + j * LANES, results[j].first, LANES)
+    if kind == INPUT_GRADIENT and a.dresidual != NULL:
+        for j in range(count):
+            store(a.dresidual + at + j * LANES, results[j].second, LANES)
+
+
+cdef inline void write_vectors(
+    Pass kind, bint streamed, int count, Arrays a, Band piece, Source source, Py_ssize_t i
+) noexcept nogil:
+    cdef Pair results[GROUP]
+    cdef Py_ssize_t j, at = piece.start + i
+    for j in range(count):
+        if count == GROUP and j * LANES % LINE == 0:
+            prefetch_inputs(kind, a, at + j * LANES, piece.ahead)
+            if not streamed:
+                prefetch(a.out + at + j * LANES, PREFETCH_BYTES)
             if kind == INPUT_GRADIENT and a.dresidual != NULL:
-                stream(a.dresidual + at, p.second)
+                prefetch(a.dresidual + at + j * LANES, PREFETCH_BYTES)
+        results[j] = result_at(kind, a, piece, source, i + j * LANES, LANES)
+    put_all(kind, streamed, a, results, count, at)
 
 
-cdef inline void write_band(Pass kind, int runs, const Job* job, Band band, Cursor cursor) noexcept nogil:
-    cdef Arrays a = job.arrays
-    cdef Py_ssize_t n, i = 0, stop = band.length
-    if job.stream and band.length >= MIN_STREAMED_RUN and (runs == 1 or band.stride % LINE == 0):
-        stop = (0 - <size_t>(a.out + band.start) // sizeof(element)) % LINE
-    # Ordinary stores up to the first whole line, streamed lines, and then ordinary stores again.
-    while True:
-        while i + LANES <= stop:
-            store_step(kind, runs, a, band, advance(kind, &cursor), i, LANES)
-            i += LANES
-        if i < stop:
-            store_step(kind, runs, a, band, advance(kind, &cursor), i, stop - i)
-        if stop == band.length:
-            return
-        i, stop = stop, band.length
-        if cursor.table != NULL:
-            cursor.column = i % cursor.period
-        while i + LINE <= stop:
-            n = min((stop - i) // LINE, <Py_ssize_t>BURST) * LINE
-            stream_step(kind, runs, a, band, &cursor, i, n)
-            i += n
+cdef inline void write_piece(Pass kind, bint streamed, Arrays a, Band piece, Source source) noexcept nogil:
+    """One run. If streamed, it is whole cache lines."""
+    cdef Py_ssize_t i = 0, last = piece.length - LANES
+    cdef bint ragged = not streamed and piece.length % LANES != 0
+    cdef Pair end
+    if ragged and last < 0:
+        end = result_at(kind, a, piece, source, 0, piece.length)
+        store(a.out + piece.start, end.first, piece.length)
+        if kind == INPUT_GRADIENT and a.dresidual != NULL:
+            store(a.dresidual + piece.start, end.second, piece.length)
+        return
+    # Partial stores are slow, so a last vector overlaps the one before. It is computed first, since `out`
+    # may be an input.
+    end.first = end.second = splat(0)
+    if ragged:
+        end = result_at(kind, a, piece, source, last, LANES)
+    while i + GROUP * LANES <= piece.length:
+        write_vectors(kind, streamed, GROUP, a, piece, source, i)
+        i += GROUP * LANES
+    while i <= last:
+        write_vectors(kind, streamed, 1, a, piece, source, i)
+        i += LANES
+    if ragged:
+        put_all(kind, False, a, &end, 1, piece.start + last)
 
 
-cdef inline void write_along(Pass kind, const Job* job, Tile tile) noexcept nogil:
+cdef inline void write_turn(
+    Pass kind, bint streamed, int runs, Arrays a, Band band, Source source, Py_ssize_t i, Py_ssize_t n
+) noexcept nogil:
+    """Elements i to i + n of each run."""
+    band.start, band.length = band.start + i, n
+    if band.mask != NULL:
+        band.mask += i
+    for _ in range(runs):
+        write_piece(kind, streamed, a, band, source)
+        band.start += band.stride
+
+
+cdef inline void write_band(
+    Pass kind, bint stream, int runs, Arrays a, Band band, Source source
+) noexcept nogil:
+    cdef const real* table = source.table
+    cdef Py_ssize_t n, i = 0, lines_start = 0, lines_end = 0
+    if stream and band.length >= MIN_STREAMED_RUN and (runs == 1 or band.stride % LINE == 0):
+        lines_start = (0 - <size_t>(a.out + band.start) // sizeof(element)) % LINE
+        lines_end = band.length - (band.length - lines_start) % LINE
+    while i < band.length:
+        if source.period != 0:
+            source.table = table + i % source.period
+        if lines_start <= i < lines_end:
+            n = min(lines_end - i, <Py_ssize_t>TURN)
+            write_turn(kind, True, runs, a, band, source, i, n)
+        else:
+            n = lines_start if i < lines_start else min(band.length - i, <Py_ssize_t>TURN)
+            write_turn(kind, False, runs, a, band, source, i, n)
+        i += n
+
+
+cdef inline void write_along(Pass kind, bint plain, const Job* job, Arrays a, Tile tile) noexcept nogil:
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
-    while row + STREAMS <= stop and job.mask == NULL:
-        for c in range(tile.channel, tile.channel + tile.channels):
-            write_band(kind, STREAMS, job, band_along(job, tile, row, c), fixed_cursor(kind, job, c))
-        row += STREAMS
+    cdef Source source
+    cdef Band band
+    # Short runs share the cost of starting a band among more of them.
+    cdef int runs = 1 if job.mask != NULL else STREAMS if tile.length < TURN // 2 else runs_of(kind)
+    source.table, source.period = NULL, 0
     while row < stop:
+        runs = <int>min(runs, stop - row)
         for c in range(tile.channel, tile.channel + tile.channels):
-            write_band(kind, 1, job, band_along(job, tile, row, c), fixed_cursor(kind, job, c))
-        row += 1
+            source.fixed, band = of_channel(kind, job, c), band_along(job, tile, row, c)
+            if plain:
+                band.mask = NULL
+            write_band(kind, job.stream, runs, a, band, source)
+        row += runs
 
 
-cdef inline Cursor fixed_cursor(Pass kind, const Job* job, Py_ssize_t channel) noexcept nogil:
-    cdef Cursor cursor
-    cursor.fixed, cursor.table, cursor.period, cursor.column = of_channel(kind, job, channel), NULL, 0, 0
-    return cursor
-
-
-cdef inline void write_across(Pass kind, const Job* job, Tile tile) noexcept nogil:
+cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) noexcept nogil:
     cdef real table_room[COEFFICIENTS * TABLE + 16]
     cdef real* table = line_aligned(table_room)
     cdef Band band = band_across(job, tile)
-    cdef Cursor cursor
+    cdef Source source
     cdef Py_ssize_t start = band.start, width = band.length, pitch = band.stride
-    cdef Py_ssize_t period = round_up(LANES, width)
     # Whole rows follow each other in memory, so any number of them is one run, with no tail at each end.
     cdef bint joined = width == pitch and job.mask == NULL
-    cdef Py_ssize_t step, row = 0, share = tile.rows // STREAMS if job.mask == NULL else 0
-    spread(kind, job, tile, period, table)
-    cursor.fixed, cursor.table, cursor.period, cursor.column = of_columns(kind, table), table, period, 0
+    cdef int runs = runs_of(kind) if job.stream else 2  # in the cache, more only get in each other's way
+    cdef Py_ssize_t step, row = 0, share = tile.rows // runs if job.mask == NULL else 0
+    spread(kind, job, tile, min(width + TURN, tile.rows * width) if joined else width, table)
+    # The compiler cannot know that a width is positive.
+    source.fixed, source.table, source.period = of_columns(kind, table), table, max(width, 1)
     if job.stream and pitch % LINE != 0:
         share -= share % LINE  # so that the runs start at the same place in a cache line
+    band.stride = share * pitch
 
-    step = share if joined else 1
-    band.stride, band.length = share * pitch, step * width
-    while row < share:
-        band.start = start + row * pitch
-        write_band(kind, STREAMS, job, band, cursor)
-        row += step
-
-    row = share * STREAMS
-    step = tile.rows - row if joined else 1
-    band.length = step * width
+    if share == 0:
+        runs = 1
     while row < tile.rows:
-        band.start = start + row * pitch
+        step = 1 if not joined else share if runs > 1 else tile.rows - row
+        band.start, band.length = start + row * pitch, step * width
         if job.mask == NULL or job.mask[tile.row + row]:
-            write_band(kind, 1, job, band, cursor)
+            write_band(kind, job.stream, runs, a, band, source)
         else:
-            memset(job.arrays.out + band.start, 0, width * sizeof(element))
-            if job.arrays.dresidual != NULL:
-                memset(job.arrays.dresidual + band.start, 0, width * sizeof(element))
+            memset(a.out + band.start, 0, width * sizeof(element))
+            if a.dresidual != NULL:
+                memset(a.dresidual + band.start, 0, width * sizeof(element))
         row += step
+        if row == share:  # the rows that are left over make one run
+            row, runs = share * runs, 1
 
 
 cdef inline void write_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
-    if job.tiling.across:
-        write_across(kind, job, tile)
+    cdef bint plain = job.arrays.residual == NULL and not job.arrays.relu and job.mask == NULL
+    if job.tiling.across and plain:
+        write_across(kind, job, without_options(job.arrays), tile)
+    elif job.tiling.across:
+        write_across(kind, job, job.arrays, tile)
+    elif plain:
+        write_along(kind, True, job, without_options(job.arrays), tile)
     else:
-        write_along(kind, job, tile)
+        write_along(kind, False, job, job.arrays, tile)
 
 
 cdef void write_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
