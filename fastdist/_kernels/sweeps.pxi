@@ -112,12 +112,17 @@ cdef inline void write_band(
         i += n
 
 
+cdef inline int runs_to_write(Pass kind, const Job* job) noexcept nogil:
+    """In the cache, more than two only get in each other's way."""
+    return runs_of(kind) if job.stream else 2
+
+
 cdef inline void write_along(Pass kind, bint plain, const Job* job, Arrays a, Tile tile) noexcept nogil:
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
     cdef Source source
     cdef Band band
     # Short runs share the cost of starting a band among more of them.
-    cdef int runs = 1 if job.mask != NULL else STREAMS if tile.length < TURN // 2 else runs_of(kind)
+    cdef int runs = 1 if job.mask != NULL else STREAMS if tile.length < TURN // 2 else runs_to_write(kind, job)
     source.table, source.period = NULL, 0
     while row < stop:
         runs = <int>min(runs, stop - row)
@@ -137,7 +142,7 @@ cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) no
     cdef Py_ssize_t start = band.start, width = band.length, pitch = band.stride
     # Whole rows follow each other in memory, so any number of them is one run, with no tail at each end.
     cdef bint joined = width == pitch and job.mask == NULL
-    cdef int runs = runs_of(kind) if job.stream else 2  # in the cache, more only get in each other's way
+    cdef int runs = runs_to_write(kind, job)
     cdef Py_ssize_t step, row = 0, share = tile.rows // runs if job.mask == NULL else 0
     spread(kind, job, tile, min(width + TURN, tile.rows * width) if joined else width, table)
     # The compiler cannot know that a width is positive.

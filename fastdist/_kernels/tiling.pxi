@@ -4,7 +4,8 @@
 cdef enum:
     STREAMS = 4  # rows walked side by side: one core needs several streams to saturate memory
     PANEL = 1024  # columns whose coefficients and sums fit in the L1 cache
-    BLOCK_BYTES = 262144  # of x: small enough to be in the L2 cache still for the second pass
+    BLOCK_BYTES = 524288  # of x: small enough to be in the cache still for the second pass
+    RUN_BYTES = 8192  # of a block's piece of a row: the CPU's prefetcher starts afresh with each
     CHUNK_ELEMENTS = 131072
     MAX_CHUNKS = 128
 
@@ -30,8 +31,10 @@ cdef Tiling plan_tiles(Py_ssize_t outer, Py_ssize_t channels, Py_ssize_t inner, 
     if t.across:
         t.block_channels = PANEL // inner
     else:
-        # Whole channels that fit the cache, but pieces of a row long enough to prefetch.
-        t.block_channels = max(BLOCK_BYTES // (outer * inner * item), divide_up(2048, inner * item))
+        # A power of two, so that the usual numbers of channels give each thread the same work.
+        t.block_channels = 1
+        while t.block_channels * inner * item < max(<Py_ssize_t>RUN_BYTES, BLOCK_BYTES // 2 // outer):
+            t.block_channels *= 2
     t.block_channels = min(t.block_channels, channels)
     t.blocks = divide_up(channels, t.block_channels)
 
