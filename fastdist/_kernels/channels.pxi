@@ -152,7 +152,8 @@ cdef void solve_span(Problem* p, Py_ssize_t first_block, Py_ssize_t blocks, int 
     cdef const Tiling* t = &p.job.tiling
     cdef Py_ssize_t stop = min((first_block + blocks) * t.block_channels, t.channels)
     cdef Span span = Span(first_block, blocks, first_block * t.block_channels, stop, threads)
-    cdef TileRun run = TileRun(&p.job, INPUT_GRADIENT if p.backward else NORMALIZE, first_block * t.chunks)
+    cdef Job writing = p.job
+    cdef TileRun run = TileRun(&writing, INPUT_GRADIENT if p.backward else NORMALIZE, first_block * t.chunks)
     cdef double* inverse_deviation = p.job.partial_sums + 2 * t.chunks * t.channels
     if p.sum and not p.backward:
         guess_centers(p, span)
@@ -162,6 +163,10 @@ cdef void solve_span(Problem* p, Py_ssize_t first_block, Py_ssize_t blocks, int 
         set_forward_coefficients(p, span, inverse_deviation)
     if p.sum and p.backward:
         take_gradient_sums(p, span, inverse_deviation)
+        if writing.arrays.dresidual != NULL:
+            # That pass has stored it: dy behind the ReLU, which is all that the next one needs.
+            writing.arrays = without_options(writing.arrays)
+            writing.arrays.dy = p.job.arrays.dresidual
     if p.write:
         if p.backward:
             set_backward_coefficients(p, span, inverse_deviation)
@@ -186,7 +191,11 @@ cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
     cdef Py_ssize_t block, elements = t.outer * t.channels * t.inner
     p.job.partial_sums = <double*>scratch
     p.job.coefficients = <real*>(p.job.partial_sums + (2 * t.chunks + 1) * t.channels)
-    p.job.stream = elements * <Py_ssize_t>sizeof(element) >= STREAM_BYTES and a.out != a.x and a.out != a.dy
+    # One thread alone cannot fill the memory bus, and so loses less by going past the cache.
+    p.job.stream = (
+        elements * sizeof(element) >= <size_t>STREAM_BYTES * min(threads, 2)
+        and a.out != a.x and a.out != a.dy
+    )
     if p.sum and not p.backward:
         choose_samples(p)
 

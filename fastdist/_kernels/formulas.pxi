@@ -42,6 +42,10 @@ cdef inline int coefficients_used(Pass kind) noexcept nogil:
     return COEFFICIENTS if kind == INPUT_GRADIENT else SHIFT + 1
 
 
+cdef inline bint is_plain(Arrays a) noexcept nogil:
+    return a.residual == NULL and a.dresidual == NULL and not a.relu
+
+
 cdef inline Arrays without_options(Arrays a) noexcept nogil:
     """Inlined, this removes the tests for them from a loop."""
     a.residual, a.dresidual, a.relu = NULL, NULL, False
@@ -65,7 +69,7 @@ cdef inline vec before_activation(Arrays a, Coefficients k, vec d, Py_ssize_t i,
 
 cdef inline Pair evaluate(Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
     """Elements i to i + n. A summing pass adds up `first` and `first * second`; a writing pass stores
-    `first` in `out` and `second` in `dresidual`."""
+    `first` in `out`. Whichever of the two is dy behind the ReLU is also `dresidual`."""
     cdef Pair p
     cdef vec g, d = load(a.x + i, n) - k.center
     p.first = p.second = d

@@ -1,4 +1,4 @@
-# The summing passes: two sums per channel and chunk, in float64.
+# The summing passes: two sums per channel and chunk, in float64. Backward's also stores dresidual.
 
 cdef enum:
     # Additions into a `real` before it is emptied into a float64. A long float32 sum loses digits.
@@ -15,15 +15,19 @@ cdef inline Pair sum_step(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t n
 ) noexcept nogil:
     cdef int run
-    cdef Pair p, total
+    cdef Pair p[STREAMS]
+    cdef Pair total
     if runs > 1:
         band.mask = NULL
-    total = evaluate_in(kind, a, band, k, 0, i, n)
-    total.second = total.first * total.second
+    for run in range(runs):
+        p[run] = evaluate_in(kind, a, band, k, run, i, n)
+    if kind == GRADIENT_SUMS and a.dresidual != NULL:
+        for run in range(runs):
+            store(a.dresidual + band.start + run * band.stride + i, p[run].first, n)
+    total.first, total.second = p[0].first, p[0].first * p[0].second
     for run in range(1, runs):
-        p = evaluate_in(kind, a, band, k, run, i, n)
-        total.first = total.first + p.first
-        total.second = multiply_add(p.first, p.second, total.second)
+        total.first = total.first + p[run].first
+        total.second = multiply_add(p[run].first, p[run].second, total.second)
     total.first, total.second = keep_first(total.first, n), keep_first(total.second, n)
     return total
 
@@ -32,6 +36,8 @@ cdef inline void prefetch_band(Pass kind, int runs, Arrays a, Band band, Py_ssiz
     cdef int run
     for run in range(runs):
         prefetch_inputs(kind, a, band.start + run * band.stride + i, band.ahead)
+        if kind == GRADIENT_SUMS and a.dresidual != NULL:
+            prefetch(a.dresidual + band.start + run * band.stride + i, band.ahead)
 
 
 cdef inline void sum_along_band(
@@ -154,6 +160,8 @@ cdef inline void sum_across(
         if job.mask == NULL or job.mask[tile.row + row]:
             band.start, band.length = start + row * pitch, min(fold, tile.rows - row) * width
             sum_across_band(kind, 1, a, band, table, &sums)
+        elif a.dresidual != NULL:
+            memset(a.dresidual + start + row * pitch, 0, width * sizeof(element))
         row += fold
     flush(&sums)
 
@@ -181,7 +189,7 @@ cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept 
     for index in range(run.first_tile + start, run.first_tile + stop):
         if run.kind == MOMENTS:
             sum_tile(MOMENTS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))
-        elif not run.job.arrays.relu:
+        elif is_plain(run.job.arrays):
             sum_tile(GRADIENT_SUMS, run.job, without_options(run.job.arrays), tile_at(&run.job.tiling, index))
         else:
             sum_tile(GRADIENT_SUMS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))

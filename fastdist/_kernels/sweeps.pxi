@@ -122,10 +122,10 @@ cdef inline void write_along(Pass kind, bint plain, const Job* job, Arrays a, Ti
     cdef Source source
     cdef Band band
     # Short runs share the cost of starting a band among more of them.
-    cdef int runs = 1 if job.mask != NULL else STREAMS if tile.length < TURN // 2 else runs_to_write(kind, job)
+    cdef int runs = STREAMS if tile.length < TURN // 2 else runs_to_write(kind, job)
     source.table, source.period = NULL, 0
     while row < stop:
-        runs = <int>min(runs, stop - row)
+        runs = <int>min(runs, stop - row) if job.mask == NULL else 1
         for c in range(tile.channel, tile.channel + tile.channels):
             source.fixed, band = of_channel(kind, job, c), band_along(job, tile, row, c)
             if plain:
@@ -168,7 +168,7 @@ cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) no
 
 
 cdef inline void write_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
-    cdef bint plain = job.arrays.residual == NULL and not job.arrays.relu and job.mask == NULL
+    cdef bint plain = is_plain(job.arrays) and job.mask == NULL
     if job.tiling.across and plain:
         write_across(kind, job, without_options(job.arrays), tile)
     elif job.tiling.across:
