@@ -1,6 +1,7 @@
 """The CPU back end: NumPy arrays, and the compiled kernels of the best instruction set."""
 
 import contextlib
+import functools
 import importlib
 import os
 import warnings
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import _core
-from fastdist._backend.protocol import Array, Operands, OptimizerStep, Window
+from fastdist._backend import convolution
+from fastdist._backend.protocol import Array, Operands, OptimizerStep, Shape, Window
 from fastdist._threads import brief_spinning, get_num_threads
 
 
@@ -27,7 +29,6 @@ def _choose_instruction_set() -> str:
 
 
 INSTRUCTION_SET = _choose_instruction_set()
-PATCH_BYTES = 1 << 19
 
 
 class _Kernels(dict[np.dtype[Any], Any]):
@@ -42,16 +43,14 @@ class _Kernels(dict[np.dtype[Any], Any]):
 kernels = _Kernels()
 
 
+def _multiply(dtype: np.dtype[Any]) -> convolution.Multiply:
+    return functools.partial(kernels[dtype].multiply, threads=get_num_threads())
+
+
 class Cpu:
     name = "cpu"
     xp: Any = np
     empty: Any = staticmethod(_core.aligned_empty)
-
-    @property
-    def patch_bytes(self) -> int:
-        """One thread keeps its patches in the L2 cache. Several need more, to be worth waking."""
-        threads = get_num_threads()
-        return PATCH_BYTES if threads == 1 else 8 * threads * PATCH_BYTES
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -85,11 +84,14 @@ class Cpu:
     ) -> None:
         kernels[parameter.dtype].optimize(step, parameter, gradient, slots, get_num_threads())
 
-    def im2col(self, window: Window, images: Array, patches: Array) -> None:
-        kernels[images.dtype].im2col(window, images, patches, get_num_threads())
+    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
+        return convolution.convolve(_multiply(weight.dtype), window, images, weight)
 
-    def col2im(self, window: Window, patches: Array, images: Array) -> None:
-        kernels[images.dtype].col2im(window, patches, images, get_num_threads())
+    def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
+        return convolution.weight_gradient(_multiply(dy.dtype), window, images, dy)
+
+    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
+        return convolution.input_gradient(_multiply(dy.dtype), window, dy, weight, shape)
 
     def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
         shape = (len(images), *window.output, images.shape[3])

@@ -68,10 +68,6 @@ class Backend(Protocol):
     name: str
     xp: Any  # numpy or cupy
 
-    @property
-    def patch_bytes(self) -> int:
-        """How much of im2col's output to make at a time."""
-
     def activate(self) -> AbstractContextManager[Any]:
         """Make `xp` create and compute on this device, in the current thread."""
 
@@ -123,11 +119,14 @@ class Backend(Protocol):
     ) -> None:
         """Update the parameter and its slots in place. All are C-ordered and of one size and dtype."""
 
-    def im2col(self, window: Window, images: Array, patches: Array) -> None:
-        """Fill `patches`, (n * output height * output width, window height * window width * channels)."""
+    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
+        """`weight` is C-ordered (window height, window width, the images' channels, the result's)."""
 
-    def col2im(self, window: Window, patches: Array, images: Array) -> None:
-        """The transpose of `im2col`: overwrite each pixel with the sum of its places in the patches."""
+    def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
+        """The gradient of sum(convolve(window, images, weight) * dy) for `weight`."""
+
+    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
+        """The same for `images`, which have `shape`."""
 
     def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
         """The maxima of windows that do not overlap, and a record of the first place of each."""

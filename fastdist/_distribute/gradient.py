@@ -3,7 +3,6 @@
 from typing import Any
 
 from fastdist._backend import Array, Backend, Shape
-from fastdist._backend.products import product
 
 
 class Gradient:
@@ -33,12 +32,11 @@ class Gradient:
             self.array += value
 
     def add_product(self, a: Array, b: Array) -> None:
-        matrix = self.array.reshape(a.shape[0], b.shape[1])
         if self.cleared:
-            product(a, b, matrix)
+            self.backend.xp.matmul(a, b, out=self.array)
             self.cleared = False
         else:
-            matrix += product(a, b)
+            self.array += self.backend.xp.matmul(a, b)
 
     def clear(self) -> None:
         self.cleared = True

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._backend.convolution import Axis
 from fastdist._backend.protocol import Operands, OptimizerStep, Window
 
 _Array: TypeAlias = NDArray[Any]
@@ -28,7 +29,14 @@ def average(
 def optimize(
     step: OptimizerStep, parameter: _Array, gradient: _Array, slots: Sequence[_Array], threads: int
 ) -> None: ...
-def im2col(window: Window, images: _Array, patches: _Array, threads: int) -> None: ...
-def col2im(window: Window, patches: _Array, images: _Array, threads: int) -> None: ...
+def multiply(
+    a: _Array, a_rows: Axis, terms: Axis, b: _Array, c: _Array, c_rows: Axis, overlapping: int, threads: int
+) -> None:
+    """c[c_rows[i] + j] = the sum over k of a[a_rows[i] + terms[k]] * b[k, j], with `a` and `c` as if flat.
+
+    If `overlapping` is not zero, the sums are added to `c`, and its rows may overlap within each run of that
+    many. There is at least one term, or `c` is left as it is.
+    """
+
 def max_pool(window: Window, images: _Array, pooled: _Array, winners: _Array, threads: int) -> None: ...
 def max_unpool(window: Window, pooled: _Array, winners: _Array, images: _Array, threads: int) -> None: ...

@@ -10,6 +10,7 @@ include "batch_norm.pxi"
 
 include "average.pxi"
 include "optimizers.pxi"
-include "windows.pxi"
+include "product.pxi"
+include "pooling.pxi"
 
 threaded = bool(THREADED)

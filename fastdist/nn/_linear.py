@@ -1,15 +1,11 @@
 """Layers that are matrix products."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer
 from fastdist._backend import Array, Window, backend_for
-from fastdist._backend.arrays import c_ordered
-from fastdist._backend.products import product
 from fastdist._distribute.variable import Variable
 from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
 
@@ -88,7 +84,7 @@ class Dense(_Linear):
             )
         self._saved = x
         return self._add_bias(
-            product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
+            _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
         )
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
@@ -96,7 +92,7 @@ class Dense(_Linear):
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
         self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy)
         self._sum_for_bias(dy)
-        return product(dy, weight.T).reshape(x.shape) if need_dx else None
+        return _product(dy, weight.T).reshape(x.shape) if need_dx else None
 
 
 class Conv2D(_Linear):
@@ -138,32 +134,18 @@ class Conv2D(_Linear):
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         weight = self.weight._current_array()
-        x, backend = like("x", x, weight), backend_for(weight)
+        x = like("x", x, weight)
         window = self._window(x.shape)
-        matrix = weight.reshape(-1, weight.shape[3])
-        y = backend.empty((len(x), *window.output, weight.shape[3]), x.dtype)
-        for images, patches in self._pieces(x, window):
-            backend.im2col(window, x[images], patches)
-            product(patches, matrix, y[images].reshape(len(patches), -1))
         self._saved = x, window
-        return self._add_bias(y)
+        return self._add_bias(backend_for(weight).convolve(window, x, weight))
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
         (x, window), weight = self._recall(), self.weight._current_array()
-        backend, gradient = backend_for(weight), self.weight._gradient()
+        backend = backend_for(weight)
         dy = upstream(dy, (len(x), *window.output, weight.shape[3]), weight)
-        dx = backend.empty(x.shape, x.dtype) if need_dx else None
-        transposed = c_ordered(weight.reshape(-1, weight.shape[3]).T) if need_dx else None
-        for images, patches in self._pieces(x, window):
-            rows = dy[images].reshape(len(patches), -1)
-            # Making the patches again is cheaper than fetching forward's from memory.
-            backend.im2col(window, x[images], patches)
-            gradient.add_product(patches.T, rows)
-            if dx is not None:
-                product(rows, transposed, patches)
-                backend.col2im(window, patches, dx[images])
+        self.weight._gradient().add(backend.weight_gradient(window, x, dy))
         self._sum_for_bias(dy)
-        return dx
+        return backend.input_gradient(window, dy, weight, x.shape) if need_dx else None
 
     def _window(self, shape: tuple[int, ...]) -> Window:
         height, width, channels, _ = self.weight.shape
@@ -181,15 +163,10 @@ class Conv2D(_Linear):
             pads.append(max((outputs[-1] - 1) * stride + size - extent, 0) // 2)
         return Window((height, width), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
 
-    def _pieces(self, x: Array, window: Window) -> Iterator[tuple[slice, Array]]:
-        """A few images at a time, with room for their patches."""
-        backend = backend_for(x)
-        rows, columns = math.prod(window.output), math.prod(self.weight.shape[:3])
-        widest = max(columns, self.weight.shape[3])
-        step = max(1, backend.patch_bytes // (rows * widest * x.itemsize))
-        room = backend.empty((min(step, len(x)) * rows, columns), x.dtype)
-        for start in range(0, len(x), step):
-            yield slice(start, start + step), room[: min(step, len(x) - start) * rows]
+
+def _product(a: Array, b: Array) -> Array:
+    backend = backend_for(a)
+    return backend.xp.matmul(a, b, out=backend.empty((len(a), b.shape[1]), a.dtype))
 
 
 def pair(name: str, value: Any) -> tuple[int, int]:

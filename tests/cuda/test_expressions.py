@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fastdist._backend import CPU, OptimizerStep, Window, backend_named
+from fastdist._backend.cuda import windows
 
 GENERATOR = np.random.default_rng(0)
 ADAM = {"first_rate": 0.1, "second_rate": 0.01, "second_correction": 2.0, "epsilon": 1e-3}
@@ -45,10 +46,18 @@ def test_optimizer_steps(cupy, step, slots):
         ((1, 2), Window((5, 7), (1, 2), (2, 2), (1, 1))),
     ],
 )
-def test_patches(cupy, size, window):
-    shapes = (2, *size, 3), (2 * np.prod(window.output), 3 * np.prod(window.size))
-    assert_same_effect("im2col", window, *map(GENERATOR.random, shapes))
-    assert_same_effect("col2im", window, *map(GENERATOR.random, reversed(shapes)))
+def test_convolutions(cupy, monkeypatch, size, window):
+    monkeypatch.setattr(windows, "PATCH_BYTES", 2000)  # several pieces
+    shapes = (5, *size, 3), (*window.size, 3, 4), (5, *window.output, 4)
+    arrays, results = list(map(GENERATOR.random, shapes)), []
+    for backend in (backend_named("gpu:0"), CPU):
+        x, weight, dy = map(backend.put, arrays)
+        y, dweight = backend.convolve(window, x, weight), backend.weight_gradient(window, x, dy)
+        results.append(
+            map(backend.to_host, (y, dweight, backend.input_gradient(window, dy, weight, x.shape)))
+        )
+    for found, wanted in zip(*results, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-13, equal_nan=False, strict=True)
 
 
 def test_pooling_with_ties_nan_and_spare_pixels(cupy):

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastdist import nn
-from fastdist._backend import CPU
+from fastdist._threads import limited_to
 from tests.support.oracle import numerical_gradient
 
 F64 = {"dtype": "float64"}
@@ -77,13 +77,12 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@given(pairs(4, 9), pairs(1, 4), pairs(1, 3), st.sampled_from([1, 3, 8, 19]), st.booleans(), st.booleans())
-def test_convolution_matches_its_definition(isa, monkeypatch, image, kernel, stride, channels, same, single):
-    monkeypatch.setattr(type(CPU), "patch_bytes", 5000)  # several pieces
+def assert_convolution_matches(image, kernel, stride, channels, outputs, same, single):
     dtype, tolerance = ("float32", 1e-4) if single else ("float64", 1e-12)
-    layer = nn.Conv2D(channels, 5, kernel, stride=stride, padding="same" if same else "valid", dtype=dtype)
+    padding = "same" if same else "valid"
+    layer = nn.Conv2D(channels, outputs, kernel, stride=stride, padding=padding, dtype=dtype)
     rng = np.random.default_rng(0)
-    layer.load_state_dict({"weight": rng.normal(size=layer.weight.shape), "bias": rng.normal(size=5)})
+    layer.load_state_dict({"weight": rng.normal(size=layer.weight.shape), "bias": rng.normal(size=outputs)})
     x, weight = rng.normal(size=(5, *image, channels)), layer.weight.numpy().astype(float)
 
     extra = [
@@ -95,9 +94,38 @@ def test_convolution_matches_its_definition(isa, monkeypatch, image, kernel, str
     assert_allclose(layer(x), product + layer.bias.numpy(), 0, tolerance)
 
     dy = rng.normal(size=product.shape)
-    # The layer is linear, so backward is its transpose.
-    assert_allclose((layer.backward(dy) * x).sum(), (product * dy).sum(), 0, 30 * tolerance)
+    dpadded = np.zeros_like(padded)
+    for i, j in np.ndindex(kernel):
+        dpadded[:, i :: stride[0], j :: stride[1]][:, : dy.shape[1], : dy.shape[2]] += dy @ weight[i, j].T
+    dx = dpadded[:, extra[0] // 2 :, extra[1] // 2 :][:, : image[0], : image[1]]
+    assert_allclose(layer.backward(dy), dx, 0, tolerance)
     assert_allclose(layer.weight.grad, np.einsum("nhwcij,nhwo->ijco", windows, dy), 0, tolerance)
+
+
+CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
+
+
+@given(pairs(4, 9), pairs(1, 4), pairs(1, 3), CHANNELS, CHANNELS, st.booleans(), st.booleans())
+def test_convolution_matches_its_definition(isa, image, kernel, stride, channels, outputs, same, single):
+    assert_convolution_matches(image, kernel, stride, channels, outputs, same, single)
+
+
+@pytest.mark.parametrize(
+    ("image", "channels", "outputs"),
+    [((3, 4), 263, 5), ((3, 4), 5, 531), ((3, 4), 70, 150), ((3, 401), 2, 3)],
+)
+def test_convolutions_of_several_blocks_match_too(isa, image, channels, outputs):
+    assert_convolution_matches(image, (2, 3), (1, 1), channels, outputs, True, False)
+
+
+def test_a_convolution_gives_the_same_bits_on_any_number_of_threads(isa):
+    x, results = np.random.default_rng(0).standard_normal((20, 7, 7, 24), np.float32), set()
+    for threads in (1, 2, 3):
+        with limited_to(threads):
+            layer = nn.Conv2D(24, 40, 3, seed=0)
+            y = layer(x)
+            results.add((y.tobytes(), layer.backward(y).tobytes(), layer.weight.grad.tobytes()))
+    assert len(results) == 1
 
 
 @given(pairs(3, 8), pairs(1, 3), st.sampled_from([1, 3, 16, 37]), st.sampled_from(["f2", "f4", "f8"]))

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastdist as fd
-from fastdist._backend import products
 from fastdist._threads import limited_to
 from tests.ops.test_batch_norm import TILINGS
 from tests.support import oracle
@@ -118,15 +117,6 @@ def test_idle_threads_leave_their_cores_to_blas_unless_the_user_says_otherwise()
     assert ours.stdout == "None\n"
     theirs = launch(None, "-c", code, env={"OMP_DISPLAY_ENV": "verbose", "GOMP_SPINCOUNT": "77"})
     assert "GOMP_SPINCOUNT = '77'" in theirs.stderr
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_product_cut_into_pieces_is_the_product(monkeypatch, transposed):
-    monkeypatch.setattr(products, "_has_small_kernels", lambda: True)
-    rng = np.random.default_rng(0)
-    a, b = np.array(rng.normal(size=(203, 288)), order="CF"[transposed]), rng.normal(size=(288, 64))
-    with limited_to(1):
-        assert_allclose(products.product(a, b), a @ b, atol=1e-12)
 
 
 @pytest.mark.slow

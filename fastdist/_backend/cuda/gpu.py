@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._backend.cuda import average, batch_norm, expressions
+from fastdist._backend.cuda import average, batch_norm, expressions, windows
 from fastdist._backend.cuda.launch import Launcher
 from fastdist._backend.protocol import Array, Operands, OptimizerStep, Shape, Window
 
 
 class Gpu:
-    patch_bytes = 1 << 28  # launches cost more than cache misses here
-
     def __init__(self, cupy: Any, index: int) -> None:
         self.name, self.xp = f"gpu:{index}", cupy
         self._device = cupy.cuda.Device(index)  # its `with` keeps a stack for each thread
@@ -118,18 +116,22 @@ class Gpu:
         with self._device:
             expressions.optimize(self.xp, step, parameter, gradient, slots)
 
-    def im2col(self, window: Window, images: Array, patches: Array) -> None:
+    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
         with self._device:
-            expressions.im2col(window, images, patches)
+            return windows.convolve(self.xp, window, images, weight)
 
-    def col2im(self, window: Window, patches: Array, images: Array) -> None:
+    def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
         with self._device:
-            expressions.col2im(window, patches, images)
+            return windows.weight_gradient(self.xp, window, images, dy)
+
+    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
+        with self._device:
+            return windows.input_gradient(self.xp, window, dy, weight, shape)
 
     def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
         with self._device:
-            return expressions.max_pool(self.xp, window, images)
+            return windows.max_pool(self.xp, window, images)
 
     def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
         with self._device:
-            expressions.max_unpool(self.xp, window, pooled, winners, images)
+            windows.max_unpool(self.xp, window, pooled, winners, images)
