@@ -70,7 +70,7 @@ def _padded(window: Window, images: _Array) -> _Array:
 def _zeros_around(window: Window, shape: Shape, dtype: np.dtype[Any]) -> tuple[_Array, _Array]:
     """Padded images of zeros, and the view of them that has `shape`."""
     padded, (top, left) = aligned_empty(_padded_shape(window, shape), dtype), window.padding
-    padded.fill(0)
+    padded.view(np.uint8).fill(0)  # bytes get memset
     return padded, padded[:, top : top + shape[1], left : left + shape[2]]
 
 

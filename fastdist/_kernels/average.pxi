@@ -17,8 +17,6 @@ cdef struct Averages:
 
 cdef inline void average_step(Average a, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
     cdef vec old, value = load(a.value + i, n)
-    prefetch(a.value + i, 2048)
-    prefetch(a.target + i, 2048)
     # A rate of one copies exactly, even over a NaN.
     if a.rate != 1:
         old = load_real(a.target + i, n)
@@ -35,6 +33,12 @@ cdef void average_range(void* argument, Py_ssize_t start, Py_ssize_t stop) noexc
         i, end = max(start - a.start, 0), min(stop - a.start, a.size)
         if a.rate == 0:
             continue
+        while i + LINE <= end:
+            prefetch(a.value + i, PREFETCH_BYTES)
+            prefetch(a.target + i, PREFETCH_BYTES)
+            for _ in range(LINE // LANES):
+                average_step(a, i, LANES)
+                i += LANES
         while i + LANES <= end:
             average_step(a, i, LANES)
             i += LANES
