@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -5,6 +6,7 @@ from numpy.typing import NDArray
 
 SEAT_BYTES: int
 HEADER_BYTES: int
+DIRECT_BYTES: int
 
 def instruction_sets() -> list[str]: ...
 def aligned_empty(
@@ -12,9 +14,6 @@ def aligned_empty(
 ) -> NDArray[Any]: ...
 def batch_sizes(examples: int, parts: int, rotation: int) -> NDArray[np.int64]: ...
 def permutation(size: int, seed: int, epoch: int) -> NDArray[np.int64]: ...
-def add_rows(rows: list[NDArray[Any]], total: NDArray[Any]) -> bool:
-    """Sum contiguous float32 or float64 rows in order. False, and nothing done, for other dtypes."""
-
 def can_sum_into(source: object, target: object) -> bool:
     """Whether these are like C-ordered float32 or float64 arrays, in the same or in separate memory."""
 
@@ -25,14 +24,26 @@ class Gate:
 
     @property
     def meetings(self) -> int: ...
-    def __init__(self, memory: NDArray[np.uint8], slots: NDArray[np.uint8], rank: int, crowded: bool) -> None:
-        """`slots` is (2, size, bytes): shared memory for the data of even and of odd meetings."""
+    def __init__(self, memory: NDArray[np.uint8], rank: int, size: int, crowded: bool) -> None: ...
     def arrive(self, header: bytes) -> None: ...
     def meet(self, header: bytes) -> bool:
         """Arrive, and say whether everyone else did within 50 ms, with the same header."""
-    def sum(self, header: bytes, source: NDArray[Any], target: NDArray[Any]) -> bool | None:
-        """Post `source`, `meet`, and if that succeeds add up the slots. None, and nothing done, unless the
-        dtype is float32 or float64."""
     def unanimous(self) -> bool: ...
     def headers(self) -> list[bytes | None]:
         """What each rank brought to this meeting; None for one that has not arrived."""
+
+class Reducer:
+    def __init__(
+        self,
+        gate: Gate,
+        slots: NDArray[np.uint8],
+        settle: Callable[[str], object],
+        combine: Callable[[NDArray[Any], str], NDArray[Any]],
+    ) -> None:
+        """`slots` is (2, size, bytes): shared memory for the data of even and of odd meetings.
+
+        `settle(what)` ends a meeting that `Gate.meet` could not. `combine(rows, op)` gives a new array, for
+        all but sums of float32 and float64.
+        """
+    def reduce(self, source: NDArray[Any], target: NDArray[Any], op: str, header: bytes, what: str) -> None:
+        """The arrays are flat, contiguous, aligned and alike, and may be the same."""

@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -15,8 +14,6 @@ from fastdist._comm.transport import LINGER_SECONDS, Buffer
 
 # Longer messages go through in pieces, which stay in the cache and need little shared memory.
 SLOT_BYTES = 1 << 18
-# Up to here, a second meeting costs more than every rank adding up everything itself.
-_DIRECT_BYTES = 1 << 15
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -33,11 +30,9 @@ def has_room(ranks: int) -> bool:
     return space.f_bavail * space.f_frsize >= 2 * window_bytes(ranks)
 
 
-def combine(rows: list[Buffer], target: Buffer, op: str) -> None:
-    """In rank order, so that every rank gets the same bits. `target` may be one of the rows."""
-    if op != "sum" or not _core.add_rows(rows, target):
-        with np.errstate(all="ignore"):
-            _UFUNCS[op].reduce(np.stack(rows), axis=0, dtype=target.dtype, out=target)
+def _combine(rows: Buffer, op: str) -> Buffer:
+    with np.errstate(all="ignore"):
+        return _UFUNCS[op].reduce(rows, axis=0, dtype=rows.dtype)
 
 
 class SharedMemory:
@@ -58,25 +53,18 @@ class SharedMemory:
         memory = memory[-memory.ctypes.data % 64 :][: window_bytes(self.size) - 64]
         seats, slots, self._has_left = np.split(memory, [self.size * _core.SEAT_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
-        self._typed_slots: dict[np.dtype[Any], list[list[Buffer]]] = {}
+        self._sides = [list(side) for side in self._slots]
         seats.reshape(self.size, -1)[self.rank] = self._has_left[self.rank] = 0
         self._slots[:, self.rank] = 0  # the first write decides which memory node a page is on
         host.Barrier()
-        self._gate = _core.Gate(seats, self._slots, self.rank, crowded)
+        self._gate = _core.Gate(seats, self.rank, self.size, crowded)
+        self._reducer = _core.Reducer(self._gate, self._slots, self._settle, _combine)
 
     def barrier(self, what: str) -> None:
         self._meet(what)
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        if source.nbytes <= _DIRECT_BYTES:
-            # One compiled call, because on a crowded host each line of Python runs with cold caches.
-            finished = self._gate.sum(header(what), source, target) if op == "sum" else None
-            if not finished:
-                self._reduce_whole(source, target, op, what, posted=finished is not None)
-            return
-        step = SLOT_BYTES // source.itemsize
-        for start in range(0, source.size, step):
-            self._reduce_by_parts(source[start : start + step], target[start : start + step], op, what)
+        self._reducer.reduce(source, target, op, header(what), what)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
         mine = rows.reshape(-1)
@@ -127,38 +115,8 @@ class SharedMemory:
         """A late rank may be waiting for a message of this one's, which moves only inside MPI calls."""
         self._host.Iprobe()
 
-    def _reduce_whole(self, source: Buffer, target: Buffer, op: str, what: str, posted: bool) -> None:
-        if posted:
-            self._settle(what)
-        else:
-            self._post(source)
-            self._meet(what)
-        slots = self._slots[(self._gate.meetings - 1) % 2].view(source.dtype)
-        combine(list(slots[:, : source.size]), target, op)
-
-    def _reduce_by_parts(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        """Each rank combines one part, and then collects the others."""
-        step = -(-source.size // (16 * self.size)) * 16
-        start, stop = min(self.rank * step, source.size), min((self.rank + 1) * step, source.size)
-        slots = self._next_slots(source.dtype)
-        slots[self.rank][:start] = source[:start]
-        slots[self.rank][stop : source.size] = source[stop:]
-        self._meet(what)
-        rows = [slot[start:stop] for slot in slots]
-        rows[self.rank] = source[start:stop]
-        # The parts lie side by side in one slot, so that one copy collects them.
-        result = self._next_slots(source.dtype)[0]
-        combine(rows, result[start:stop], op)
-        self._meet(what)
-        target[...] = result[: source.size]
-
-    def _next_slots(self, dtype: np.dtype[Any]) -> list[Buffer]:
-        if dtype not in self._typed_slots:
-            self._typed_slots[dtype] = [list(side) for side in self._slots.view(dtype)]
-        return self._typed_slots[dtype][self._gate.meetings % 2]
-
     def _post(self, data: Buffer) -> list[Buffer]:
-        slots = self._next_slots(data.dtype)
+        slots = self._sides[self._gate.meetings % 2]
         slots[self.rank][: data.size] = data
         return slots
 

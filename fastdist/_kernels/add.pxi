@@ -28,26 +28,6 @@ cdef void add_in_order(floating** rows, int count, floating* total, Py_ssize_t s
         start += n
 
 
-cdef void add_into(char** rows, int count, cnp.ndarray total) noexcept:
-    cdef Py_ssize_t size = cnp.PyArray_SIZE(total)
-    cdef void* target = address(total)
-    if cnp.PyArray_TYPE(total) == cnp.NPY_FLOAT32:
-        add_in_order(<float**>rows, count, <float*>target, size)
-    else:
-        add_in_order(<double**>rows, count, <double*>target, size)
-
-
-def add_rows(list rows not None, cnp.ndarray total not None):
-    cdef char* pointers[MAX_ROWS]
-    cdef int row, count = len(rows)
-    if not 2 <= count <= MAX_ROWS or not is_plain(total, cnp.NPY_ARRAY_CARRAY):
-        return False
-    for row in range(count):
-        pointers[row] = <char*>address(rows[row])
-    add_into(pointers, count, total)
-    return True
-
-
 cdef inline bint is_plain(object array, int flags) except -1:
     return (
         type(array) is cnp.ndarray

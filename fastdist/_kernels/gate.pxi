@@ -46,14 +46,13 @@ cdef double seconds() noexcept nogil:
 
 
 cdef class Gate:
-    cdef cnp.ndarray memory, slots
+    cdef cnp.ndarray memory
     cdef Seat* seats
     cdef int rank, size, spins
     cdef readonly int64_t meetings
 
-    def __init__(self, cnp.ndarray memory not None, cnp.ndarray slots not None, int rank, bint crowded):
-        self.memory, self.seats, self.slots = memory, <Seat*>address(memory), slots
-        self.rank, self.size = rank, slots.shape[1]
+    def __init__(self, cnp.ndarray memory not None, int rank, int size, bint crowded):
+        self.memory, self.seats, self.rank, self.size = memory, <Seat*>address(memory), rank, size
         # With more ranks than cores, spinning only keeps the awaited rank from running.
         self.spins = 0 if crowded else 200
 
@@ -100,20 +99,6 @@ cdef class Gate:
             with nogil:
                 complete = self.wait_briefly()
         return complete and self.unanimous()
-
-    def sum(self, bytes header, cnp.ndarray source not None, cnp.ndarray target not None):
-        cdef char* rows[MAX_ROWS]
-        cdef char* first = <char*>address(self.slots) + self.meetings % 2 * self.slots.strides[0]
-        cdef int rank
-        if self.size > MAX_ROWS or not is_plain(source, cnp.NPY_ARRAY_CARRAY_RO):
-            return None
-        for rank in range(self.size):
-            rows[rank] = first + rank * self.slots.strides[1]
-        memcpy(rows[self.rank], address(source), cnp.PyArray_NBYTES(source))
-        if not self.meet(header):
-            return False
-        add_into(rows, self.size, target)
-        return True
 
     def headers(self):
         return [

@@ -55,9 +55,10 @@ def assert_same_bits_everywhere(array):
 
 def thresholds():
     """The byte counts at which a transport changes its method."""
+    from fastdist import _core
     from fastdist._comm import shared, topology
 
-    return [shared._DIRECT_BYTES, topology._TWO_LEVEL_BYTES, shared.SLOT_BYTES, 2 * shared.SLOT_BYTES]
+    return [_core.DIRECT_BYTES, topology._TWO_LEVEL_BYTES, shared.SLOT_BYTES, 2 * shared.SLOT_BYTES]
 
 
 def past_every_small_path(dtype):
