@@ -26,7 +26,7 @@ cdef struct Product:
     const real* b
     real* c
     Axis a_rows, terms, c_rows
-    Py_ssize_t columns, b_row_step, b_column_step
+    Py_ssize_t columns
     Py_ssize_t grain  # rows that one thread must do together
     bint add
 
@@ -53,20 +53,20 @@ cdef inline Py_ssize_t take_next(const Axis* axis, Place* place) noexcept nogil:
 
 
 cdef void pack(const Product* p, Py_ssize_t first_term, const Block* block) noexcept nogil:
-    cdef Py_ssize_t term, panel, j, n, step = p.b_column_step, depth = block.terms.runs * block.terms.length
+    cdef Py_ssize_t term, panel, j, n, depth = block.terms.runs * block.terms.length
     cdef const real* source
     cdef real* target
     for term in range(depth):
         for panel in range(divide_up(block.columns, TILE_COLUMNS)):
-            source = p.b + (first_term + term) * p.b_row_step + (block.column + panel * TILE_COLUMNS) * step
+            source = p.b + (first_term + term) * p.columns + block.column + panel * TILE_COLUMNS
             target = block.panels + (panel * depth + term) * TILE_COLUMNS
             n = block.columns - panel * TILE_COLUMNS
-            if step == 1 and n >= TILE_COLUMNS:
+            if n >= TILE_COLUMNS:
                 store_real(target, load_real(source, LANES), LANES)
                 store_real(target + LANES, load_real(source + LANES, LANES), LANES)
             else:
                 for j in range(TILE_COLUMNS):
-                    target[j] = source[j * step] if j < n else 0
+                    target[j] = source[j] if j < n else 0
 
 
 cdef inline void deliver(real* target, vec v, bint add) noexcept nogil:
@@ -181,17 +181,16 @@ cdef Axis axis_of(object axis) except *:
 
 def multiply(
     cnp.ndarray a not None, a_rows, terms, cnp.ndarray b not None, cnp.ndarray c not None, c_rows,
-    Py_ssize_t overlapping, int threads,
+    bint add=False, Py_ssize_t overlapping=1, *, int threads,
 ):
     cdef Product p
     p.a, p.b, p.c = <real*>address(a), <real*>address(b), <real*>address(c)
     p.a_rows, p.terms, p.c_rows = axis_of(a_rows), axis_of(terms), axis_of(c_rows)
-    p.columns, p.add = b.shape[1], overlapping > 0
-    p.b_row_step, p.b_column_step = b.strides[0] // <int>sizeof(real), b.strides[1] // <int>sizeof(real)
+    p.columns, p.add = b.shape[1], add
     # And whole tiles, so that the additions come in one order on any number of threads.
-    p.grain = max(overlapping, 1)
+    p.grain = overlapping
     while p.grain % TILE_ROWS:
-        p.grain += max(overlapping, 1)
+        p.grain += overlapping
     cdef Py_ssize_t rows = p.a_rows.runs * p.a_rows.length
     threads = useful_threads(threads, rows * cnp.PyArray_SIZE(b) // TILE_COLUMNS)
     if rows > 0:

@@ -30,12 +30,21 @@ def optimize(
     step: OptimizerStep, parameter: _Array, gradient: _Array, slots: Sequence[_Array], threads: int
 ) -> None: ...
 def multiply(
-    a: _Array, a_rows: Axis, terms: Axis, b: _Array, c: _Array, c_rows: Axis, overlapping: int, threads: int
+    a: _Array,
+    a_rows: Axis,
+    terms: Axis,
+    b: _Array,
+    c: _Array,
+    c_rows: Axis,
+    add: bool = False,
+    overlapping: int = 1,
+    *,
+    threads: int,
 ) -> None:
     """c[c_rows[i] + j] = the sum over k of a[a_rows[i] + terms[k]] * b[k, j], with `a` and `c` as if flat.
 
-    If `overlapping` is not zero, the sums are added to `c`, and its rows may overlap within each run of that
-    many. There is at least one term, or `c` is left as it is.
+    All are C-ordered. With `add`, the sums are added to `c`, whose rows may then overlap within each run of
+    `overlapping` rows. Without it, there must be a term.
     """
 
 def max_pool(window: Window, images: _Array, pooled: _Array, winners: _Array, threads: int) -> None: ...

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import flag
-from fastdist._backend import Array
+from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import compute_dtype
 from fastdist._comm import ALONE, Group, resolve_group
 from fastdist._comm.group import label
@@ -137,10 +137,15 @@ def global_backward(
     if group.size == 1 or dx is None:
         return backend.backward(operands, statistics, dy, None, dx, dresidual)
     share = backend.backward(operands, statistics, dy, None, None, None)
-    total = backend.empty(share.shape, share.dtype)
-    group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dy.dtype))
-    backend.backward(operands, statistics, dy, total, dx, dresidual)
+    backend.backward(operands, statistics, dy, global_sums(share, dy.dtype, group, what), dx, dresidual)
     return share
+
+
+def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str = "batch_norm_backward") -> Array:
+    """The members' gradient sums added up. `dtype` is that of their batches."""
+    total = backend_for(share).empty(share.shape, share.dtype)
+    group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
+    return total
 
 
 def _gradients_of_statistics(saved: Saved, sums: Array) -> Array:

@@ -108,15 +108,12 @@ class BatchNorm(Layer):
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        mean = self.moving_mean._current_array()
-        x = move(as_floats("x", x), backend_for(mean))
-        batch = Batch(x, self._axis, None, self.gamma, self.beta, self._epsilon, self._activation)
-        batch.per_channel("moving_mean", mean)
+        batch = self._batch_of(x)
         y = batch.empty()
         if training:
             self._train(batch, y)
         else:
-            statistics = batch.given_statistics(mean, self.moving_variance)
+            statistics = batch.given_statistics(self.moving_mean, self.moving_variance)
             batch.backend.forward(batch.operands, statistics, y)
             self._saved = Saved(batch, statistics, ALONE, True), None
         return y
@@ -125,18 +122,28 @@ class BatchNorm(Layer):
         """Return the gradient of the last input, and add to the parameters' ``grad``."""
         return self._backward(dy, overwrite=False)
 
+    def _batch_of(self, x: Any) -> Batch:
+        mean = self.moving_mean._current_array()
+        x = move(as_floats("x", x), backend_for(mean))
+        batch = Batch(x, self._axis, None, self.gamma, self.beta, self._epsilon, self._activation)
+        batch.per_channel("moving_mean", mean)
+        return batch
+
     def _backward(self, dy: Any, *, overwrite: bool) -> Array:
         saved, corrections = self._recall()
         batch = saved._batch
         dy = batch.like_x("dy", move(as_floats("dy", dy), batch.backend))
         # Writing over a large dy saves its size in memory and in traffic; checking `out` costs microseconds.
         g = batch_norm_backward(dy, saved, out=dy if overwrite and dy.nbytes >= 1 << 20 else None)
+        dgamma = g.dgamma if corrections is None else g.dgamma * corrections[0] + g.dbeta * corrections[1]
+        self._accumulate(dgamma, g.dbeta)
+        return g.dx
+
+    def _accumulate(self, dgamma: Array, dbeta: Array) -> None:
         if self.gamma is not None:
-            dgamma = g.dgamma if corrections is None else g.dgamma * corrections[0] + g.dbeta * corrections[1]
             self.gamma._gradient().add(dgamma)
         if self.beta is not None:
-            self.beta._gradient().add(g.dbeta)
-        return g.dx
+            self.beta._gradient().add(dbeta)
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
@@ -147,6 +154,7 @@ class BatchNorm(Layer):
             self._apply_pending()
 
     def _train(self, batch: Batch, y: Array) -> None:
+        """With None for `y`, only the statistics are measured, saved and tracked."""
         replica = training_replica("BatchNorm in training", self.moving_mean)
         group = replica if self._synchronized else ALONE
         operands, statistics, corrections = batch.operands, None, None

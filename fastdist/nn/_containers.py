@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastdist._backend import Array
+from fastdist.nn import _pooled_norm
 from fastdist.nn._batch_norm import BatchNorm
 from fastdist.nn._layer import Layer, on_this_device
 from fastdist.nn._linear import Conv2D, Dense
@@ -25,8 +26,13 @@ class Sequential(Layer):
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        for layer in self.layers:
-            x = layer(x, training)
+        waiting: list[Any] = list(reversed(self.layers))
+        while waiting:
+            layer = waiting.pop()
+            if training and waiting and _pooled_norm.applies(layer, waiting[-1], x):
+                x = _pooled_norm.forward(layer, waiting.pop(), x)
+            else:
+                x = layer(x, training)
         return x
 
     def backward(self, dy: Any) -> Array:
@@ -76,9 +82,16 @@ class Residual(Layer):
 
 
 def _backward_through(layers: Sequence[Layer], dy: Any) -> Array:
+    waiting: list[Any] = list(layers)
     spare = False  # whether dy is an array that nobody else holds
-    for layer in reversed(layers):
-        dy = layer._backward(dy, overwrite=True) if spare and type(layer) is BatchNorm else layer.backward(dy)
+    while waiting:
+        layer = waiting.pop()
+        if waiting and _pooled_norm.applied(waiting[-1], layer):
+            dy = _pooled_norm.backward(waiting.pop(), layer, dy)
+        elif spare and type(layer) is BatchNorm:
+            dy = layer._backward(dy, overwrite=True)
+        else:
+            dy = layer.backward(dy)
         spare = type(layer) in (Conv2D, Dense, MaxPool2D)
     return dy
 

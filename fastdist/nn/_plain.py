@@ -1,12 +1,13 @@
 """Layers without variables."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdist._backend import Array, Window, backend_for
+from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
+from fastdist._ops.records import Saved
 from fastdist.nn._layer import Layer, on_this_device, upstream
 from fastdist.nn._linear import pair
 
@@ -55,6 +56,17 @@ class Flatten(Layer):
         return upstream(dy, (len(x), math.prod(x.shape[1:])), x).reshape(x.shape)
 
 
+class Pooled(NamedTuple):
+    """What `MaxPool2D` saves."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    window: Window
+    chosen: Array
+    winners: Array
+    before_norm: Saved | None = None  # see _pooled_norm.py
+
+
 class MaxPool2D(Layer):
     """The maximum of each `size` × `size` window of channels-last images.
 
@@ -74,12 +86,12 @@ class MaxPool2D(Layer):
         x = on_this_device("x", x)
         window = self._window(x.shape)
         y, winners = backend_for(x).max_pool(window, c_ordered(x, compute_dtype(x.dtype)))
-        self._saved = x.shape, x.dtype, window, y, winners
+        self._saved = Pooled(x.shape, x.dtype, window, y, winners)
         return c_ordered(y, x.dtype)
 
     def backward(self, dy: Any) -> Array:
         """Return the gradient of the last input. Of equal maxima, the first gets it all."""
-        shape, dtype, window, y, winners = self._recall()
+        shape, dtype, window, y, winners, _ = self._recall()
         backend = backend_for(y)
         dx = backend.empty(shape, y.dtype)
         backend.max_unpool(window, upstream(dy, y.shape, y), winners, dx)

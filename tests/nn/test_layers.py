@@ -8,7 +8,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastdist import nn
+from fastdist._backend import convolution
 from fastdist._threads import limited_to
+from fastdist.nn import _pooled_norm
+from tests.support import oracle
 from tests.support.oracle import numerical_gradient
 
 F64 = {"dtype": "float64"}
@@ -67,10 +70,31 @@ def test_an_empty_batch_gives_empty_results_and_zero_gradients(name):
 
 
 def test_a_large_gradient_written_in_place_is_the_same():
-    layers = nn.BatchNorm(8, activation="relu"), nn.MaxPool2D(2)
+    layers = nn.BatchNorm(8, activation="relu"), nn.Dense(8, 2)
     model, x = nn.Sequential(*layers), np.random.default_rng(0).standard_normal((40, 32, 32, 8), np.float32)
     dy = model(x) - 1
     assert_array_equal(model.backward(dy), layers[0].backward(layers[1].backward(dy)))
+
+
+@pytest.mark.parametrize("last_gamma", [0.5, 0, -2])
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatch, activation, last_gamma):
+    monkeypatch.setattr(_pooled_norm, "PIECE_BYTES", 2000)  # several pieces
+    rng = np.random.default_rng(0)
+    x, dy = rng.integers(0, 6, (7, 5, 7, 3)).astype(float), rng.normal(size=(7, 2, 2, 3))  # with ties
+    gamma, beta = [1, 3, last_gamma], [0.5, -3, 1]
+    norm, pool = nn.BatchNorm(3, activation=activation, **F64), nn.MaxPool2D((2, 3))
+    norm.gamma.assign(gamma), norm.beta.assign(beta)
+    y = pool(oracle.batch_norm(x, None, gamma, beta, relu=bool(activation)).y)
+    expected = oracle.batch_norm(x, pool.backward(dy), gamma, beta, relu=bool(activation))
+
+    model = nn.Sequential(norm, pool)
+    assert_allclose(model(x), y, atol=1e-12)
+    assert _pooled_norm.applied(norm, pool) == (last_gamma > 0)
+    assert_allclose(norm.moving_mean.numpy(), 0.1 * expected.mean)
+    for dx in (model.backward(dy), norm.backward(pool.backward(dy))):
+        assert_allclose(dx, expected.dx, atol=1e-12)
+    assert_allclose([norm.gamma.grad / 2, norm.beta.grad / 2], [expected.dgamma, expected.dbeta], atol=1e-12)
 
 
 def pairs(low, high):
@@ -106,7 +130,10 @@ CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
 
 
 @given(pairs(4, 9), pairs(1, 4), pairs(1, 3), CHANNELS, CHANNELS, st.booleans(), st.booleans())
-def test_convolution_matches_its_definition(isa, image, kernel, stride, channels, outputs, same, single):
+def test_convolution_matches_its_definition(
+    isa, monkeypatch, image, kernel, stride, channels, outputs, same, single
+):
+    monkeypatch.setattr(convolution, "PIECE_BYTES", 5000)  # several pieces
     assert_convolution_matches(image, kernel, stride, channels, outputs, same, single)
 
 
