@@ -61,9 +61,15 @@ class Cpu:
     def to_host(self, array: Array) -> NDArray[Any]:
         return array
 
-    def warn_unless(self, fine: Array, message: str) -> None:
-        if not fine:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def screen(
+        self, values: list[Array], old: list[Array], counts: Array, warning: str
+    ) -> tuple[list[Array], Array]:
+        with np.errstate(all="ignore"):
+            rows = np.array(values, old[0].dtype)
+        if np.count_nonzero(np.isfinite(rows)) < rows.size:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            return old, False
+        return (list(rows), True) if counts.size and counts[0] else (old, False)
 
     def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
         return kernels[operands.x.dtype].forward(operands, statistics, y, get_num_threads())

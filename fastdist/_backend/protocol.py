@@ -80,8 +80,14 @@ class Backend(Protocol):
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
         """`strides` are those of a dense array; the default is C order."""
 
-    def warn_unless(self, fine: Array, message: str) -> None:
-        """A RuntimeWarning if the boolean scalar is false. It may come later, to avoid waiting."""
+    def screen(
+        self, values: list[Array], old: list[Array], counts: Array, warning: str
+    ) -> tuple[list[Array], Array]:
+        """Rows for `average`, in the dtype of the `old` ones, and whether they are the new `values`.
+
+        They are `old` instead if the `counts`, which are all the same, are zero, or if any value is not
+        finite. The latter gives a RuntimeWarning, which may come later, to avoid waiting.
+        """
 
     def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
         """Measure the statistics if they are None, write `y` unless it is None, and return the statistics.

@@ -41,6 +41,7 @@ class Learner:
             self.model = build_model(model, data.example_shape, len(data.classes), dtype=dtype, seed=seed)
             self.optimizer = OPTIMIZERS[optimizer](self.model.parameters(), learning_rate)
             self.average = ExponentialMovingAverage(AVERAGE_DECAY)
+        self.optimizer._shard(strategy._comm)
         self._variables = list(self.model._variables().values())
         self.average.apply(self._variables)  # it starts from the first weights
 

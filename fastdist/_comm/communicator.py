@@ -131,6 +131,11 @@ class Communicator(Group):
         if self.size > 1:
             self._call(self._transport.barrier, what)
 
+    def _shared_zeros(self, size: int, willing: bool) -> Array:
+        if self.size == 1:
+            return None
+        return self._call(self._transport.shared_zeros, size, willing, f"the sharing of {size} bytes")
+
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
         """The last argument is `what`."""
         if self._generation != _forks.generation:

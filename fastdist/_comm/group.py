@@ -52,6 +52,13 @@ class Group(abc.ABC):
     @abc.abstractmethod
     def _barrier(self, what: str) -> None: ...
 
+    def _shared_zeros(self, size: int, willing: bool) -> Array:
+        """Bytes that all the members see, for as long as the process lasts. A collective.
+
+        None unless there are several, and all are willing and able.
+        """
+        return None
+
     def all_reduce(self, array: Any, op: str = "sum", out: Any = None) -> Any:
         """Combine the members' arrays element by element. A collective.
 

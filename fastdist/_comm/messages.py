@@ -101,6 +101,9 @@ class Messages:
         self._agree(what)
         self._broadcast_agreed(data, root, what)
 
+    def shared_zeros(self, size: int, willing: bool, what: str) -> None:
+        return None
+
     def leave(self) -> Callable[[], bool]:
         steps = self._leaving(self._comm.Iallgather(header(LEAVING), self._headers))
 

@@ -18,16 +18,16 @@ _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maxi
 
 
 def window_bytes(ranks: int) -> int:
-    return ranks * (_core.SEAT_BYTES + 2 * SLOT_BYTES + 1) + 64
+    return ranks * (_core.SEAT_BYTES + 2 * SLOT_BYTES + 1)
 
 
-def has_room(ranks: int) -> bool:
+def has_room(size: int) -> bool:
     """Too little shared memory shows only later, as a bus error, so ask first and leave some for MPI."""
     try:
         space = os.statvfs("/dev/shm")
     except OSError:
         return True  # MPI keeps its windows elsewhere on this system
-    return space.f_bavail * space.f_frsize >= 2 * window_bytes(ranks)
+    return space.f_bavail * space.f_frsize >= 2 * size
 
 
 def _combine(rows: Buffer, op: str) -> Buffer:
@@ -48,9 +48,8 @@ class SharedMemory:
         """`ranks` are the members' numbers in messages."""
         self.rank, self.size = host.rank, host.size
         self._host, self._ranks, self._timeout = host, ranks, timeout
-        self._window = MPI.Win.Allocate_shared(window_bytes(self.size) * (self.rank == 0), comm=host)
-        memory = np.asarray(self._window.Shared_query(0)[0], np.uint8)
-        memory = memory[-memory.ctypes.data % 64 :][: window_bytes(self.size) - 64]
+        self._windows: list[MPI.Win] = []
+        memory = self._allocate(window_bytes(self.size))
         seats, slots, self._has_left = np.split(memory, [self.size * _core.SEAT_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
         self._sides = [list(side) for side in self._slots]
@@ -94,6 +93,16 @@ class SharedMemory:
             if self.rank != root:
                 piece[...] = slots[root][: piece.size]
 
+    def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None:
+        able = np.array([willing and has_room(size)])
+        self.reduce(able, able, "min", what)
+        if not able[0]:
+            return None
+        memory = self._allocate(size)
+        np.array_split(memory, self.size)[self.rank].fill(0)
+        self._meet(what)
+        return memory
+
     def leave(self) -> Callable[[], bool]:
         self._gate.arrive(header(LEAVING))
         self._has_left[self.rank] = 1
@@ -110,6 +119,12 @@ class SharedMemory:
 
     def gone(self) -> list[int]:
         return [self._ranks[rank] for rank in np.flatnonzero(self._has_left)]
+
+    def _allocate(self, size: int) -> Buffer:
+        """It blocks, so everyone must be known to have arrived."""
+        self._windows.append(MPI.Win.Allocate_shared((size + 64) * (self.rank == 0), comm=self._host))
+        memory = np.asarray(self._windows[-1].Shared_query(0)[0], np.uint8)
+        return memory[-memory.ctypes.data % 64 :][:size]
 
     def _let_mpi_progress(self) -> None:
         """A late rank may be waiting for a message of this one's, which moves only inside MPI calls."""

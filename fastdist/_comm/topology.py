@@ -77,7 +77,7 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool) -> Conn
     neighbours = host.allgather((comm.rank, _threads.usable_cores()))
     cores = _threads.cores_per_rank([cores for _, cores in neighbours])
     transport: Transport = Messages(comm, timeout)
-    possible = comm.allreduce(wanted and shared.has_room(host.size), MPI.LAND)
+    possible = comm.allreduce(wanted and shared.has_room(shared.window_bytes(host.size)), MPI.LAND)
     if possible and comm.allreduce(host.size, MPI.MAX) > 1:
         ranks = [rank for rank, _ in neighbours]
         window = shared.SharedMemory(host, ranks, cores < 1, timeout) if host.size > 1 else None

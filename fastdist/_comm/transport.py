@@ -31,6 +31,9 @@ class Transport(Protocol):
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
         """Overwrite the flat bytes with the root's."""
 
+    def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None:
+        """As `Group._shared_zeros`."""
+
     def leave(self) -> Callable[[], bool]:
         """Tell the others that this rank is done. The result says whether all of them have answered."""
 

@@ -13,6 +13,8 @@ from fastdist._distribute.strategy import get_strategy, require_replica
 from fastdist._distribute.variable import Variable
 from fastdist._ops.batch_norm import batch_norm_forward
 
+_NOT_FINITE = "A batch's statistics are not finite; the moving statistics were left unchanged."
+
 
 def training_replica(call: str, variable: Variable) -> ReplicaContext:
     """The replica on whose behalf `variable` is being trained."""
@@ -28,22 +30,13 @@ def training_replica(call: str, variable: Variable) -> ReplicaContext:
 def update_statistics(statistics: Array, updates: Sequence[tuple[Variable, Array, float]]) -> Array:
     """Move each variable towards its value with its decay, unless the batch was empty or not finite.
 
-    That decision, which is returned for each channel, stays on the device: a GPU need not be waited for.
+    That decision, which is returned, stays on the device: a GPU need not be waited for.
     """
     homes = [variable._home for variable, _, _ in updates]
     backend = backend_for(homes[0])
-    xp = backend.xp
-    with backend.activate(), np.errstate(all="ignore"):
-        values = xp.empty((len(homes), *homes[0].shape), homes[0].dtype)
-        for row, (_, value, _) in enumerate(updates):
-            values[row] = move(value, backend)
-        finite = xp.isfinite(values).all()
-        usable = finite & (move(statistics, backend)[2] > 0)
-        values = xp.where(usable, values, xp.array(homes))
-    backend.warn_unless(
-        finite, "A batch's statistics are not finite; the moving statistics were left unchanged."
-    )
-    backend.average(homes, list(values), [1 - decay for _, _, decay in updates], values.dtype)
+    values = [move(value, backend) for _, value, _ in updates]
+    values, usable = backend.screen(values, homes, move(statistics, backend)[2], _NOT_FINITE)
+    backend.average(homes, values, [1 - decay for _, _, decay in updates], homes[0].dtype)
     for variable, _, _ in updates:
         variable._refresh_mirrors()
     return usable

@@ -151,7 +151,7 @@ cdef void multiply_grains(void* product, Py_ssize_t start, Py_ssize_t stop) noex
     cdef Py_ssize_t run, index, width, term = 0, length = p.terms.length
     cdef Py_ssize_t last_row = min(stop * p.grain, p.a_rows.runs * p.a_rows.length)
     # Terms that lie apart take a cache line each.
-    cdef Py_ssize_t most = MAX_TERMS if p.terms.step == 1 else MAX_TERMS // 2
+    cdef Py_ssize_t most = MAX_TERMS if p.terms.step == 1 else MAX_TERMS // 3
     cdef Block block
     block.panels = line_aligned(room)
     while term < p.terms.runs * length:

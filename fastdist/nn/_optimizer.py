@@ -7,46 +7,13 @@ from typing import Any
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64
+from fastdist._comm import Group
 from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.context import created_once
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.variable import Variable
-
-
-class _FlatGradients:
-    """One replica's gradients of one dtype, side by side, so that they travel with no packing."""
-
-    def __init__(self, parameters: list[Variable], index: int) -> None:
-        self.parameters = parameters
-        self.gradients = [parameter._gradient(index) for parameter in parameters]
-        self.starts = [0]
-        for parameter in parameters:
-            self.starts.append(
-                self.starts[-1] + -(-math.prod(parameter.shape) // 16) * 16
-            )  # whole cache lines
-        backend = self.gradients[0].backend
-        self.flat = backend.empty((self.starts[-1],), parameters[0].dtype)
-        with backend.activate():
-            self.flat[...] = 0
-        self.views = self.split(self.flat)
-        self.what = f"optimizer.step of {self.flat.dtype} {[p.shape for p in parameters]}"
-        self.claim()
-
-    def split(self, flat: Array) -> list[Array]:
-        pairs = zip(self.parameters, self.starts, strict=False)
-        return [flat[start : start + math.prod(p.shape)].reshape(p.shape) for p, start in pairs]
-
-    def claim(self) -> None:
-        """Another optimizer of the same variables may have taken their gradients into its own buffer."""
-        for gradient, view in zip(self.gradients, self.views, strict=True):
-            if gradient.array is not view:
-                gradient.move_into(view)
-
-    def read(self) -> Array:
-        self.claim()
-        for gradient in self.gradients:
-            gradient.read()
-        return self.flat
+from fastdist.nn._flat import FlatGradients
+from fastdist.nn._shards import Shards
 
 
 class _State:
@@ -59,10 +26,10 @@ class _State:
         }
         self.buffers = self._buffers()
 
-    def _buffers(self) -> list[list[_FlatGradients]]:
+    def _buffers(self) -> list[list[FlatGradients]]:
         """For each dtype, for each local replica."""
         groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
-        return [[_FlatGradients(g, index) for index in range(len(g[0]._gradients))] for g in groups if g]
+        return [[FlatGradients(g, index) for index in range(len(g[0]._gradients))] for g in groups if g]
 
     def __getstate__(self) -> tuple[int, Any]:
         return self.steps, self.slots
@@ -91,6 +58,7 @@ class Optimizer:
         )
         self._slot_names = list(slots)
         self._state = created_once("an optimizer", lambda: _State(self._parameters, slots))
+        self._shards: Shards | None = None
 
     @property
     def learning_rate(self) -> float:
@@ -209,7 +177,25 @@ class Optimizer:
         else:
             replica._once(what, self._state, lambda _: action())
 
+    def _shard(self, group: Group) -> None:
+        """Divide the updates among the ranks, if they can share memory. A collective.
+
+        From then on the slots are all the ranks' at once. So they must load the same state together, call
+        only `step`, and not fork: terms that the trainer can keep, but a public optimizer cannot impose.
+        """
+        buffers = self._state.buffers
+        if self._max_norm is None and len(buffers) == len(buffers[0]) == 1:
+            self._shards = Shards.create(group, buffers[0][0], self._state.slots)
+
     def _update(self, summed: bool) -> None:
+        rule = self._rule(self._state.steps + 1)
+        if self._shards is None:
+            self._update_all(rule, summed)
+        else:
+            self._shards.step(rule)
+        self._state.steps += 1
+
+    def _update_all(self, rule: OptimizerStep, summed: bool) -> None:
         state, strategy = self._state, self._parameters[0]._strategy
         assert strategy is not None
         totals = []
@@ -218,7 +204,6 @@ class Optimizer:
             total = flats[0] if summed else strategy._combine(flats, "sum", buffers[0].what, in_place=True)
             totals.append(move(total, strategy._home))
 
-        rule = self._rule(state.steps + 1)
         if self._max_norm is not None:
             norm = math.sqrt(sum(map(_sum_of_squares, totals)))
             rule.gradient_scale = self._max_norm / max(norm, self._max_norm)
@@ -229,9 +214,7 @@ class Optimizer:
                 strategy._home.optimize(rule, parameter._home, gradient, state.slots[parameter])
                 parameter._refresh_mirrors()
             for buffer in buffers:
-                for accumulated in buffer.gradients:
-                    accumulated.clear()
-        state.steps += 1
+                buffer.clear()
 
 
 def _sum_of_squares(flat: Array) -> float:

@@ -70,7 +70,20 @@ class Gpu:
             self.xp.cuda.get_current_stream().synchronize()
         self._settle_doubts()
 
-    def warn_unless(self, fine: Array, message: str) -> None:
+    def screen(
+        self, values: list[Array], old: list[Array], counts: Array, warning: str
+    ) -> tuple[list[Array], Array]:
+        xp = self.xp
+        with self._device, np.errstate(all="ignore"):
+            rows = xp.empty((len(old), *old[0].shape), old[0].dtype)
+            for row, value in enumerate(values):
+                rows[row] = value
+            finite = xp.isfinite(rows).all()
+            usable = finite & (counts > 0)
+            self._warn_unless(finite, warning)
+            return list(xp.where(usable, rows, xp.array(old))), usable
+
+    def _warn_unless(self, fine: Array, message: str) -> None:
         """The flag travels to the host behind the queued work, and a later call looks at it."""
         self._settle_doubts()
         flag = self.empty_pinned(fine.shape, fine.dtype)
