@@ -18,6 +18,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import gzip_ng, zlib_ng
 
 from fastdist._io.errors import DataError, reason
 
@@ -58,7 +59,7 @@ def read_idx(path: Path) -> NDArray[Any]:
     with _reading(path), path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             return _map(file, _idx_header(file, path), path)
-        with gzip.GzipFile(fileobj=file) as stream:
+        with gzip_ng.GzipFile(fileobj=file) as stream:  # twice as fast as gzip's, and every rank waits for it
             header = _idx_header(stream, path)
             limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
             if header.nbytes > limit:
@@ -116,6 +117,7 @@ def _reading(name: object) -> Iterator[None]:
         RuntimeError,
         ValueError,
         zlib.error,
+        zlib_ng.error,
         lzma.LZMAError,
         zipfile.BadZipFile,
     ) as error:

@@ -49,6 +49,12 @@ def test_idx_files_of_every_type_read_back(tmp_path, array, gzipped):
     np.testing.assert_array_equal(result.astype(result.dtype.newbyteorder("=")), array, strict=True)
 
 
+def test_an_archive_may_have_several_members_and_padding(tmp_path):
+    content = idx_bytes(VALUES)
+    archive = gzip.compress(content[:5]) + gzip.compress(content[5:]) + bytes(100)
+    assert read_idx(stored(tmp_path, archive)).tolist() == VALUES.tolist()
+
+
 @st.composite
 def mangled_idx(draw):
     content = bytearray(idx_bytes(draw(idx_arrays)))
