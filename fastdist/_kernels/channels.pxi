@@ -165,7 +165,7 @@ cdef void solve_span(Problem* p, Py_ssize_t first_block, Py_ssize_t blocks, int 
         take_gradient_sums(p, span, inverse_deviation)
         if writing.arrays.dresidual != NULL:
             # That pass has stored it: dy behind the ReLU, which is all that the next one needs.
-            writing.arrays = without_options(writing.arrays)
+            writing.arrays = without_residual(writing.arrays, False)
             writing.arrays.dy = p.job.arrays.dresidual
     if p.write:
         if p.backward:
@@ -184,18 +184,22 @@ cdef size_t scratch_bytes(const Tiling* t) noexcept nogil:
     return t.channels * ((2 * t.chunks + 1) * sizeof(double) + COEFFICIENTS * sizeof(real))
 
 
+cdef bint worth_streaming(const Problem* p, Py_ssize_t size, int threads) noexcept nogil:
+    cdef const Arrays* a = &p.job.arrays
+    cdef int arrays = 2 + p.backward + (a.residual != NULL)
+    if size < STREAM_BYTES or a.out == a.x or a.out == a.dy:
+        return False
+    # Threads multiply the cache's speed but not the memory's, so they stay with the cache for longer.
+    return threads == 1 or arrays * size > 3 * STREAM_BYTES
+
+
 cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
     """Finish one block before starting the next, where possible, so that x comes from memory only once."""
     cdef const Tiling* t = &p.job.tiling
-    cdef const Arrays* a = &p.job.arrays
     cdef Py_ssize_t block, elements = t.outer * t.channels * t.inner
     p.job.partial_sums = <double*>scratch
     p.job.coefficients = <real*>(p.job.partial_sums + (2 * t.chunks + 1) * t.channels)
-    # One thread alone cannot fill the memory bus, and so loses less by going past the cache.
-    p.job.stream = (
-        elements * sizeof(element) >= <size_t>STREAM_BYTES * min(threads, 2)
-        and a.out != a.x and a.out != a.dy
-    )
+    p.job.stream = worth_streaming(p, elements * sizeof(element), threads)
     if p.sum and not p.backward:
         choose_samples(p)
 

@@ -42,13 +42,9 @@ cdef inline int coefficients_used(Pass kind) noexcept nogil:
     return COEFFICIENTS if kind == INPUT_GRADIENT else SHIFT + 1
 
 
-cdef inline bint is_plain(Arrays a) noexcept nogil:
-    return a.residual == NULL and a.dresidual == NULL and not a.relu
-
-
-cdef inline Arrays without_options(Arrays a) noexcept nogil:
-    """Inlined, this removes the tests for them from a loop."""
-    a.residual, a.dresidual, a.relu = NULL, NULL, False
+cdef inline Arrays without_residual(Arrays a, bint relu) noexcept nogil:
+    """Inlined with a constant `relu`, this takes the tests of the options out of a loop."""
+    a.residual, a.dresidual, a.relu = NULL, NULL, relu
     return a
 
 

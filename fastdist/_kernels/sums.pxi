@@ -185,11 +185,16 @@ cdef inline void sum_tile(Pass kind, const Job* job, Arrays a, Tile tile) noexce
 
 cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef const TileRun* run = <TileRun*>argument
+    cdef Arrays a = run.job.arrays
     cdef Py_ssize_t index
+    cdef Tile tile
     for index in range(run.first_tile + start, run.first_tile + stop):
+        tile = tile_at(&run.job.tiling, index)
         if run.kind == MOMENTS:
-            sum_tile(MOMENTS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))
-        elif is_plain(run.job.arrays):
-            sum_tile(GRADIENT_SUMS, run.job, without_options(run.job.arrays), tile_at(&run.job.tiling, index))
+            sum_tile(MOMENTS, run.job, a, tile)
+        elif a.residual != NULL:
+            sum_tile(GRADIENT_SUMS, run.job, a, tile)
+        elif a.relu:
+            sum_tile(GRADIENT_SUMS, run.job, without_residual(a, True), tile)
         else:
-            sum_tile(GRADIENT_SUMS, run.job, run.job.arrays, tile_at(&run.job.tiling, index))
+            sum_tile(GRADIENT_SUMS, run.job, without_residual(a, False), tile)

@@ -117,7 +117,7 @@ cdef inline int runs_to_write(Pass kind, const Job* job) noexcept nogil:
     return runs_of(kind) if job.stream else 2
 
 
-cdef inline void write_along(Pass kind, bint plain, const Job* job, Arrays a, Tile tile) noexcept nogil:
+cdef inline void write_along(Pass kind, bint unmasked, const Job* job, Arrays a, Tile tile) noexcept nogil:
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
     cdef Source source
     cdef Band band
@@ -128,7 +128,7 @@ cdef inline void write_along(Pass kind, bint plain, const Job* job, Arrays a, Ti
         runs = <int>min(runs, stop - row) if job.mask == NULL else 1
         for c in range(tile.channel, tile.channel + tile.channels):
             source.fixed, band = of_channel(kind, job, c), band_along(job, tile, row, c)
-            if plain:
+            if unmasked:
                 band.mask = NULL
             write_band(kind, job.stream, runs, a, band, source)
         row += runs
@@ -167,16 +167,20 @@ cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) no
             row, runs = share * runs, 1
 
 
-cdef inline void write_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
-    cdef bint plain = is_plain(job.arrays) and job.mask == NULL
-    if job.tiling.across and plain:
-        write_across(kind, job, without_options(job.arrays), tile)
-    elif job.tiling.across:
-        write_across(kind, job, job.arrays, tile)
-    elif plain:
-        write_along(kind, True, job, without_options(job.arrays), tile)
+cdef inline void walk_tile(Pass kind, bint unmasked, const Job* job, Arrays a, Tile tile) noexcept nogil:
+    if job.tiling.across:
+        write_across(kind, job, a, tile)
     else:
-        write_along(kind, False, job, job.arrays, tile)
+        write_along(kind, unmasked, job, a, tile)
+
+
+cdef inline void write_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
+    if job.arrays.residual != NULL or job.mask != NULL:
+        walk_tile(kind, False, job, job.arrays, tile)
+    elif job.arrays.relu:
+        walk_tile(kind, True, job, without_residual(job.arrays, True), tile)
+    else:
+        walk_tile(kind, True, job, without_residual(job.arrays, False), tile)
 
 
 cdef void write_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
