@@ -66,7 +66,7 @@ class Job:
     ) -> dict[str, list[dict[str, Any]]]:
         names = [name for name in contenders if name == OURS or "torch" in options.peers]
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-        for _ in range(options.rounds_or(3, quick=1)):
+        for _ in range(options.rounds_or(3 if probe else 5, quick=1)):
             for name in names:
                 results[name].append(self.launch(name, ranks, steps, probe=probe))
             losses = {f"{name}'s training loss": [runs[-1]["train_loss"]] for name, runs in results.items()}

@@ -31,6 +31,17 @@ def test_results_are_the_same_bits_on_any_number_of_threads(isa, shape):
         assert all(one.tobytes() == other.tobytes() for other in others)
 
 
+@pytest.mark.parametrize("shape", TILINGS, ids=str)
+def test_writing_over_an_input_gives_the_same_bits(isa, shape):
+    x, dy = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    y, saved = fd.batch_norm_forward(x, channel_axis=1, activation="relu")
+    dx = fd.batch_norm_backward(dy, saved).dx
+    assert_array_equal(fd.batch_norm_backward(dy, saved, out=dy).dx, dx)
+    assert_array_equal(
+        fd.batch_norm_inference(x, saved.mean, saved.variance, channel_axis=1, activation="relu", out=x), y
+    )
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
