@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import _core
-from fastdist._backend import convolution
+from fastdist._backend import products
 from fastdist._backend.protocol import Array, Operands, OptimizerStep, Shape, Window
 from fastdist._threads import brief_spinning, get_num_threads
 
@@ -43,7 +43,9 @@ class _Kernels(dict[np.dtype[Any], Any]):
 kernels = _Kernels()
 
 
-def _multiply(dtype: np.dtype[Any]) -> convolution.Multiply:
+def _multiply(dtype: np.dtype[Any]) -> products.Multiply:
+    if dtype.char not in "fd":
+        raise TypeError(f"A convolution's weight has dtype {dtype}. Give it a float32 or float64 Variable.")
     return functools.partial(kernels[dtype].multiply, threads=get_num_threads())
 
 
@@ -90,14 +92,20 @@ class Cpu:
     ) -> None:
         kernels[parameter.dtype].optimize(step, parameter, gradient, slots, get_num_threads())
 
+    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
+        if blas or a.dtype.char not in "fd":
+            np.matmul(a, b, out=out)
+        else:
+            products.product(_multiply(a.dtype), a, b, out)
+
     def convolve(self, window: Window, images: Array, weight: Array) -> Array:
-        return convolution.convolve(_multiply(weight.dtype), window, images, weight)
+        return products.convolve(_multiply(weight.dtype), window, images, weight)
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
-        return convolution.weight_gradient(_multiply(dy.dtype), window, images, dy)
+        return products.weight_gradient(_multiply(dy.dtype), window, images, dy)
 
     def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
-        return convolution.input_gradient(_multiply(dy.dtype), window, dy, weight, shape)
+        return products.input_gradient(_multiply(dy.dtype), window, dy, weight, shape)
 
     def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
         shape = (len(images), *window.output, images.shape[3])

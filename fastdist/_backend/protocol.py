@@ -125,6 +125,12 @@ class Backend(Protocol):
     ) -> None:
         """Update the parameter and its slots in place. All are C-ordered and of one size and dtype."""
 
+    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
+        """out = a @ b. `out` is C-ordered, and the others are C- or Fortran-ordered.
+
+        Without `blas`, a CPU uses the kernels' threads, whose cores BLAS's would keep by spinning.
+        """
+
     def convolve(self, window: Window, images: Array, weight: Array) -> Array:
         """`weight` is C-ordered (window height, window width, the images' channels, the result's)."""
 

@@ -31,12 +31,12 @@ class Gradient:
         else:
             self.array += value
 
-    def add_product(self, a: Array, b: Array) -> None:
-        if self.cleared:
-            self.backend.xp.matmul(a, b, out=self.array)
-            self.cleared = False
-        else:
-            self.array += self.backend.xp.matmul(a, b)
+    def add_product(self, a: Array, b: Array, blas: bool) -> None:
+        target = self.array if self.cleared else self.backend.empty(self.array.shape, self.array.dtype)
+        self.backend.product(a, b, target, blas)
+        if not self.cleared:
+            self.array += target
+        self.cleared = False
 
     def clear(self) -> None:
         self.cleared = True

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._backend.convolution import Axis
+from fastdist._backend.products import Axis
 from fastdist._backend.protocol import Operands, OptimizerStep, Window
 
 _Array: TypeAlias = NDArray[Any]
@@ -43,7 +43,7 @@ def multiply(
 ) -> None:
     """c[c_rows[i] + j] = the sum over k of a[a_rows[i] + terms[k]] * b[k, j], with `a` and `c` as if flat.
 
-    All are C-ordered. With `add`, the sums are added to `c`, whose rows may then overlap within each run of
+    `b` is C-ordered. With `add`, the sums are added to `c`, whose rows may then overlap within each run of
     `overlapping` rows. Without it, there must be a term.
     """
 

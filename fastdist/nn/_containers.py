@@ -23,6 +23,12 @@ class Sequential(Layer):
     def __init__(self, *layers: Layer) -> None:
         _check_parts({f"layers[{i}]": layer for i, layer in enumerate(layers)})
         self.layers = layers
+        inside = list(_with_descendants(self))
+        if any(isinstance(layer, Conv2D) for layer in inside):
+            # Convolutions are then most of the work, and BLAS's idle threads would halve their speed.
+            for layer in inside:
+                if isinstance(layer, Dense):
+                    vars(layer)["_blas"] = False
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""

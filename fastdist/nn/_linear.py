@@ -61,6 +61,8 @@ class Dense(_Linear):
     (5, 2)
     """
 
+    _blas = True  # Sequential turns it off in a network with convolutions
+
     def __init__(
         self,
         in_features: int,
@@ -84,15 +86,21 @@ class Dense(_Linear):
             )
         self._saved = x
         return self._add_bias(
-            _product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
+            self._product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
         )
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
         x, weight = self._recall(), self.weight._current_array()
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
-        self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy)
+        self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy, self._blas)
         self._sum_for_bias(dy)
-        return _product(dy, weight.T).reshape(x.shape) if need_dx else None
+        return self._product(dy, weight.T).reshape(x.shape) if need_dx else None
+
+    def _product(self, a: Array, b: Array) -> Array:
+        backend = backend_for(a)
+        out = backend.empty((len(a), b.shape[1]), a.dtype)
+        backend.product(a, b, out, self._blas)
+        return out
 
 
 class Conv2D(_Linear):
@@ -162,11 +170,6 @@ class Conv2D(_Linear):
             outputs.append((extent - smallest) // stride + 1)
             pads.append(max((outputs[-1] - 1) * stride + size - extent, 0) // 2)
         return Window((height, width), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
-
-
-def _product(a: Array, b: Array) -> Array:
-    backend = backend_for(a)
-    return backend.xp.matmul(a, b, out=backend.empty((len(a), b.shape[1]), a.dtype))
 
 
 def pair(name: str, value: Any) -> tuple[int, int]:

@@ -42,6 +42,8 @@ class _State:
 class Optimizer:
     """The base class of the optimizers."""
 
+    _shards: Shards | None = None
+
     def __init__(
         self,
         parameters: Iterable[Variable],
@@ -58,7 +60,6 @@ class Optimizer:
         )
         self._slot_names = list(slots)
         self._state = created_once("an optimizer", lambda: _State(self._parameters, slots))
-        self._shards: Shards | None = None
 
     @property
     def learning_rate(self) -> float:

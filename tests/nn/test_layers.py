@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
+import fastdist as fd
 from fastdist import nn
-from fastdist._backend import convolution
+from fastdist._backend import products
 from fastdist._threads import limited_to
 from fastdist.nn import _pooled_norm
 from tests.support import oracle
@@ -133,7 +134,7 @@ CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
 def test_convolution_matches_its_definition(
     isa, monkeypatch, image, kernel, stride, channels, outputs, same, single
 ):
-    monkeypatch.setattr(convolution, "PIECE_BYTES", 5000)  # several pieces
+    monkeypatch.setattr(products, "PIECE_BYTES", 5000)  # several pieces
     assert_convolution_matches(image, kernel, stride, channels, outputs, same, single)
 
 
@@ -145,13 +146,26 @@ def test_convolutions_of_several_blocks_match_too(isa, image, channels, outputs)
     assert_convolution_matches(image, (2, 3), (1, 1), channels, outputs, True, False)
 
 
-def test_a_convolution_gives_the_same_bits_on_any_number_of_threads(isa):
+@given(st.sampled_from([0, 1, 7, 140]), *[st.sampled_from([1, 5, 32, 401])] * 2)
+def test_a_dense_layer_beside_a_convolution_is_the_same_product(isa, rows, inputs, outputs):
+    layer, rng = nn.Dense(inputs, outputs, bias=False, seed=0, **F64), np.random.default_rng(0)
+    nn.Sequential(nn.Conv2D(1, 1, 1), nn.Sequential(layer))
+    assert not layer._blas
+    x, dy, weight = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs)), layer.weight.numpy()
+    assert_allclose(layer(x), x @ weight, atol=1e-12, strict=True)
+    for passes in (1, 2):
+        assert_allclose(layer.backward(dy), dy @ weight.T, atol=1e-12, strict=True)
+        assert_allclose(layer.weight.grad, passes * x.T @ dy, atol=1e-12)
+
+
+def test_a_convolutional_network_gives_the_same_bits_on_any_number_of_threads(isa):
     x, results = np.random.default_rng(0).standard_normal((20, 7, 7, 24), np.float32), set()
     for threads in (1, 2, 3):
         with limited_to(threads):
-            layer = nn.Conv2D(24, 40, 3, seed=0)
-            y = layer(x)
-            results.add((y.tobytes(), layer.backward(y).tobytes(), layer.weight.grad.tobytes()))
+            model = nn.Sequential(nn.Conv2D(24, 40, 3, seed=0), nn.Flatten(), nn.Dense(1960, 50, seed=0))
+            y = model(x)
+            arrays = [y, model.backward(y), *(parameter.grad for parameter in model.parameters())]
+            results.add(b"".join(array.tobytes() for array in arrays))
     assert len(results) == 1
 
 
@@ -185,6 +199,15 @@ def test_a_state_that_does_not_match_changes_nothing():
         with pytest.raises(ValueError, match=message):
             layer.load_state_dict(state)
         assert_array_equal(layer.weight.numpy(), before["weight"])
+
+
+def test_a_replaced_weight_of_half_precision_is_never_misread():
+    convolution, dense = nn.Sequential(nn.Conv2D(1, 1, 1), nn.Dense(2, 1)).layers
+    convolution.weight = fd.Variable(np.ones((1, 1, 1, 1), np.float16))
+    dense.weight = fd.Variable(np.float16([[2], [3]]))
+    assert dense([[1, 10]]).item() == 32
+    with pytest.raises(TypeError, match="weight has dtype float16"):
+        convolution(np.ones((1, 2, 2, 1)))
 
 
 def backward_of(layer, x, dy):

@@ -129,6 +129,10 @@ class Gpu:
         with self._device:
             expressions.optimize(self.xp, step, parameter, gradient, slots)
 
+    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
+        with self._device:
+            self.xp.matmul(a, b, out=out)
+
     def convolve(self, window: Window, images: Array, weight: Array) -> Array:
         with self._device:
             return windows.convolve(self.xp, window, images, weight)

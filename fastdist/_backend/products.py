@@ -1,4 +1,4 @@
-"""Convolution on the CPU: matrix products that read the patches where they lie in the padded images."""
+"""Plain products and convolutions by the CPU's product kernel, which reads patches where they lie."""
 
 import functools
 import math
@@ -26,6 +26,20 @@ class Axis:
     starts: NDArray[np.int64]
     length: int
     step: int
+
+
+def product(multiply: Multiply, a: _Array, b: _Array, out: _Array) -> None:
+    if len(b) == 0:
+        out.fill(0)
+    elif b.flags.c_contiguous:
+        rows, terms = (
+            Axis(_ORIGIN, n, step // a.itemsize) for n, step in zip(a.shape, a.strides, strict=True)
+        )
+        multiply(a, rows, terms, b, out, _rows(out.shape))
+    else:  # transposing a batch costs less than transposing the weights
+        transposed = aligned_empty(out.shape[::-1], out.dtype)
+        product(multiply, b.T, np.ascontiguousarray(a.T), transposed)
+        out[...] = transposed.T
 
 
 def convolve(multiply: Multiply, window: Window, images: _Array, weight: _Array) -> _Array:
@@ -99,7 +113,7 @@ def _padded_shape(window: Window, shape: Shape) -> Shape:
 
 
 def _matrix(array: _Array) -> _Array:
-    return array.reshape(-1, array.shape[-1])
+    return np.ascontiguousarray(array).reshape(-1, array.shape[-1])
 
 
 def _rows(shape: Shape) -> Axis:
