@@ -18,7 +18,6 @@ from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from zlib_ng import gzip_ng, zlib_ng
 
 from fastdist._io.errors import DataError, reason
 
@@ -59,12 +58,18 @@ def read_idx(path: Path) -> NDArray[Any]:
     with _reading(path), path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             return _map(file, _idx_header(file, path), path)
-        with gzip_ng.GzipFile(fileobj=file) as stream:  # twice as fast as gzip's, and every rank waits for it
-            header = _idx_header(stream, path)
-            limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
-            if header.nbytes > limit:
-                raise header.mismatch(path, f"at most {limit}")
-            return _read(stream, header, path)
+        return _read_gzipped_idx(file, path)
+
+
+def _read_gzipped_idx(file: IO[bytes], path: Path) -> NDArray[Any]:
+    from zlib_ng import gzip_ng, zlib_ng  # twice as fast as gzip, and every rank waits for it
+
+    with _reading(path, zlib_ng.error), gzip_ng.GzipFile(fileobj=file) as stream:
+        header = _idx_header(stream, path)
+        limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
+        if header.nbytes > limit:
+            raise header.mismatch(path, f"at most {limit}")
+        return _read(stream, header, path)
 
 
 def read_npy(path: Path) -> NDArray[Any]:
@@ -105,7 +110,7 @@ def release_pages(array: NDArray[Any]) -> None:
 
 
 @contextmanager
-def _reading(name: object) -> Iterator[None]:
+def _reading(name: object, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -117,9 +122,9 @@ def _reading(name: object) -> Iterator[None]:
         RuntimeError,
         ValueError,
         zlib.error,
-        zlib_ng.error,
         lzma.LZMAError,
         zipfile.BadZipFile,
+        *others,
     ) as error:
         raise DataError(f"cannot read {name}: {reason(error)}") from error
     except MemoryError:

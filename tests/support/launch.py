@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,8 +19,10 @@ OPEN_MPI = Path("/usr/bin/mpirun.openmpi")
 def launcher(mpi="mpich"):
     """The start of the command line, and the environment that makes mpi4py load the matching library."""
     if mpi == "mpich":
-        beside_python = Path(sys.executable).parent / "mpirun"
-        return [str(beside_python) if beside_python.exists() else "mpirun"], {}
+        mpirun = shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
+        if mpirun is None:
+            pytest.skip("there is no mpirun")
+        return [mpirun], {}
     if not OPEN_MPI.exists():
         pytest.skip("Debian's openmpi-bin is not installed")
     command = [str(OPEN_MPI), "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
