@@ -1,4 +1,4 @@
-"""Batch norm on one GPU, against cuDNN through PyTorch, and against a copy of the same array.
+"""One GPU: batch norm against cuDNN and a copy, and modules and training steps against PyTorch's.
 
 Times are those of a full queue, so they include each side's Python only where the GPU outruns it.
 """
@@ -6,21 +6,27 @@ Times are those of a full queue, so they include each side's Python only where t
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bench.cases import EPSILON, Inputs, cases, inputs_for
+import fastdist as fd
+from bench.cases import EPSILON, IMAGES, MATRICES, Case, Inputs, cases, inputs_for
 from bench.contenders import with_fastdist
 from bench.options import Options
 from bench.processes import RunError
 from bench.tables import OURS, Table, Target
-from bench.timing import Call, Contender, check_agreement, interleave
+from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
+from fastdist._cli.learner import Learner
+from fastdist._io.dataset import load_dataset
 
 CUDNN, COPY = "cuDNN", "copy"
+# The last is larger than any GPU's cache.
+SHAPES = (*MATRICES, *IMAGES, (128, 256, 28, 28))
 # Each section's title, dtype, work, and least speedup over cuDNN.
-SECTIONS: dict[str, list[tuple[str, Any, str, float]]] = {
+KERNELS: dict[str, list[tuple[str, Any, str, float]]] = {
     "float32": [
         ("float32 forward", np.float32, "forward", 1),
         ("float32 backward", np.float32, "backward", 1),
@@ -28,6 +34,7 @@ SECTIONS: dict[str, list[tuple[str, Any, str, float]]] = {
     "half": [("float16 forward and backward", np.float16, "both", 1)],
     "fused": [("BN + residual + ReLU, forward and backward", np.float32, "both", 1.5)],
 }
+SECTIONS = (*KERNELS, "module", "resnet", "step")
 
 
 def ours(gpu: cuda.Gpu, inputs: Inputs, work: str) -> Contender:
@@ -61,7 +68,7 @@ def cudnn(inputs: Inputs, work: str) -> Contender:
         return [saved[0], *backward(*saved)]
 
     def read(tensors: Sequence[Any]) -> Sequence[Any]:
-        return to_arrays([tensor.cpu() for tensor in tensors], inputs.case)
+        return to_arrays(tensors, inputs.case)
 
     calls: dict[str, Call] = {
         "forward": lambda: forward()[:1],
@@ -79,26 +86,17 @@ def has_cudnn(options: Options) -> bool:
     return torch.cuda.is_available() and torch.version.cuda is not None
 
 
-def run(options: Options) -> Iterator[Table]:
-    if unknown := [section for section in options.sections if section not in SECTIONS]:
-        raise RunError(f"there is no section {unknown[0]!r} on a GPU; choose from {', '.join(SECTIONS)}")
-    try:
-        gpu = cuda.backend(0)
-    except RuntimeError as error:
-        raise RunError(str(error)) from None
-    model = gpu.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+def kernel_tables(gpu: cuda.Gpu, options: Options, setting: str, finish: Call) -> Iterator[Table]:
     compared = has_cudnn(options)
     note = "`copy` reads and writes x once." + " No cuDNN: it needs a CUDA build of PyTorch." * (not compared)
-    finish = gpu.xp.cuda.Device(0).synchronize
-
-    for section in filter(options.wants, SECTIONS):
-        for title, dtype, work, bound in SECTIONS[section]:
-            table = Table(title, model, targets=[Target(bound)], rivals=[CUDNN], note=note)
-            for case in cases(options):
+    for section in filter(options.wants, KERNELS):
+        for title, dtype, work, bound in KERNELS[section]:
+            table = Table(title, setting, targets=[Target(bound)], rivals=[CUDNN], note=note)
+            for case in cases(options, SHAPES):
                 inputs = inputs_for(case, dtype, fused=section == "fused")
                 entries = {OURS: ours(gpu, inputs, work)} | ({CUDNN: cudnn(inputs, work)} if compared else {})
                 # Without cuDNN, the CPU's kernels still say whether the result is right.
-                judged = entries | {"the CPU": getattr(with_fastdist, work)(inputs)}
+                judged = entries if compared else entries | {"the CPU": getattr(with_fastdist, work)(inputs)}
                 check_agreement({name: each.read(each.call()) for name, each in judged.items()}, 2e-2)
                 x = gpu.put(inputs.x)
                 calls = {name: each.call for name, each in entries.items()}
@@ -106,3 +104,47 @@ def run(options: Options) -> Iterator[Table]:
                 rounds = options.rounds_or(9)
                 table.rows[case.label] = interleave(calls, rounds, options.turn_seconds, finish=finish)
             yield table
+
+
+def training_steps(model: str, options: Options) -> dict[str, Contender]:
+    from bench.contenders import train_torch
+
+    data = load_dataset(options.data and Path(options.data), fd.Communicator(None), images=model == "cnn")
+    learner = Learner(fd.OneDeviceStrategy("gpu:0"), data, model=model)
+    peer = train_torch.build(model, data, (parameter.numpy() for parameter in learner.model.parameters()))
+    steps = {OURS: learner.step, "torch": train_torch.stepper(peer.cuda(), data)}
+    indices = np.arange(min(256, len(data.train)))
+    return {name: Contender(partial(step, indices, 0), lambda loss: [loss]) for name, step in steps.items()}
+
+
+def torch_tables(options: Options, setting: str, finish: Call) -> Iterator[Table]:
+    from bench.contenders import modules
+
+    # By default, torch's convolutions round their inputs to 10 bits.
+    timed = partial(race, options=options, tolerance=5e-2, stretch=5, finish=finish)
+    if options.wants("module"):
+        shapes = cases(options, (IMAGES[0], IMAGES[2], SHAPES[-1]))
+        rows = {case.label: timed(modules.batch_norm(inputs_for(case), "cuda")) for case in shapes}
+        yield Table("torch module through autograd", setting, rows)
+    if options.wants("resnet"):
+        sizes = (4, 3, 64, 64) if options.quick else (128, 3, 224, 224)
+        shapes = [Case(sizes, layout == "last") for layout in options.layouts]
+        rows = {case.label: timed(modules.resnet_step(case, "cuda"), tolerance=0.2) for case in shapes}
+        yield Table("ResNet-18 training step after convert", setting, rows)
+    if options.wants("step"):
+        rows = {model: timed(training_steps(model, options)) for model in options.models}
+        yield Table("A step of train.py, batch 256", setting, rows)
+
+
+def run(options: Options) -> Iterator[Table]:
+    if unknown := [section for section in options.sections if section not in SECTIONS]:
+        raise RunError(f"there is no section {unknown[0]!r} on a GPU; choose from {', '.join(SECTIONS)}")
+    try:
+        gpu = cuda.backend(0)
+    except RuntimeError as error:
+        raise RunError(str(error)) from None
+    setting = gpu.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    finish = gpu.xp.cuda.Device(0).synchronize
+    yield from kernel_tables(gpu, options, setting, finish)
+    if has_cudnn(options):
+        yield from torch_tables(options, setting, finish)

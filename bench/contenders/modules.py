@@ -18,10 +18,10 @@ def _before_and_after(model: nn.Module, enter: Callable[[nn.Module], Contender])
     return {OURS: enter(fdt.convert(copy.deepcopy(model))), "torch": enter(model)}
 
 
-def batch_norm(inputs: Inputs) -> dict[str, Contender]:
-    x, dy, gamma, beta = operands(inputs)
+def batch_norm(inputs: Inputs, device: str = "cpu") -> dict[str, Contender]:
+    x, dy, gamma, beta = (tensor.to(device) for tensor in operands(inputs))
     x.requires_grad_()
-    plain = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(x.ndim, nn.BatchNorm1d)(len(gamma))
+    plain = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(x.ndim, nn.BatchNorm1d)(len(gamma), device=device)
     plain.load_state_dict({**plain.state_dict(), "weight": gamma, "bias": beta})
 
     def enter(module: nn.Module) -> Contender:
@@ -36,10 +36,13 @@ def batch_norm(inputs: Inputs) -> dict[str, Contender]:
     return _before_and_after(plain, enter)
 
 
-def resnet_step(case: Case) -> dict[str, Contender]:
-    images, labels = to_tensor(noise(case.shape, 0), case), torch.arange(case.sizes[0])
+def resnet_step(case: Case, device: str = "cpu") -> dict[str, Contender]:
+    images, labels = (
+        to_tensor(noise(case.shape, 0), case).to(device),
+        torch.arange(case.sizes[0], device=device),
+    )
     torch.manual_seed(0)
-    plain = resnet18()
+    plain = resnet18().to(device)
     if case.channels_last:
         plain.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -55,6 +58,6 @@ def resnet_step(case: Case) -> dict[str, Contender]:
             optimizer.step()
             return [logits, parameters[0].grad]
 
-        return Contender(call, lambda results: [tensor.detach().numpy() for tensor in results])
+        return Contender(call, lambda results: [tensor.detach().cpu().numpy() for tensor in results])
 
     return _before_and_after(plain, enter)

@@ -12,12 +12,13 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import nn
 
 import fastdist as fd
@@ -48,37 +49,45 @@ def layers(model: str, shape: tuple[int, ...], classes: int) -> Iterator[nn.Modu
     yield nn.Linear(widths[-1], classes)
 
 
-def build(name: str, data: Dataset, weights: Path) -> nn.Module:
+def build(name: str, data: Dataset, weights: Iterable[NDArray[np.float32]]) -> nn.Module:
     model = nn.Sequential(*layers(name, data.example_shape, len(data.classes)))
     state = model.state_dict()
-    with np.load(weights) as arrays:
-        for (key, _), array in zip(model.named_parameters(), arrays.values(), strict=True):
-            state[key] = torch.from_numpy(array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T)
+    for (key, _), array in zip(model.named_parameters(), weights, strict=True):
+        state[key] = torch.from_numpy(array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T)
     model.load_state_dict(state)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: int) -> dict[str, float]:
-    network = model
-    if options.ranks > 1:
-        network = nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
-        )
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
-    averaged = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-    shadows = [tensor.clone() for tensor in averaged]
+def stepper(network: nn.Module, data: Dataset) -> Callable[[NDArray[np.int64], int], float]:
+    """The counterpart of the trainer's step, on the network's device."""
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
+    averaged = [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+    shadows, device = [tensor.clone() for tensor in averaged], averaged[0].device
 
-    total_loss, sizes, ends = 0.0, [], [time.perf_counter()]
-    batches = fd.ShardedSampler(len(data.train), options.batch_size, comm=None)
-    for step, batch in enumerate(itertools.islice(batches, options.max_steps)):
-        indices = np.array_split(batch, options.ranks)[rank]
-        x = torch.from_numpy(data.train.examples.batch(indices, data.scaling, "float32")).movedim(-1, 1)
-        loss = nn.functional.cross_entropy(network(x), torch.from_numpy(data.train.targets[indices]))
+    def step(indices: NDArray[np.int64], done: int) -> float:
+        arrays = data.train.examples.batch(indices, data.scaling, "float32"), data.train.targets[indices]
+        x, targets = (torch.from_numpy(array).to(device, non_blocking=True) for array in arrays)
+        loss = nn.functional.cross_entropy(network(x.movedim(-1, 1)), targets)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
-        torch._foreach_lerp_(shadows, averaged, 1 - min(AVERAGE_DECAY, (1 + step) / (10 + step)))
-        total_loss += loss.item() * len(indices)
+        torch._foreach_lerp_(shadows, averaged, 1 - min(AVERAGE_DECAY, (1 + done) / (10 + done)))
+        return loss.item()
+
+    return step
+
+
+def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: int) -> dict[str, float]:
+    if options.ranks > 1:
+        model = nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
+        )
+    step = stepper(model, data)
+    total_loss, sizes, ends = 0.0, [], [time.perf_counter()]
+    batches = fd.ShardedSampler(len(data.train), options.batch_size, comm=None)
+    for done, batch in enumerate(itertools.islice(batches, options.max_steps)):
+        indices = np.array_split(batch, options.ranks)[rank]
+        total_loss += step(indices, done) * len(indices)
         sizes.append(len(batch))
         ends.append(time.perf_counter())
 
@@ -106,7 +115,8 @@ def main() -> None:
         rank = int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])
         dist.init_process_group("gloo", (options.out / "store").as_uri(), rank=rank, world_size=options.ranks)
     data = load_dataset(options.data, fd.Communicator(None), images=options.model == "cnn")
-    metrics = train(build(options.model, data, options.weights), data, options, rank)
+    with np.load(options.weights) as weights:
+        metrics = train(build(options.model, data, weights.values()), data, options, rank)
     if rank == 0:
         (options.out / "metrics.jsonl").write_text(json.dumps(metrics) + "\n")
     if options.ranks > 1:

@@ -21,7 +21,9 @@ def to_tensor(array: NDArray[Any], case: Case) -> torch.Tensor:
 
 
 def to_arrays(tensors: Sequence[torch.Tensor], case: Case) -> list[NDArray[np.float32]]:
-    return [(t.movedim(1, case.channel_axis) if t.ndim > 1 else t).detach().float().numpy() for t in tensors]
+    return [
+        (t.movedim(1, case.channel_axis) if t.ndim > 1 else t).detach().float().cpu().numpy() for t in tensors
+    ]
 
 
 def operands(inputs: Inputs) -> tuple[torch.Tensor, ...]:

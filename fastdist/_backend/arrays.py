@@ -30,10 +30,10 @@ def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def as_array(name: str, value: Any) -> Array:
     """A NumPy or CuPy array of numbers, aligned and in native byte order."""
     if type(value) is not np.ndarray:
-        if hasattr(value, "_current_array"):
-            return value._current_array()  # a Variable, whose array may be on a GPU
         if is_gpu_array(value):
             return value
+        if hasattr(value, "_current_array"):
+            return value._current_array()  # a Variable, whose array may be on a GPU
         if type(value).__name__ == "MaskedArray":
             raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
         try:

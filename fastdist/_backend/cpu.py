@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 
 from fastdist import _core
 from fastdist._backend import products
-from fastdist._backend.protocol import Array, Operands, OptimizerStep, Shape, Window
+from fastdist._backend.protocol import (
+    NOWHERE,
+    Array,
+    Destinations,
+    Operands,
+    OptimizerStep,
+    Running,
+    Shape,
+    Statistics,
+    Window,
+)
 from fastdist._threads import brief_spinning, get_num_threads
 
 
@@ -63,34 +73,81 @@ class Cpu:
     def to_host(self, array: Array) -> NDArray[Any]:
         return array
 
-    def screen(
-        self, values: list[Array], old: list[Array], counts: Array, warning: str
-    ) -> tuple[list[Array], Array]:
-        with np.errstate(all="ignore"):
-            rows = np.array(values, old[0].dtype)
-        if np.count_nonzero(np.isfinite(rows)) < rows.size:
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
-            return old, False
-        return (list(rows), True) if counts.size and counts[0] else (old, False)
+    def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
+        known = None if statistics is None else statistics.packed
+        packed = kernels[operands.x.dtype].forward(operands, known, y, get_num_threads())
+        return statistics or Statistics(packed)
 
-    def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
-        return kernels[operands.x.dtype].forward(operands, statistics, y, get_num_threads())
+    def inference(self, operands: Operands, mean: Array, variance: Array, y: Array) -> Statistics:
+        packed = np.zeros((3, len(mean)))
+        packed[0], packed[1] = mean, variance
+        return self.forward(operands, Statistics(packed, True), y)
 
     def backward(
-        self, operands: Operands, statistics: Array, dy: Array, sums: Array, dx: Array, dresidual: Array
+        self,
+        operands: Operands,
+        statistics: Statistics,
+        dy: Array,
+        sums: Array,
+        dx: Array,
+        dresidual: Array,
+        destinations: Destinations = NOWHERE,
     ) -> Array:
-        return kernels[dy.dtype].backward(operands, statistics, dy, sums, dx, dresidual, get_num_threads())
+        threads, (dgamma, dbeta) = get_num_threads(), destinations
+        sums = kernels[dy.dtype].backward(operands, statistics.packed, dy, sums, dx, dresidual, threads)
+        if dgamma is not None:
+            dgamma.take(sums[0])
+        if dbeta is not None:
+            dbeta.take(sums[1])
+        return sums
 
-    def merge(self, parts: Array, between: bool) -> Array:
-        return _core.merge_statistics(parts, between)
+    def merge(self, parts: Array, between: bool) -> Statistics:
+        return Statistics(_core.merge_statistics(parts, between))
+
+    def track(self, batch: Statistics, running: Running, warning: str) -> None:
+        count = batch.count()
+        if count == 0:
+            return
+        rate = 1 / (int(running.batches) + 1) if running.rate is None else running.rate
+        moved = batch.packed[:2].copy()
+        with np.errstate(all="ignore"):
+            if running.unbiased and count > 1:
+                moved[1] *= count / (count - 1)
+            if rate != 1:
+                old = np.empty_like(moved)
+                old[0], old[1] = running.mean, running.variance
+                moved = old + (moved - old) * rate
+            mean, variance = moved[0].astype(running.mean.dtype), moved[1].astype(running.variance.dtype)
+            finite = np.count_nonzero(np.isfinite(mean) & np.isfinite(variance)) == len(mean)
+        if not finite:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            return
+        running.mean[...], running.variance[...] = mean, variance
+        if running.batches is not None:
+            running.batches[()] += 1
 
     def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
         return kernels[dtype].average(targets, values, rates, dtype, get_num_threads())
 
     def optimize(
-        self, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]
+        self,
+        step: OptimizerStep,
+        parameters: Sequence[Array],
+        gradients: Sequence[Array],
+        slots: Sequence[Sequence[Array]],
     ) -> None:
-        kernels[parameter.dtype].optimize(step, parameter, gradient, slots, get_num_threads())
+        for parameter, gradient, own in zip(parameters, gradients, slots, strict=True):
+            kernels[parameter.dtype].optimize(step, parameter, gradient, own, get_num_threads())
+
+    def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        chosen = np.arange(len(logits)), labels
+        with np.errstate(all="ignore"):
+            shifted = logits - logits.max(axis=1, keepdims=True)
+            gradient = np.exp(shifted)
+            total = gradient.sum(axis=1)
+            gradient /= total[:, None]
+            gradient[chosen] -= 1
+            return np.log(total) - shifted[chosen], gradient
 
     def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
         if blas or a.dtype.char not in "fd":

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastdist._backend import cuda
 from fastdist._backend.cpu import CPU
 from fastdist._backend.protocol import Array, Backend
 
@@ -18,9 +19,7 @@ def is_gpu_array(candidate: Any) -> bool:
 def backend_for(array: Array) -> Backend:
     if type(array) is np.ndarray or not is_gpu_array(array):
         return CPU
-    from fastdist._backend import cuda
-
-    return cuda.backend(array.device.id)
+    return cuda.backend(array.data.device_id)
 
 
 def backend_named(device: Any, rank_on_host: int = 0) -> Backend:
@@ -30,8 +29,6 @@ def backend_named(device: Any, rank_on_host: int = 0) -> Backend:
         raise ValueError(f"The device {device!r} is unknown. Use 'cpu', 'gpu', or 'gpu:N' for GPU number N.")
     if match[1] == "cpu":
         return CPU
-    from fastdist._backend import cuda
-
     return cuda.backend(rank_on_host % cuda.device_count() if match[2] is None else int(match[2]))
 
 

@@ -30,6 +30,63 @@ class Operands:
     residual: Array = None
 
 
+@dataclass(slots=True, eq=False)
+class Statistics:
+    """Each channel's mean and biased variance, and the number of x's values that they were measured from.
+
+    They are all zero for an empty batch. `given` ones were measured from none, and so are constants of x.
+    """
+
+    packed: Array  # as kernels and messages hold them: C-ordered float64 (3, channels)
+    given: bool = False
+
+    @property
+    def mean(self) -> Array:
+        return self.packed[0]
+
+    @property
+    def variance(self) -> Array:
+        return self.packed[1]
+
+    @property
+    def counts(self) -> Array:
+        """The same in every channel."""
+        return self.packed[2]
+
+    def count(self) -> int:
+        """This waits for a GPU."""
+        return int(self.packed[2, 0]) if self.packed.size else 0
+
+
+@dataclass(slots=True)
+class Running:
+    """Running statistics, and how a batch moves them: old + (new - old) * rate, in float64."""
+
+    mean: Array  # (channels,), of any float dtype and stride
+    variance: Array
+    rate: float | None  # 1 copies; None is 1 / (batches + 1), for a plain average
+    unbiased: bool = False  # the batch's variance gets the factor n / (n - 1)
+    batches: Array = None  # an int64 scalar that counts the updates
+
+
+@dataclass(slots=True)
+class Destination:
+    """Where the gradient of a (channels,) parameter goes. The array may have any float dtype and stride."""
+
+    array: Array
+    add: bool = False
+
+    def take(self, gradient: Array) -> None:
+        if self.add:
+            self.array += gradient
+        else:
+            self.array[...] = gradient
+
+
+Destinations: TypeAlias = tuple[Destination | None, Destination | None]  # of dgamma and dbeta
+NOWHERE: Destinations = (None, None)
+
+
 @dataclass(slots=True)
 class OptimizerStep:
     """With g = gradient * gradient_scale + weight_decay * p, a step is p = p * shrink - rate * u, where
@@ -80,36 +137,41 @@ class Backend(Protocol):
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
         """`strides` are those of a dense array; the default is C order."""
 
-    def screen(
-        self, values: list[Array], old: list[Array], counts: Array, warning: str
-    ) -> tuple[list[Array], Array]:
-        """Rows for `average`, in the dtype of the `old` ones, and whether they are the new `values`.
-
-        They are `old` instead if the `counts`, which are all the same, are zero, or if any value is not
-        finite. The latter gives a RuntimeWarning, which may come later, to avoid waiting.
-        """
-
-    def forward(self, operands: Operands, statistics: Array, y: Array) -> Array:
+    def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
         """Measure the statistics if they are None, write `y` unless it is None, and return the statistics.
 
-        They are float64 (3, channels): the mean, the biased variance, and the count in every column. With
-        no values they are zeros. Where variance + epsilon is zero, so is the scale. `y` may be `x` or
-        `residual` when the statistics are given.
+        Where variance + epsilon is zero, so is the scale.
         """
 
+    def inference(self, operands: Operands, mean: Array, variance: Array, y: Array) -> Statistics:
+        """`forward` with given statistics, of which it returns a copy. `y` may be `x` or `residual`."""
+
     def backward(
-        self, operands: Operands, statistics: Array, dy: Array, sums: Array, dx: Array, dresidual: Array
+        self,
+        operands: Operands,
+        statistics: Statistics,
+        dy: Array,
+        sums: Array,
+        dx: Array,
+        dresidual: Array,
+        destinations: Destinations = NOWHERE,
     ) -> Array:
         """Measure the sums if they are None, write `dx` and `dresidual` unless None, and return the sums.
 
-        They are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask. A count
-        of zero marks statistics that do not depend on `x`. `dx` may be `dy`.
+        They are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask. Measured
+        sums also go to the `destinations`. `dx` may be `dy`, and there is no `dresidual` without it.
         """
 
-    def merge(self, parts: Array, between: bool) -> Array:
-        """The statistics of a whole from those of its parts, (parts, 3, channels), by Chan's formula.
+    def merge(self, parts: Array, between: bool) -> Statistics:
+        """The statistics of a whole from the packed ones of its parts, (parts, 3, channels).
 
         Without `between`, the variance leaves out the spread between the parts' means.
+        """
+
+    def track(self, batch: Statistics, running: Running, warning: str) -> None:
+        """Move the running statistics, unless the batch was empty or any of them would not be finite.
+
+        The latter gives a RuntimeWarning, which may come later, to avoid waiting.
         """
 
     def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:
@@ -121,9 +183,16 @@ class Backend(Protocol):
         """
 
     def optimize(
-        self, step: OptimizerStep, parameter: Array, gradient: Array, slots: Sequence[Array]
+        self,
+        step: OptimizerStep,
+        parameters: Sequence[Array],
+        gradients: Sequence[Array],
+        slots: Sequence[Sequence[Array]],
     ) -> None:
-        """Update the parameter and its slots in place. All are C-ordered and of one size and dtype."""
+        """Update each parameter and its slots in place. All are C-ordered and of one dtype."""
+
+    def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        """Each row's softmax cross entropy, and its gradient. Inputs are C-ordered; `labels` is int64."""
 
     def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
         """out = a @ b. `out` is C-ordered, and the others are C- or Fortran-ordered.

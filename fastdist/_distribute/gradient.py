@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastdist._backend import Array, Backend, Shape
+from fastdist._backend import Array, Backend, Destination, Shape
 
 
 class Gradient:
@@ -30,6 +30,11 @@ class Gradient:
             self.set(value)
         else:
             self.array += value
+
+    def destination(self) -> Destination:
+        """For a kernel that is about to add to this gradient."""
+        add, self.cleared = not self.cleared, False
+        return Destination(self.array, add)
 
     def add_product(self, a: Array, b: Array, blas: bool) -> None:
         target = self.array if self.cleared else self.backend.empty(self.array.shape, self.array.dtype)

@@ -1,12 +1,12 @@
 """Batch norm with state: moving statistics, and the one-call form."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
 
 from fastdist._arguments import flag, integer, real
-from fastdist._backend import Array, backend_for, move
+from fastdist._backend import Array, Running, Statistics, backend_for, move
 from fastdist._backend.arrays import as_floats, compute_dtype
 from fastdist._distribute.context import ReplicaContext, current
 from fastdist._distribute.strategy import get_strategy, require_replica
@@ -27,19 +27,20 @@ def training_replica(call: str, variable: Variable) -> ReplicaContext:
     return owner._replicas[0]
 
 
-def update_statistics(statistics: Array, updates: Sequence[tuple[Variable, Array, float]]) -> Array:
-    """Move each variable towards its value with its decay, unless the batch was empty or not finite.
-
-    That decision, which is returned, stays on the device: a GPU need not be waited for.
-    """
-    homes = [variable._home for variable, _, _ in updates]
-    backend = backend_for(homes[0])
-    values = [move(value, backend) for _, value, _ in updates]
-    values, usable = backend.screen(values, homes, move(statistics, backend)[2], _NOT_FINITE)
-    backend.average(homes, values, [1 - decay for _, _, decay in updates], homes[0].dtype)
-    for variable, _, _ in updates:
-        variable._refresh_mirrors()
-    return usable
+def update_statistics(
+    statistics: Statistics,
+    mean: Variable,
+    variance: Variable,
+    decay: float,
+    unbiased: bool = False,
+    batches: Array = None,
+) -> None:
+    """Move the variables towards a batch's statistics, unless it was empty or not finite."""
+    backend = backend_for(mean._home)
+    running = Running(mean._home, variance._home, 1 - decay, unbiased, batches)
+    backend.track(Statistics(move(statistics.packed, backend)), running, _NOT_FINITE)
+    mean._refresh_mirrors()
+    variance._refresh_mirrors()
 
 
 def batch_normalize(
@@ -101,8 +102,7 @@ def batch_normalize(
         replica = training_replica("batch_normalize in training", mean)
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, comm=replica)
         found = saved._statistics
-        updates = [(mean, found[0], decay), (variance, found[1], decay)]
-        replica._once("batch_normalize", mean, lambda _: update_statistics(found, updates))
+        replica._once("batch_normalize", mean, lambda _: update_statistics(found, mean, variance, decay))
     else:
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, mean=mean, variance=variance)
     return (y, saved) if return_saved else y

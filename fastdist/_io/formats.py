@@ -110,7 +110,7 @@ def release_pages(array: NDArray[Any]) -> None:
 
 
 @contextmanager
-def _reading(name: object, *others: type[Exception]) -> Iterator[None]:
+def _reading(name: object, inflate_error: type[Exception] = zlib.error) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -121,10 +121,9 @@ def _reading(name: object, *others: type[Exception]) -> Iterator[None]:
         EOFError,
         RuntimeError,
         ValueError,
-        zlib.error,
+        inflate_error,
         lzma.LZMAError,
         zipfile.BadZipFile,
-        *others,
     ) as error:
         raise DataError(f"cannot read {name}: {reason(error)}") from error
     except MemoryError:

@@ -1,4 +1,5 @@
-# The statistics of a whole from those of its parts, by Chan's formula.
+# The statistics of a whole from those of its parts, by Chan's formula, a part at a time. Equal means stay
+# exactly what they are.
 
 
 def merge_statistics(parts, bint between):
@@ -8,22 +9,21 @@ def merge_statistics(parts, bint between):
     cdef const double* first = <double*>address(source)
     cdef const double* mean
     cdef double* whole = <double*>address(result)
-    cdef double weight, distance, total = 0
+    cdef double kept, weight, distance, total = 0
     if channels == 0:
         return result
     for part in range(count):
-        total += first[(3 * part + 2) * channels]
-    for part in range(count):
         mean = first + 3 * part * channels
-        weight = mean[2 * channels] / max(total, 1.0)
+        if mean[2 * channels] == 0:
+            continue
+        kept = total
+        total += mean[2 * channels]
+        kept, weight = kept / total, mean[2 * channels] / total
         for c in range(channels):
-            whole[c] += weight * mean[c]
-    for part in range(count):
-        mean = first + 3 * part * channels
-        weight = mean[2 * channels] / max(total, 1.0)
-        for c in range(channels):
-            distance = mean[c] - whole[c] if between else 0
-            # The weight comes first so that an empty part adds zero, however large the mean.
-            whole[channels + c] += weight * mean[channels + c] + weight * distance * distance
+            distance = mean[c] - whole[c]
+            whole[c] += weight * distance
+            whole[channels + c] = kept * whole[channels + c] + weight * mean[channels + c]
+            if between:
+                whole[channels + c] += kept * weight * distance * distance
             whole[2 * channels + c] = total
     return result

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import flag
-from fastdist._backend import Array, backend_for
+from fastdist._backend import NOWHERE, Array, Destination, Destinations, Statistics, backend_for
 from fastdist._backend.arrays import compute_dtype
 from fastdist._comm import ALONE, Group, resolve_group
 from fastdist._comm.group import label
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Gradients, Saved
 from fastdist._ops.statistics import global_statistics
+
+_BACKWARD = "batch_norm_backward"
 
 
 def batch_norm_forward(
@@ -69,15 +71,20 @@ def batch_norm_forward(
     batch = Batch(x, channel_axis, mask, gamma, beta, epsilon, activation, residual)
     y = batch.empty() if out is None else batch.target(out, {"x": x, "residual": residual}, {})
     group = ALONE if comm is None else resolve_group(comm)
-    given = mean is not None or variance is not None
-    if given:
-        group, statistics = ALONE, batch.given_statistics(mean, variance)
-    elif group.size > 1:
-        statistics = global_statistics(batch, group, "batch_norm_forward")
-    else:
-        statistics = None  # the kernel measures them on its way, while x is in the cache
-    statistics = batch.backend.forward(batch.operands, statistics, y)
-    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, group, given)
+    given = None if mean is None and variance is None else (mean, variance)
+    statistics = normalize(batch, y, group, "batch_norm_forward", given)
+    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, ALONE if given else group)
+
+
+def normalize(
+    batch: Batch, y: Array, group: Group, what: str, given: tuple[Any, Any] | None = None
+) -> Statistics:
+    """Write `y` by the `given` mean and variance, or else by the statistics of the group's batches."""
+    if given is not None:
+        return batch.backend.inference(batch.operands, *batch.given_statistics(*given), y)
+    # Alone, the kernel measures them on its way, while x is in the cache.
+    statistics = global_statistics(batch, group, what) if group.size > 1 else None
+    return batch.backend.forward(batch.operands, statistics, y)
 
 
 def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradients:
@@ -112,36 +119,47 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     batch, statistics, group = saved._batch, saved._statistics, saved._group
     backend, operands = batch.backend, batch.operands
     upstream = batch.like_x("dy", dy)
-    kept = {"x": operands.x, "residual": operands.residual}
-    dx = batch.empty() if out is None else batch.target(out, kept, {"dy": dy})
+    if out is None:
+        dx = batch.empty()
+    else:
+        dx = batch.target(out, {"x": operands.x, "residual": operands.residual}, {"dy": dy})
     dresidual = None if operands.residual is None else batch.empty()
+    shape, dtype = operands.extents[1:2], compute_dtype(dx.dtype)
+    dgamma, dbeta = backend.empty(shape, dtype), backend.empty(shape, dtype)
+    destinations = None if operands.gamma is None else Destination(dgamma), Destination(dbeta)
 
-    sums = global_backward(batch, statistics, upstream, dx, dresidual, group, "batch_norm_backward")
+    sums = global_backward(batch, statistics, upstream, dx, dresidual, group, destinations)
 
-    dtype = compute_dtype(dx.dtype)
-    with backend.activate():
-        rounded = sums.astype(dtype)
-        if operands.gamma is None:
-            rounded[0] = 0
-        of_given = _gradients_of_statistics(saved, sums).astype(dtype) if saved._given else ()
-    return Gradients(
-        dx if out is None else batch.deliver(dx, out), rounded[0], rounded[1], dresidual, *of_given
-    )
+    of_given = ()
+    if operands.gamma is None or statistics.given:
+        with backend.activate():
+            if operands.gamma is None:
+                dgamma.fill(0)
+            if statistics.given:
+                of_given = _gradients_of_statistics(saved, sums).astype(dtype)
+    return Gradients(dx if out is None else batch.deliver(dx, out), dgamma, dbeta, dresidual, *of_given)
 
 
 def global_backward(
-    batch: Batch, statistics: Array, dy: Array, dx: Array, dresidual: Array, group: Group, what: str
+    batch: Batch,
+    statistics: Statistics,
+    dy: Array,
+    dx: Array,
+    dresidual: Array,
+    group: Group,
+    destinations: Destinations = NOWHERE,
+    what: str = _BACKWARD,
 ) -> Array:
     """Write the gradients for the sum of all members' losses, and return this member's share of the sums."""
     backend, operands = batch.backend, batch.operands
     if group.size == 1 or dx is None:
-        return backend.backward(operands, statistics, dy, None, dx, dresidual)
-    share = backend.backward(operands, statistics, dy, None, None, None)
+        return backend.backward(operands, statistics, dy, None, dx, dresidual, destinations)
+    share = backend.backward(operands, statistics, dy, None, None, None, destinations)
     backend.backward(operands, statistics, dy, global_sums(share, dy.dtype, group, what), dx, dresidual)
     return share
 
 
-def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str = "batch_norm_backward") -> Array:
+def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str = _BACKWARD) -> Array:
     """The members' gradient sums added up. `dtype` is that of their batches."""
     total = backend_for(share).empty(share.shape, share.dtype)
     group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
@@ -150,7 +168,7 @@ def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str = "b
 
 def _gradients_of_statistics(saved: Saved, sums: Array) -> Array:
     xp, operands = saved._batch.backend.xp, saved._batch.operands
-    padded = saved._statistics[1] + operands.epsilon
+    padded = saved._statistics.variance + operands.epsilon
     with np.errstate(all="ignore"):
         inverse = xp.where(padded == 0, 0, 1 / xp.sqrt(padded))
         scale = inverse if operands.gamma is None else inverse * operands.gamma.astype(sums.dtype)
@@ -180,9 +198,8 @@ def batch_norm_inference(
     array([-1.,  1.])
     """
     batch = Batch(x, channel_axis, None, gamma, beta, epsilon, activation, residual)
-    statistics = batch.given_statistics(mean, variance)
     y = batch.empty() if out is None else batch.target(out, {}, {"x": x, "residual": residual})
-    batch.backend.forward(batch.operands, statistics, y)
+    normalize(batch, y, ALONE, "", (mean, variance))
     return y if out is None else batch.deliver(y, out)
 
 

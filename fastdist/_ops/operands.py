@@ -5,7 +5,6 @@ from typing import Any
 from fastdist._arguments import choice, integer, real
 from fastdist._backend import CPU, Array, Backend, Operands, backend_for
 from fastdist._backend.arrays import (
-    FLOAT64,
     as_array,
     as_floats,
     beside,
@@ -75,7 +74,7 @@ class Batch:
             raise ValueError(f"{name} has shape {array.shape}, but must have x's shape, {self.layout.shape}.")
         return self.layout.conform(array, self.operands.x.dtype)
 
-    def given_statistics(self, mean: Any, variance: Any) -> Array:
+    def given_statistics(self, mean: Any, variance: Any) -> tuple[Array, Array]:
         if mean is None or variance is None:
             missing = "mean" if mean is None else "variance"
             raise ValueError(f"{missing} is None, but given statistics need both mean and variance.")
@@ -83,10 +82,7 @@ class Batch:
         # On a GPU this check would stall the stream; a negative variance gives NaN there.
         if self.backend is CPU and (variance < 0).any():
             raise ValueError(f"variance holds {variance[variance < 0][0]}, but must not be negative.")
-        with self.backend.activate():
-            statistics = self.backend.xp.zeros((3, len(mean)), FLOAT64)
-            statistics[0], statistics[1] = mean, variance
-        return statistics
+        return mean, variance
 
     def empty(self) -> Array:
         return self.backend.empty(self.layout.shape, self.operands.x.dtype, self.layout.strides)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastdist._backend import Array, backend_for
+from fastdist._backend import Array, Statistics, backend_for
 from fastdist._comm import Group, resolve_group
 from fastdist._comm.group import label
 from fastdist._ops.operands import Batch
@@ -18,20 +18,17 @@ class Moments:
     count: int
 
 
-def count_of(statistics: Array) -> int:
-    return int(statistics[2, 0]) if statistics.size else 0
-
-
-def merge(parts: Array, *, between: bool = True) -> Array:
+def merge(parts: Array, *, between: bool = True) -> Statistics:
     return backend_for(parts).merge(parts, between)
 
 
-def global_statistics(batch: Batch, group: Group, what: str) -> Array:
+def global_statistics(batch: Batch, group: Group, what: str) -> Statistics:
     """The statistics of all the members' batches as one, the same bits on every member."""
     local = batch.backend.forward(batch.operands, None, None)
     if group.size == 1:
         return local
-    return merge(group._gather(local[None], label(what, local.shape[1:], batch.operands.x.dtype)))
+    packed = local.packed
+    return merge(group._gather(packed[None], label(what, packed.shape[1:], batch.operands.x.dtype)))
 
 
 def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = None) -> Moments:
@@ -60,4 +57,4 @@ def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = Non
     (array([4.]), array([5.]), 4)
     """
     statistics = global_statistics(Batch(x, channel_axis, mask), resolve_group(comm), "moments")
-    return Moments(statistics[0], statistics[1], count_of(statistics))
+    return Moments(statistics.mean, statistics.variance, statistics.count())

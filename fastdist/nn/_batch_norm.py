@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer, real
-from fastdist._backend import Array, backend_for, move
+from fastdist._backend import Array, Destinations, Statistics, backend_for, move
 from fastdist._backend.arrays import as_floats
 from fastdist._comm import ALONE
 from fastdist._distribute.context import created_once
 from fastdist._distribute.normalization import training_replica, update_statistics
 from fastdist._distribute.strategy import get_strategy
 from fastdist._distribute.variable import Variable
-from fastdist._ops.batch_norm import batch_norm_backward
+from fastdist._ops.batch_norm import batch_norm_backward, global_backward, normalize
 from fastdist._ops.operands import ACTIVATIONS, Batch
 from fastdist._ops.records import Saved
 from fastdist._ops.statistics import global_statistics, merge
 from fastdist.nn import _renorm
 from fastdist.nn._layer import Layer, layer_dtype
+
+_FORWARD = "BatchNorm forward"
 
 
 class BatchNorm(Layer):
@@ -113,9 +115,8 @@ class BatchNorm(Layer):
         if training:
             self._train(batch, y)
         else:
-            statistics = batch.given_statistics(self.moving_mean, self.moving_variance)
-            batch.backend.forward(batch.operands, statistics, y)
-            self._saved = Saved(batch, statistics, ALONE, True), None
+            statistics = normalize(batch, y, ALONE, _FORWARD, (self.moving_mean, self.moving_variance))
+            self._saved = Saved(batch, statistics, ALONE), None
         return y
 
     def backward(self, dy: Any) -> Array:
@@ -133,17 +134,20 @@ class BatchNorm(Layer):
         saved, corrections = self._recall()
         batch = saved._batch
         dy = batch.like_x("dy", move(as_floats("dy", dy), batch.backend))
-        # Writing over a large dy saves its size in memory and in traffic; checking `out` costs microseconds.
-        g = batch_norm_backward(dy, saved, out=dy if overwrite and dy.nbytes >= 1 << 20 else None)
-        dgamma = g.dgamma if corrections is None else g.dgamma * corrections[0] + g.dbeta * corrections[1]
-        self._accumulate(dgamma, g.dbeta)
+        if corrections is None:
+            dx = dy if overwrite else batch.empty()
+            global_backward(batch, saved._statistics, dy, dx, None, saved._group, self._destinations())
+            return dx
+        g = batch_norm_backward(dy, saved)
+        dgamma = g.dgamma * corrections[0] + g.dbeta * corrections[1]
+        for destination, gradient in zip(self._destinations(), (dgamma, g.dbeta), strict=True):
+            if destination is not None:
+                destination.take(gradient)
         return g.dx
 
-    def _accumulate(self, dgamma: Array, dbeta: Array) -> None:
-        if self.gamma is not None:
-            self.gamma._gradient().add(dgamma)
-        if self.beta is not None:
-            self.beta._gradient().add(dbeta)
+    def _destinations(self) -> Destinations:
+        dgamma, dbeta = (None if p is None else p._gradient().destination() for p in (self.gamma, self.beta))
+        return dgamma, dbeta
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
@@ -157,10 +161,9 @@ class BatchNorm(Layer):
         """With None for `y`, only the statistics are measured, saved and tracked."""
         replica = training_replica("BatchNorm in training", self.moving_mean)
         group = replica if self._synchronized else ALONE
-        operands, statistics, corrections = batch.operands, None, None
-        if group.size > 1 or self._renorm:
-            statistics = global_statistics(batch, group, "BatchNorm forward")
+        operands, corrections = batch.operands, None
         if self._renorm:
+            statistics = global_statistics(batch, group, _FORWARD)
             moving = self.renorm_mean._current_array(), self.renorm_stddev._current_array()
             r, d = corrections = _renorm.corrections(statistics, *moving, self._epsilon, self._bounds)
             gamma = 1 if operands.gamma is None else operands.gamma
@@ -168,63 +171,56 @@ class BatchNorm(Layer):
                 gamma * r,
                 gamma * d + (0 if operands.beta is None else operands.beta),
             )
-        statistics = batch.backend.forward(operands, statistics, y)
-        self._saved = Saved(batch, statistics, group, False), corrections
+            batch.backend.forward(operands, statistics, y)
+        else:
+            statistics = normalize(batch, y, group, _FORWARD)
+        self._saved = Saved(batch, statistics, group), corrections
 
         if self._deferred:
-            earlier = self._pending[replica._index]
-            pooled = statistics if earlier is None else merge(batch.backend.xp.stack([earlier, statistics]))
+            earlier, pooled = self._pending[replica._index], statistics.packed
+            if earlier is not None:
+                pooled = merge(batch.backend.xp.stack([earlier, pooled])).packed
             self._pending[replica._index] = pooled
         else:
             replica._once("BatchNorm's update", self.moving_mean, self._update, statistics)
 
     def _apply_pending(self) -> None:
         nothing = np.zeros((3, *self.moving_mean.shape))
-        parts = [nothing if part is None else part for part in self._pending]
+        parts = [Statistics(nothing if part is None else part) for part in self._pending]
         self._pending[:] = [None] * len(parts)
         self._update(parts)
 
-    def _update(self, parts: list[Array]) -> None:
+    def _update(self, parts: list[Statistics]) -> None:
         """`parts` are the local replicas' statistics, which are all the same if synchronized."""
-        strategy = self.moving_mean._strategy
+        strategy, statistics, unbiased = self.moving_mean._strategy, parts[0], self._unbiased
         assert strategy is not None
-        if self._synchronized or strategy.num_replicas_in_sync == 1:
-            statistics = self._for_moving(parts[0])
-        else:
+        if not self._synchronized and strategy.num_replicas_in_sync > 1:
             what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
-            statistics = merge(
-                strategy._join([self._for_moving(p)[None] for p in parts], what), between=False
-            )
+            rows = [self._corrected(part).packed[None] for part in parts]
+            statistics, unbiased = merge(strategy._join(rows, what), between=False), False
+        if self._renorm:
+            self._update_renorm(self._corrected(statistics) if unbiased else statistics)
+        else:
+            update_statistics(statistics, self.moving_mean, self.moving_variance, self._decay, unbiased)
 
-        mean, backend = statistics[0], backend_for(statistics)
-        if not self._renorm:
-            updates = [
-                (self.moving_mean, mean, self._decay),
-                (self.moving_variance, statistics[1], self._decay),
-            ]
-            update_statistics(statistics, updates)
-            return
-        with backend.activate():
-            deviation = backend.xp.sqrt(statistics[1] + self._epsilon)
-        moved = update_statistics(
-            statistics,
-            [
-                (self.moving_mean, mean, self._decay),
-                (self.moving_stddev, deviation, self._decay),
-                (self.renorm_mean, mean, self._renorm_decay),
-                (self.renorm_stddev, deviation, self._renorm_decay),
-            ],
-        )
-        after, home = self.moving_stddev._home, backend_for(moved)
+    def _update_renorm(self, statistics: Statistics) -> None:
+        """Renorm averages deviations, which take the variances' place here. No GPU is waited for."""
+        home = backend_for(self.moving_mean._home)
+        xp = home.xp
         with home.activate():
-            variance = home.xp.maximum(after * after - self._epsilon, 0)
-            self.moving_variance._set(home.xp.where(moved, variance, self.moving_variance._home))
+            batch, moved = Statistics(move(statistics.packed, home).copy()), xp.zeros((), np.int64)
+            batch.variance[...] = xp.sqrt(batch.variance + self._epsilon)
+            update_statistics(batch, self.moving_mean, self.moving_stddev, self._decay, batches=moved)
+            batch.counts[...] *= moved
+            update_statistics(batch, self.renorm_mean, self.renorm_stddev, self._renorm_decay)
+            variance = xp.maximum(xp.square(self.moving_stddev._home) - self._epsilon, 0)
+            self.moving_variance._set(xp.where(moved, variance, self.moving_variance._home))
 
-    def _for_moving(self, statistics: Array) -> Array:
+    def _corrected(self, statistics: Statistics) -> Statistics:
         if not self._unbiased:
             return statistics
-        backend = backend_for(statistics)
+        backend = backend_for(statistics.packed)
         with backend.activate():
-            corrected = statistics.copy()
-            corrected[1] *= statistics[2] / backend.xp.maximum(statistics[2] - 1, 1)
+            corrected = Statistics(statistics.packed.copy())
+            corrected.variance[...] *= statistics.counts / backend.xp.maximum(statistics.counts - 1, 1)
         return corrected

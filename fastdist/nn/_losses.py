@@ -10,6 +10,7 @@ from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, co
 from fastdist._distribute.strategy import require_replica
 from fastdist.nn._layer import like, on_this_device
 
+_INT64 = np.dtype(np.int64)
 _REDUCTIONS = ("sum", "mean", "sum_over_batch_size", "sum_over_nonzero_weights")
 
 
@@ -90,19 +91,11 @@ def softmax_cross_entropy(
     """
     logits = on_this_device("logits", logits)
     backend = backend_for(logits)
-    labels = move(_checked_labels(labels, logits.shape), backend)
-    xp = backend.xp
+    labels = move(c_ordered(_checked_labels(labels, logits.shape), _INT64), backend)
     with backend.activate(), np.errstate(all="ignore"):
         rows = c_ordered(logits, compute_dtype(logits.dtype)).reshape(-1, logits.shape[-1])
-        chosen = xp.arange(len(rows)), labels.ravel().astype(np.intp)
-        shifted = rows - rows.max(axis=1, keepdims=True)
-        gradient = xp.exp(shifted)
-        total = gradient.sum(axis=1)
-        loss, dlosses = reduce_losses(
-            (xp.log(total) - shifted[chosen]).reshape(labels.shape), weights, reduction
-        )
-        gradient /= total[:, None]
-        gradient[chosen] -= 1
+        losses, gradient = backend.cross_entropy(rows, labels.ravel())
+        loss, dlosses = reduce_losses(losses.reshape(labels.shape), weights, reduction)
         return loss, c_ordered(_chain(dlosses.reshape(-1, 1), gradient).reshape(logits.shape), logits.dtype)
 
 

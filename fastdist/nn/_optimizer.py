@@ -211,8 +211,9 @@ class Optimizer:
         for buffers, total in zip(state.buffers, totals, strict=True):
             first = buffers[0]
             gradients = first.views if total is first.flat else first.split(total)
-            for parameter, gradient in zip(first.parameters, gradients, strict=True):
-                strategy._home.optimize(rule, parameter._home, gradient, state.slots[parameter])
+            values, slots = [p._home for p in first.parameters], [state.slots[p] for p in first.parameters]
+            strategy._home.optimize(rule, values, gradients, slots)
+            for parameter in first.parameters:
                 parameter._refresh_mirrors()
             for buffer in buffers:
                 buffer.clear()
@@ -221,9 +222,8 @@ class Optimizer:
 def _sum_of_squares(flat: Array) -> float:
     """From the moments: unlike BLAS, they do not depend on the rank's threads, so all ranks clip alike."""
     backend = backend_for(flat)
-    mean, variance, count = backend.to_host(backend.forward(Operands((flat.size, 1, 1), flat), None, None))[
-        :, 0
-    ]
+    statistics = backend.forward(Operands((flat.size, 1, 1), flat), None, None)
+    mean, variance, count = backend.to_host(statistics.packed)[:, 0]
     return float(count * (variance + mean * mean))
 
 

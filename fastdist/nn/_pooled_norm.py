@@ -54,7 +54,7 @@ def backward(norm: BatchNorm, pool: MaxPool2D, dy: Any) -> Array:
     _, _, window, chosen, winners, saved = pool._recall()
     operands, statistics = saved._batch.operands, saved._statistics
     x, dy = operands.x, upstream(dy, chosen.shape, chosen)
-    share = CPU.backward(_with_x(operands, chosen), statistics, dy, None, None, None)
+    share = CPU.backward(_with_x(operands, chosen), statistics, dy, None, None, None, norm._destinations())
     sums = global_sums(share, x.dtype, saved._group)
     dx, step = CPU.empty(x.shape, x.dtype), max(1, PIECE_BYTES // (math.prod(x.shape[1:]) * x.itemsize))
     for start in range(0, len(x), step):
@@ -62,7 +62,6 @@ def backward(norm: BatchNorm, pool: MaxPool2D, dy: Any) -> Array:
         piece = dx[some]
         CPU.max_unpool(window, dy[some], winners[some], piece)
         CPU.backward(_with_x(operands, x[some]), statistics, piece, sums, piece, None)
-    norm._accumulate(*share.astype(x.dtype))
     return dx
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import choice, real
-from fastdist._backend import Array, backend_for
+from fastdist._backend import Array, Statistics, backend_for
 
 
 def check_clipping(clipping: Any) -> tuple[float, float, float]:
@@ -26,12 +26,12 @@ def check_clipping(clipping: Any) -> tuple[float, float, float]:
 
 
 def corrections(
-    statistics: Array, mean: Array, deviation: Array, epsilon: float, bounds: tuple[float, float, float]
+    statistics: Statistics, mean: Array, deviation: Array, epsilon: float, bounds: tuple[float, float, float]
 ) -> tuple[Array, Array]:
     """r and d, with which the normalised x becomes x̂·r + d. Backward holds them constant."""
-    xp, (rmin, rmax, dmax) = backend_for(statistics).xp, bounds
+    xp, (rmin, rmax, dmax) = backend_for(mean).xp, bounds
     with np.errstate(all="ignore"):
-        moving = xp.maximum(deviation.astype(statistics.dtype), math.sqrt(epsilon))
+        moving = xp.maximum(deviation.astype(np.float64), math.sqrt(epsilon))
         moving = xp.where(moving == 0, 1, moving)
-        r = xp.clip(xp.sqrt(statistics[1] + epsilon) / moving, rmin, rmax)
-        return r, xp.clip((statistics[0] - mean) / moving, -dmax, dmax)
+        r = xp.clip(xp.sqrt(statistics.variance + epsilon) / moving, rmin, rmax)
+        return r, xp.clip((statistics.mean - mean) / moving, -dmax, dmax)

@@ -61,7 +61,7 @@ class Shards:
             for term in terms:
                 total = np.add(total, term, out=self._total)
         for values, shared, slots in self._own:
-            CPU.optimize(rule, values, shared, slots)
+            CPU.optimize(rule, [values], [shared], [slots])
             shared[...] = values
         self._group._barrier(self._buffer.what)
         for values, shared in self._others:

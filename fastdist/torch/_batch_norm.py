@@ -1,17 +1,13 @@
 """The kernels on tensors' own memory. Callers turn gradients off and enter `computing_on`."""
 
-import warnings
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastdist._arguments import real
-from fastdist._backend import Array, backend_for
+from fastdist._backend import NOWHERE, Array, Destinations, Running, Statistics, backend_for
 from fastdist._comm import Group
-from fastdist._ops.batch_norm import global_backward
+from fastdist._ops.batch_norm import global_backward, normalize
 from fastdist._ops.operands import Batch
-from fastdist._ops.statistics import count_of, global_statistics
 from fastdist.torch._tensors import empty_like, to_array
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -36,13 +32,17 @@ def check_input(x: Tensor) -> None:
         raise TypeError(f"input has dtype {x.dtype}. Convert it to float32, float64, float16 or bfloat16.")
 
 
-def per_channel(name: str, tensor: Tensor | None, x: Tensor) -> Array:
-    if tensor is None:
-        return None
+def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
     if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
         raise ValueError(
             f"{name} is on {tensor.device}, but input is on {x.device}. Move them to one device."
         )
+
+
+def per_channel(name: str, tensor: Tensor | None, x: Tensor) -> Array:
+    if tensor is None:
+        return None
+    _check_device(name, tensor, x)
     array = to_array(tensor)
     if array.shape != (x.shape[1],):
         raise ValueError(
@@ -60,74 +60,62 @@ def forward(
     group: Group,
     layer: str,
     given: tuple[Array, Array] | None = None,
-) -> tuple[Tensor, Array]:
+) -> tuple[Tensor, Statistics]:
     """`y`, and the statistics that it was normalised by: the `given` ones, or the global batch's."""
     if type(eps) is not float or not 0 <= eps < 1:
         eps = real("eps", eps)
     batch = Batch(to_array(x), 1, None, per_channel("weight", weight, x), per_channel("bias", bias, x), eps)
-    if given is not None:
-        statistics = batch.given_statistics(*given)
-    elif group.size > 1:
-        statistics = global_statistics(batch, group, f"forward in {layer}")
-    else:
-        statistics = None
     y, target = empty_like(x, batch.operands.x)
-    return y, batch.backend.forward(batch.operands, statistics, target)
+    return y, normalize(batch, target, group, f"forward in {layer}", given)
 
 
 def backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
-    statistics: Array,
+    statistics: Statistics,
     eps: float,
     group: Group,
     layer: str,
     needs_dx: bool,
+    destinations: Destinations = NOWHERE,
 ) -> tuple[Tensor | None, Array]:
     """`dx`, and this rank's share of the gradients of the weight and the bias, float64 (2, channels)."""
     batch = Batch(to_array(x), 1, None, per_channel("weight", weight, x), None, eps)
+    if dy._is_zerotensor() or dy.is_neg():  # autograd's lazy tensors, as from torch.sgn
+        dy = torch.empty_like(x).copy_(dy)
     upstream = to_array(dy)
     if dy.shape == x.shape and not batch.layout.holds(upstream):
         upstream = to_array(torch.empty_like(x).copy_(dy))  # torch transposes on all its threads
     upstream = batch.like_x("dy", upstream)
     dx, target = empty_like(x, batch.operands.x) if needs_dx else (None, None)
-    return dx, global_backward(batch, statistics, upstream, target, None, group, f"backward in {layer}")
+    what = f"backward in {layer}"
+    return dx, global_backward(batch, statistics, upstream, target, None, group, destinations, what)
 
 
-def track(
-    statistics: Array,
-    mean: Array,
-    variance: Array,
-    batches: Tensor | None,
-    momentum: float | None,
-    layer: str,
-) -> None:
-    """Move the running statistics as torch does, unless the global batch was empty or not finite."""
-    count = count_of(statistics)
-    if count == 0:
-        return
-    seen = None if batches is None else to_array(batches)
+def running(
+    mean: Tensor, variance: Tensor, batches: Tensor | None, momentum: float | None, x: Tensor
+) -> Running:
+    """The buffers, to be moved as torch moves them."""
     if momentum is None:
-        momentum = 0.0 if seen is None else 1 / (int(seen) + 1)
+        momentum = 0.0 if batches is None else None
     elif type(momentum) is not float or not 0 <= momentum <= 1:
         momentum = real("momentum", momentum, 1)
-
-    xp = backend_for(statistics).xp
-    moved = xp.empty((2, len(mean)), np.float64)
-    moved[0], moved[1] = mean, variance
-    with np.errstate(all="ignore"):
-        moved *= 1 - momentum
-        moved += statistics[:2] * xp.array([[momentum], [momentum * count / max(count - 1, 1)]])
-        moved = moved.astype(variance.dtype, copy=False)
-        finite = xp.count_nonzero(xp.isfinite(moved)) == moved.size
-    if not finite:
-        warnings.warn(
-            f"This batch would make the running statistics of {layer} not finite, so they stay as they were.",
-            RuntimeWarning,
-            stacklevel=1,
+    if mean.dtype not in _DTYPES or variance.dtype not in _DTYPES:
+        raise TypeError(
+            f"running_mean and running_var are {mean.dtype} and {variance.dtype}, but must be floats."
         )
-        return
-    mean[...], variance[...] = moved[0], moved[1]
-    if seen is not None:
-        seen[()] = seen[()] + 1
+    if batches is not None and not x.is_cpu:
+        _check_device("num_batches_tracked", batches, x)
+        if batches.dtype is not torch.int64 or batches.numel() != 1:
+            raise TypeError(
+                f"num_batches_tracked is {batches.dtype} {tuple(batches.shape)}, but must be one int64. "
+                "Convert a model with .to(dtype), which leaves it alone, in place of .type(dtype)."
+            )
+    arrays = per_channel("running_mean", mean, x), per_channel("running_var", variance, x)
+    return Running(*arrays, momentum, True, None if batches is None else to_array(batches))
+
+
+def track(statistics: Statistics, buffers: Running, layer: str) -> None:
+    warning = f"A batch would make the running statistics of {layer} not finite, so they stay as they were."
+    backend_for(statistics.packed).track(statistics, buffers, warning)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastdist._backend import Destination
 from fastdist._comm import ALONE
 from fastdist.torch import _batch_norm, _operators
 from fastdist.torch._batch_norm import check_input, dense, per_channel
 from fastdist.torch._groups import group_named
-from fastdist.torch._tensors import computing_on, to_tensor
+from fastdist.torch._tensors import computing_on, empty_per_channel, to_tensor
 
 
 class Settings(NamedTuple):
@@ -69,12 +70,14 @@ class _Eager(torch.autograd.Function):
         mean, variance, batches, training, momentum, eps, comm, layer = settings
         group = group_named(comm) if training else ALONE
         with computing_on(x):
-            running = per_channel("running_mean", mean, x), per_channel("running_var", variance, x)
-            y, statistics = _batch_norm.forward(
-                x, weight, bias, eps, group, layer, None if training else running
-            )
-            if training and mean is not None and variance is not None:
-                _batch_norm.track(statistics, *running, batches, momentum, layer)
+            given = buffers = None
+            if not training:
+                given = per_channel("running_mean", mean, x), per_channel("running_var", variance, x)
+            elif mean is not None and variance is not None:
+                buffers = _batch_norm.running(mean, variance, batches, momentum, x)
+            y, statistics = _batch_norm.forward(x, weight, bias, eps, group, layer, given)
+            if buffers is not None:
+                _batch_norm.track(statistics, buffers, layer)
         # No array of x is kept: autograd must be free to release, offload or recompute it.
         ctx.save_for_backward(x, weight)
         ctx.state = statistics, eps, group, comm if training else "alone", layer
@@ -88,12 +91,13 @@ class _Eager(torch.autograd.Function):
         with computing_on(x):
             if torch.is_grad_enabled() or is_traced(dy):
                 return *_operators.gradients(
-                    dy, x, weight, to_tensor(statistics), (eps, comm, layer), needs
+                    dy, x, weight, to_tensor(statistics.packed), (eps, comm, layer), needs
                 ), None
-            dx, share = _batch_norm.backward(dy, dense(x), weight, statistics, eps, group, layer, needs[0])
-            return (
-                dx,
-                to_tensor(share[0]) if needs[1] else None,
-                to_tensor(share[1]) if needs[2] else None,
-                None,
+            # Autograd converts a gradient to its tensor's dtype, if that is another.
+            dtype = torch.float64 if weight is None or weight.dtype is torch.float64 else torch.float32
+            (dweight, first), (dbias, second) = empty_per_channel(x, dtype), empty_per_channel(x, dtype)
+            destinations = Destination(first), Destination(second)
+            dx, _ = _batch_norm.backward(
+                dy, dense(x), weight, statistics, eps, group, layer, needs[0], destinations
             )
+            return dx, dweight if needs[1] else None, dbias if needs[2] else None, None

@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fastdist._backend import Statistics
 from fastdist.torch import _batch_norm
-from fastdist.torch._batch_norm import check_input, dense, per_channel
+from fastdist.torch._batch_norm import check_input, dense
 from fastdist.torch._groups import group_named
 from fastdist.torch._tensors import computing_on, to_array, to_tensor
 
@@ -24,7 +25,7 @@ def forward(
     check_input(x)
     with computing_on(x):
         y, statistics = _batch_norm.forward(dense(x), weight, bias, eps, group_named(comm), layer)
-        return y, to_tensor(statistics)
+        return y, to_tensor(statistics.packed)
 
 
 @forward.register_fake
@@ -48,7 +49,7 @@ def backward(
     if (statistics.shape, statistics.dtype, statistics.device) != ((3, x.shape[1]), torch.float64, x.device):
         raise ValueError("statistics must be the second result of batch_norm_forward for this input.")
     with computing_on(x):
-        saved = to_array(statistics.contiguous())
+        saved = Statistics(to_array(statistics.contiguous()))
         dx, share = _batch_norm.backward(dy, dense(x), weight, saved, eps, group_named(comm), layer, needs_dx)
         return x.new_empty(0) if dx is None else dx, to_tensor(share)
 
@@ -69,11 +70,8 @@ def track(
     layer: str,
 ) -> None:
     with computing_on(statistics):
-        running = (
-            per_channel("running_mean", mean, statistics),
-            per_channel("running_var", variance, statistics),
-        )
-        _batch_norm.track(to_array(statistics), *running, batches, momentum, layer)
+        buffers = _batch_norm.running(mean, variance, batches, momentum, statistics)
+        _batch_norm.track(Statistics(to_array(statistics.contiguous())), buffers, layer)
 
 
 def gradients(

@@ -11,15 +11,31 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from fastdist._backend import CPU, Array
+from fastdist._backend import CPU, Array, cuda
 from fastdist._threads import limited_to
 
 
 def to_array(tensor: Tensor) -> Array:
     """Call it with gradients off, and inside `computing_on`."""
+    if not tensor.is_cpu:
+        # DLPack would take longer than the kernels do.
+        cupy, dtype = cuda.backend(tensor.get_device()).xp, _array_dtype(tensor.dtype)
+        strides = [stride * dtype.itemsize for stride in tensor.stride()]
+        return cupy.ndarray(tensor.shape, dtype, _pointer_to(cupy, tensor), strides)
     if tensor.dtype is torch.bfloat16:
-        return to_array(tensor.view(torch.int16)).view(_bfloat16())
-    return tensor.numpy() if tensor.is_cpu else _cupy().from_dlpack(tensor.detach())
+        return tensor.view(torch.int16).numpy().view(_array_dtype(tensor.dtype))
+    return tensor.numpy()
+
+
+def _pointer_to(cupy: Any, tensor: Tensor) -> Any:
+    address = tensor.data_ptr()
+    if (address == 0 and tensor.numel() > 0) or tensor.is_neg():
+        raise ValueError(
+            f"A tensor of shape {tuple(tensor.shape)} does not hold its values: its storage was freed, or it "
+            "is a lazy view. Pass a clone."
+        )
+    memory = cupy.cuda.UnownedMemory(address, tensor.nbytes, tensor, tensor.get_device())
+    return cupy.cuda.MemoryPointer(memory, 0)
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -37,13 +53,30 @@ def empty_like(tensor: Tensor, array: Array) -> tuple[Tensor, Array]:
     return torch.from_numpy(array), array
 
 
-def computing_on(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Make the kernels use what torch would for this tensor: its threads, or its device and stream."""
+def empty_per_channel(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Array]:
+    """One float32 or float64 value for each of x's channels, in both forms."""
+    if x.is_cpu:
+        array = np.empty(x.shape[1], _array_dtype(dtype))
+        return torch.from_numpy(array), array
+    tensor = x.new_empty(x.shape[1], dtype=dtype)
+    return tensor, to_array(tensor)
+
+
+def computing_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Make the kernels use what torch would for this tensor: its threads, or its device and stream.
+
+    On one stream, the two libraries' kernels and their reuse of freed memory need no synchronization.
+    """
     if tensor.is_cpu:
         return limited_to(torch.get_num_threads())
     if not tensor.is_cuda:
         raise ValueError(f"input is on {tensor.device}, but must be on a CPU or a CUDA device.")
-    return _on_current_stream(tensor.device.index)
+    index = tensor.get_device()
+    gpu = cuda.backend(index)
+    handle = torch._C._cuda_getCurrentRawStream(index)
+    if gpu.xp.cuda.get_current_stream(index).ptr == handle:
+        return gpu.activate()
+    return _on_side_stream(gpu, tensor, handle)
 
 
 @dataclass(frozen=True)
@@ -57,28 +90,21 @@ class _Stream:
 
 
 @contextlib.contextmanager
-def _on_current_stream(device: int) -> Iterator[None]:
-    """On one stream, the two libraries' kernels and their reuse of freed memory need no synchronization."""
-    cuda = _cupy().cuda
-    handle = torch.cuda.current_stream(device).cuda_stream
-    # torch exports a tensor only from its current device, and CuPy's current stream is per device.
-    with torch.cuda.device(device), cuda.Device(device), cuda.Stream.from_external(_Stream(handle)):
+def _on_side_stream(gpu: cuda.Gpu, tensor: Tensor, handle: int) -> Iterator[None]:
+    """A CUDA graph may be recording it, and only torch's allocator keeps memory for a graph's replays."""
+
+    def allocate(size: int) -> Any:
+        return _pointer_to(gpu.xp, tensor.new_empty(size, dtype=torch.uint8))
+
+    runtime = gpu.xp.cuda
+    with gpu.activate(), runtime.Stream.from_external(_Stream(handle)), runtime.using_allocator(allocate):
         yield
 
 
-def _cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise RuntimeError(
-            "Training fastdist's batch norm on CUDA tensors needs CuPy 14 or later. Install the build for "
-            "your CUDA, such as `pip install cupy-cuda12x`, or move the model to the CPU."
-        ) from error
-    return cupy
-
-
 @functools.cache
-def _bfloat16() -> np.dtype[Any]:
+def _array_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype is not torch.bfloat16:
+        return np.dtype(str(dtype).removeprefix("torch."))
     try:
         import ml_dtypes
     except ImportError as error:

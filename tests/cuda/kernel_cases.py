@@ -8,18 +8,26 @@ import fastdist as fd
 DTYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
 TOLERANCES = {"float32": 4e-6, "float64": 1e-13, "float16": 1e-3, "bfloat16": 8e-3}
 
-# (outer, channels, inner). Each ends in a partial tile, a partial chunk or both.
+# (outer, channels, inner). Each ends in a partial tile, a partial chunk or both. test_kernels.py checks that
+# the float32 ones are cut as their names say.
 SHAPES = {
-    "rows, packed, two tiles, two chunks": (71, 132, 1),
-    "rows, single, three chunks": (1031, 3, 1),
-    "planes, packed, two chunks": (429, 2, 20),
-    "planes, single, two chunks": (43, 3, 49),
-    "planes longer than a block's step": (2, 2, 1028),
+    "rows, packed, one launch": (71, 132, 1),
+    "rows, packed, chunks": (4201, 12, 1),
+    "rows, single, chunks": (2831, 3, 1),
+    "rows, several in a pack": (1032, 3, 1),
+    "planes, packed, chunks": (921, 2, 36),
+    "planes, single, chunks": (171, 3, 49),
+    "planes, side by side": (43, 12, 49),
+    "planes, side by side, a narrow last tile": (301, 18, 2),
+    "planes, longer than a block's step": (2, 2, 2052),
 }
 
 
 def expected(x, dy, gamma, beta, residual, mask, relu):
-    x, dy, gamma, beta = (np.asarray(a, np.float64) for a in (x, dy, gamma[:, None], beta[:, None]))
+    # NumPy adds along these axes in sequence, which in float64 would be less exact than the kernels.
+    x, dy, gamma, beta = (
+        np.asarray(a, np.float64).astype(np.longdouble) for a in (x, dy, gamma[:, None], beta[:, None])
+    )
     counts = np.broadcast_to(True if mask is None else mask[:, None], x.shape)
     over = {"axis": (0, 2), "where": counts, "keepdims": True}
     inverse = 1 / np.sqrt(x.var(**over) + 1e-5)

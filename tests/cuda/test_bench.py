@@ -1,9 +1,14 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from bench import gpu
 from bench.options import Options
 from bench.processes import RunError
 from fastdist._backend import cuda
+from tests.support.launch import ROOT
 
 
 def test_the_gpu_suite_fills_its_tables(cupy):
@@ -19,7 +24,7 @@ def test_cudnn_agrees_with_the_kernels(cupy):
     options = Options(quick=True, device="gpu", peers=["torch"])
     if not gpu.has_cudnn(options):
         pytest.skip("PyTorch was built without CUDA")
-    assert all("cuDNN" in table.columns for table in gpu.run(options))
+    assert [table.columns[1] for table in gpu.run(options)] == ["cuDNN"] * 4 + ["torch"] * 3
 
 
 def test_without_a_gpu_it_says_so(emulated, monkeypatch):
@@ -27,3 +32,10 @@ def test_without_a_gpu_it_says_so(emulated, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(RunError, match="none is usable"):
         next(gpu.run(Options(device="gpu")))
+
+
+def test_the_gpu_script_fails_at_once_without_a_gpu():
+    env = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    job = subprocess.run([ROOT / ".ci" / "gpu"], env=env, capture_output=True, text=True, timeout=60)
+    assert (job.returncode, job.stdout) == (2, "")
+    assert job.stderr.startswith("No usable GPU: ")

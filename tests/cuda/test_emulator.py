@@ -5,13 +5,41 @@ import re
 import numpy as np
 import pytest
 
+import fastdist as fd
+from fastdist import nn
 from fastdist._backend import cuda
 from fastdist._backend.cuda.launch import Program
 from tests.cuda.emulator.machine import KernelFault
-from tests.cuda.kernel_cases import check, check_averages
+from tests.cuda.kernel_cases import SHAPES, check, check_averages
 
-ROWS, PLANES = (71, 132, 1), (429, 2, 20)
 SLOW = pytest.mark.slow  # each mutant takes a compilation
+
+
+def batch_norm(name):
+    return lambda cupy: check(cupy, SHAPES[name])
+
+
+def averages(cupy):
+    check_averages(cupy, [50], skip=1)
+
+
+def merge(cupy):
+    cuda.backend(0).merge(cupy.ones((2, 3, 5)), True)
+
+
+def layer(cupy):
+    strategy = fd.OneDeviceStrategy("gpu:0")
+    with strategy.scope():
+        norm = nn.BatchNorm(5)
+    strategy.run(norm, (cupy.ones((2, 5), np.float32),))
+
+
+def loss(cupy):
+    nn.softmax_cross_entropy(cupy.ones((3, 5)), [0, 1, 2])
+
+
+ROWS, CHUNKS = batch_norm("rows, packed, one launch"), batch_norm("rows, packed, chunks")
+PLANES = batch_norm("planes, packed, chunks")
 
 
 def mutant(name, text, replacement, fault, case=ROWS, *, number=0, marks=SLOW):
@@ -19,23 +47,25 @@ def mutant(name, text, replacement, fault, case=ROWS, *, number=0, marks=SLOW):
 
 
 BARRIER, SHARED, BOUNDS = "__syncthreads();", "shared memory", "out of bounds"
-LAST_TILE = "seat.row > 0 || seat.channel >= p.tiling.channels"
-MERGED = "c < p.tiling.channels ? p.tiling.chunks : 0"
 MUTANTS = [
     mutant("barrier after the warps' totals", BARRIER, "", SHARED, marks=()),
-    mutant("barrier before their reuse", BARRIER, "", SHARED, number=1),
+    mutant("barrier after the teams' totals", BARRIER, "", SHARED, number=1),
     mutant("barrier after the coefficients", BARRIER, "", SHARED, number=2),
-    mutant("last chunk", "if (stop > t.positions) stop = t.positions;", "", BOUNDS, PLANES, marks=()),
-    mutant("last tile", "if (seat.channel >= t.channels) stop = 0;", "", BOUNDS),
-    mutant("loads ahead", "item.inside = cursor.position < cursor.stop", "item.inside = true", BOUNDS),
-    mutant("coefficients written", " && channel < p.tiling.channels", "", BOUNDS),
-    mutant("coefficients read", "if (seat.channel < p.tiling.channels) {", "{", SHARED),
-    mutant("moments stored", LAST_TILE, "seat.row > 0", BOUNDS),
-    mutant("sums stored", LAST_TILE, "seat.row > 0", BOUNDS, number=1),
-    mutant("moments merged", MERGED, "p.tiling.chunks", BOUNDS),
-    mutant("sums merged", MERGED, "p.tiling.chunks", BOUNDS, number=1),
-    mutant("end of an average", "a.size - start < BLOCK_ELEMENTS ?", "false ?", BOUNDS, None, marks=()),
-    mutant("alignment of an average", " && starts_a_pack(value)", "", "misaligned", None),
+    mutant("barrier after the threads' moments", BARRIER, "", SHARED, number=3),
+    mutant("barrier after the threads' sums", BARRIER, "", SHARED, number=4),
+    mutant("last chunk", "rest < most ? rest : most", "most", BOUNDS, PLANES, marks=()),
+    mutant("last tile", " && first_value() < t.pitch", "", BOUNDS),
+    mutant("loads ahead", "item.inside = cursor.index < cursor.length", "item.inside = true", BOUNDS),
+    mutant("teams of the last tile", " && channel < tile.t.channels", "", BOUNDS),
+    mutant("coefficients read", "tile.is_busy() ? tile_coefficients", "true ? tile_coefficients", SHARED),
+    mutant("partials merged", "exists && i < tile.t.chunks", "i < tile.t.chunks", BOUNDS, CHUNKS),
+    mutant(
+        "end of an average", "item.size - start < BLOCK_ELEMENTS ?", "false ?", BOUNDS, averages, marks=()
+    ),
+    mutant("alignment of an average", " && starts_a_pack(value)", "", "misaligned", averages),
+    mutant("channels merged", "if (c >= p.channels) return;", "", BOUNDS, merge),
+    mutant("channels tracked", "c < p.channels; c += THREADS", "c < THREADS; c += THREADS", BOUNDS, layer),
+    mutant("rows of a loss", "if (row >= p.count) return;", "", BOUNDS, loss),
 ]
 
 
@@ -45,13 +75,16 @@ def test_a_broken_kernel_is_caught(emulated, monkeypatch, text, number, replacem
 
     def broken(program):
         source = intact(program)
-        place = list(re.finditer(re.escape(text), source))[number]
+        places = list(re.finditer(re.escape(text), source))
+        if not places:  # another program
+            return source
+        place = places[number]
         return source[: place.start()] + replacement + source[place.end() :]
 
     monkeypatch.setattr(Program, "source", broken)
     monkeypatch.setattr(cuda, "_backends", {})
     with pytest.raises(KernelFault, match=fault):
-        check(emulated, case) if case else check_averages(emulated, [50], skip=1)
+        case(emulated)
 
 
 def test_the_stand_in_refuses_what_cupy_refuses(emulated):

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastdist as fd
-from fastdist._backend.cuda import average, geometry
+from fastdist._backend import cuda
+from fastdist._backend.cuda import geometry, tables
 from fastdist._backend.cuda.launch import THREADS
 from tests.cuda.kernel_cases import DTYPES, SHAPES, check, check_averages
+from tests.support import oracle
 
 
 @pytest.mark.parametrize("extras", ["plain", "fused", "fused and masked"])
@@ -18,10 +20,33 @@ def test_every_variant_agrees_with_float64(cupy, shape, dtype, extras):
     check(cupy, SHAPES[shape], dtype, fused="fused" in extras, masked="masked" in extras)
 
 
-def test_a_thread_merges_several_chunks(cupy):
-    shape = (4200, 128, 1)
-    tiling = geometry.tiling_for(shape, 4)
-    assert tiling.chunks > THREADS // tiling.merge_width
+@pytest.mark.parametrize("resident_blocks", [6, 264])
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_shapes_reach_what_their_names_say(name, resident_blocks):
+    tiling = geometry.tiling_for(SHAPES[name], 4, False, True, resident_blocks)
+    assert tiling.across == (name.startswith("rows") or "side by side" in name)
+    assert (tiling.lanes == 1) == ("single" in name)
+    assert (tiling.chunks > 1) == ("chunks" in name)
+
+
+@pytest.mark.parametrize(
+    ("shape", "resident_blocks"),
+    [((4200, 32, 1), 1), ((70, 1, 2052), 1), ((8500, 32, 1), 2), ((5400, 32, 1), 1000)],
+    ids=["runs of rows", "runs of planes", "runs in chunks", "more chunks than a team has threads"],
+)
+def test_long_sums(cupy, monkeypatch, shape, resident_blocks):
+    monkeypatch.setattr(cuda.backend(0)._launch, "resident_blocks", resident_blocks)
+    tiling = geometry.tiling_for(shape, 4, False, True, resident_blocks)
+    assert tiling.steps > 64 or tiling.chunks > THREADS // tiling.tile_channels
+    check(cupy, shape, fused=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cupy", ["real"], indirect=True)
+@pytest.mark.parametrize(
+    "shape", [(100352, 64, 1), (32, 64, 3136), (32, 512, 49), (802816, 3, 1), (9, 300, 900)]
+)
+def test_shapes_that_fill_a_real_gpu(cupy, shape):
     check(cupy, shape)
 
 
@@ -36,7 +61,7 @@ def test_arrays_that_start_off_a_packs_boundary(cupy, shape):
 
 
 def test_results_repeat_bit_for_bit(cupy):
-    first, second = (check(cupy, (3000, 8, 1), fused=True) for _ in range(2))
+    first, second = (check(cupy, (5000, 8, 1), fused=True) for _ in range(2))
     for name in first:
         assert first[name].get().tobytes() == second[name].get().tobytes(), name
 
@@ -64,23 +89,42 @@ def test_half_results_round_to_nearest_even_and_keep_nan(cupy, dtype):
 @pytest.mark.parametrize("skip", [0, 1])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_averages_of_every_size(cupy, dtype, skip):
-    check_averages(cupy, [1, 0, 7, average.BLOCK_ELEMENTS, 2 * average.BLOCK_ELEMENTS + 5], dtype, skip)
+    check_averages(cupy, [1, 0, 7, tables.BLOCK_ELEMENTS, 2 * tables.BLOCK_ELEMENTS + 5], dtype, skip)
 
 
 def test_averages_share_their_launches(emulated):
-    check_averages(emulated, [3] * (average.CAPACITY + 2))
-    assert emulated.cuda.launches == ["average"] * 4  # two for each of two steps
+    check_averages(emulated, [3] * (tables.CAPACITY + 2))
+    assert emulated.cuda.launches.count("average") == 4  # two for each of two steps
 
 
-@given(st.integers(1, 2**26), st.integers(1, 2**12), st.sampled_from([1, 4, 49, 2**12]), st.booleans())
-def test_tiles_cover_any_array_with_short_sums(outer, channels, inner, masked):
-    lanes = geometry.lanes_for((outer, channels, inner), 4, masked, 0)
-    t = geometry.tiling_for((outer, channels, inner), lanes)
-    per_chunk, per_tile = t.steps * THREADS // t.width, t.width * (lanes if inner == 1 else 1)
-    assert t.positions * (1 if inner == 1 else lanes) == outer * inner
+@given(
+    st.integers(1, 2**32),
+    st.integers(1, 2**12) | st.integers(1, 40),
+    st.sampled_from([1, 2, 4, 49, 255, 2**12]),
+    st.sampled_from([2, 4, 8]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_tiles_cover_any_array_in_one_wave(outer, channels, inner, itemsize, masked, aligned):
+    t = geometry.tiling_for((outer, channels, inner), itemsize, masked, aligned, 264)
+    per_chunk = t.steps * (THREADS // t.width)
+    assert t.positions * (t.pitch if t.across else channels * t.lanes) == outer * channels * inner
     assert (t.chunks - 1) * per_chunk < t.positions <= t.chunks * per_chunk
-    assert (t.tiles - 1) * per_tile < channels <= t.tiles * per_tile
-    assert t.steps <= 64
+    assert (t.tiles - 1) * t.tile_channels < channels <= t.tiles * t.tile_channels
+    assert t.tile_channels <= 32 and per_chunk < 2**31
+    assert t.chunks == 1 or t.tiles * t.chunks <= 264 or t.positions > 2**30
+
+
+def test_a_variance_that_overflows_is_nan(cupy):
+    y, _ = fd.batch_norm_forward(cupy.asarray(np.float32([[0, 1], [3e19, 3], [-3e19, 2]] * 4000)))
+    assert np.isnan(y.get()).all(axis=0).tolist() == [True, False]
+
+
+def test_a_large_x_with_a_small_dy(cupy):
+    x, dy = np.random.default_rng(0).normal(size=(2, 50, 4)) * [[[1e15]], [[1e-15]]]
+    x, dy = x.astype(np.float32), dy.astype(np.float32)
+    g = fd.batch_norm_backward(cupy.asarray(dy), fd.batch_norm_forward(cupy.asarray(x))[1])
+    np.testing.assert_allclose(g.dx.get(), oracle.batch_norm(x, dy).dx, 0, 1e-36)
 
 
 @pytest.mark.slow

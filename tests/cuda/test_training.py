@@ -85,7 +85,7 @@ def test_a_one_replica_step_never_waits_for_the_gpu(emulated):
     emulated.cuda.waits.clear()
     for _ in range(2):
         learner.strategy.run(learner.step, args=(IMAGES, LABELS))
-    assert emulated.cuda.launches.count("input_gradient") == 6
+    assert emulated.cuda.launches.count("backward") == 6
     assert emulated.cuda.waits == []
 
 

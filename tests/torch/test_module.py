@@ -1,5 +1,4 @@
 import copy
-import sys
 
 import pytest
 
@@ -233,32 +232,7 @@ def test_bad_arguments_are_named(options):
         fdt.SyncBatchNorm(3, **options)
 
 
-def test_cuda_without_cupy_says_what_to_install(monkeypatch):
-    from torch._subclasses import FakeTensorMode
-
-    from fastdist.torch._tensors import computing_on
-
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with FakeTensorMode():
-        x = torch.empty(2, 3, device="cuda")
-    with pytest.raises(RuntimeError, match="pip install cupy"), computing_on(x):
-        pass
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("side_stream", [False, True])
-def test_cuda_tensors_match_torch(dtype, side_stream):
-    pytest.importorskip("cupy")
-    if not torch.cuda.is_available():
-        pytest.skip("this torch has no CUDA device")
-    ours, theirs = pair(randomized(nn.BatchNorm2d(5)))
-    x = normal(3, 5, 4, 6, dtype=dtype)
-    with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
-        ours, source = ours.cuda(), x.cuda()
-        late = torch.zeros_like(source)
-        torch.cuda._sleep(100_000_000)  # a kernel on another stream would read the zeros
-        found = step(ours, late.copy_(source))
-    torch.cuda.synchronize()
-    tolerance = max(TOLERANCES[dtype], 2e-5)
-    assert_same(found, step(theirs.double(), x.double()), tolerance, check_dtype=False, check_device=False)
+def test_a_gradient_that_autograd_keeps_as_a_lazy_zero():
+    x = normal(4, 3).requires_grad_()
+    torch.sgn(fdt.SyncBatchNorm(3).double()(x)).sum().backward()
+    assert_same(x.grad, torch.zeros_like(x))

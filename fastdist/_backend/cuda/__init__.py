@@ -7,8 +7,8 @@ from fastdist._backend.cuda.gpu import Gpu
 __all__ = ["Gpu", "backend", "device_count"]
 
 _INSTALL = (
-    "Install it with `pip install 'cupy-cuda12x[ctk]>=14'`, or cupy-cuda13x for a driver of CUDA 13, or use "
-    "the device 'cpu'."
+    "Install it with `pip install 'cupy-cuda13x[ctk]>=14'`, or cupy-cuda12x for a driver or a PyTorch of "
+    "CUDA 12; or use the CPU."
 )
 _backends: dict[int, Gpu] = {}
 

@@ -1,149 +1,203 @@
-// Batch norm's four passes. The two that sum leave a partial result for each chunk of positions, and a
-// small kernel merges those in a fixed order: atomic additions would not repeat bit for bit.
+// Batch norm: one kernel for each direction, which sums and then writes. Where a block holds whole channels
+// that is one launch. Otherwise a first launch leaves each chunk's sums, and in the second every block
+// merges those of its tile for itself, so no block ever waits for another.
 //
-// A thread's running sums take few values (see geometry.py); everything beyond them is float64.
+// Writing starts where summing ended, whose last loads are still in the cache.
+
+// Positions that forward loads ahead, and backward, which reads two arrays and keeps more coefficients.
+constexpr int DEEP = 8 / BLOCKS_PER_MULTIPROCESSOR;
+constexpr int SHALLOW = sizeof(Real) == 8 && OWNED > 1 ? DEEP / 4 : DEEP / 2;
+
+__shared__ Real entries[3][ENTRIES], counts[THREADS];
+// Each leader's results of the runs so far. They would otherwise take registers in every thread.
+__shared__ Moments earlier_moments[32];
+__shared__ Pair earlier_sums[32];
 
 // Explicit, so that backward's ReLU sees the very bits that forward's saw.
-INLINE Real before_activation(const Problem& p, const Coefficients& k, const Item& item, int lane) {
-    const Real y = fma(widen(item.x.lanes[lane]) - k.center, k.scale, k.shift);
-    return p.inputs.residual ? y + widen(item.residual.lanes[lane]) : y;
+INLINE Real before_activation(const Coefficients& k, const Item& item, int lane) {
+    const Real y = fma(item.x[lane] - k.center, k.scale, k.shift);
+    return item.has_residual ? y + item.residual[lane] : y;
 }
 
-INLINE Real gradient_behind_activation(const Problem& p, const Coefficients& k, const Item& item, int lane) {
-    return p.relu && before_activation(p, k, item, lane) <= 0 ? 0 : widen(item.dy.lanes[lane]);
+INLINE Real behind_activation(bool relu, const Coefficients& k, const Item& item, int lane) {
+    return !item.counts || (relu && before_activation(k, item, lane) <= 0) ? 0 : item.dy[lane];
 }
 
-// Backward needs the residual only to redo the ReLU.
-INLINE Inputs backward_inputs(const Problem& p) {
-    return {p.inputs.x, p.relu ? p.inputs.residual : nullptr, p.inputs.dy, p.inputs.mask};
-}
+INLINE int next_run(int steps_left) { return steps_left < RUN ? steps_left : RUN; }
 
-// A writing pass starts where the summing pass ended, whose last loads are still in the L2 cache.
-INLINE Seat seat_from_the_end(const Tiling& t) { return seat_in(t, gridDim.x - 1 - blockIdx.x); }
-
-KERNEL moments(const Problem p) {
-    const Seat seat = seat_in(p.tiling, blockIdx.x);
-    // Welford's update, on the distances from the first value: a float32 mean near 10,000 is too coarse.
-    Real count = 0, first[LANES] = {}, mean[LANES] = {}, squares[LANES] = {};
-    walk<4>(p.tiling, seat, {p.inputs.x, nullptr, nullptr, p.inputs.mask}, [&](const Item& item) {
-        if (!item.counts) return;
-        const Real share = 1 / ++count;
+INLINE Moments moments_of_chunk(const Problem& p, const Team& team) {
+    constexpr int GROUP = LANES / OWNED;  // of a pack's values, those that share a running mean
+    const Inputs in = {p.inputs.x, nullptr, nullptr, p.inputs.mask};
+    Cursor<false> cursor(team.tile);
+    if (team.leads) earlier_moments[team.number] = {};
+    for (int left = p.tiling.steps;; left -= RUN) {
+        // Welford's update, on the distances from the first value: a float32 mean near 10,000 is too coarse.
+        Real packs = 0, first[OWNED] = {}, mean[OWNED] = {}, squares[OWNED] = {};
+        walk<DEEP>(cursor, next_run(left), in, [&](const Item& item) {
+            if (!item.counts) return;
+            const Real share = reciprocal(++packs);
 #pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) {
-            const Real x = widen(item.x.lanes[lane]);
-            if (count == 1) first[lane] = x;
-            const Real distance = x - first[lane], surprise = distance - mean[lane];
-            mean[lane] += surprise * share;
-            squares[lane] += surprise * (distance - mean[lane]);
-        }
-    });
-
-    Moments whole[OWNED];
-    merge_column(seat, whole, LANES / OWNED, [&](int c, int i) {
-        const int lane = ACROSS ? c : i;
-        return Moments{count, first[lane], mean[lane], squares[lane]};
-    });
-    if (seat.row > 0 || seat.channel >= p.tiling.channels) return;
+            for (int c = 0; c < OWNED; ++c) {
+                if (packs == 1) first[c] = item.x[c];
+                Real distance = item.x[c] - first[c];
+                if constexpr (GROUP > 1) {
 #pragma unroll
-    for (int c = 0; c < OWNED; ++c) {
-        if (p.tiling.chunks == 1) {
-            store_statistics(p, seat.channel + c, whole[c]);
-        } else {
-            p.partial(0, seat.chunk, seat.channel + c) = whole[c].count;
-            p.partial(1, seat.chunk, seat.channel + c) = whole[c].base;
-            p.partial(2, seat.chunk, seat.channel + c) = whole[c].offset;
-            p.partial(3, seat.chunk, seat.channel + c) = whole[c].squares;
+                    for (int lane = 1; lane < GROUP; ++lane) distance += item.x[lane] - first[c];
+                    distance /= GROUP;
+#pragma unroll
+                    for (int lane = 0; lane < GROUP; ++lane) {
+                        const Real within = item.x[lane] - first[c] - distance;
+                        squares[c] += within * within;
+                    }
+                }
+                const Real surprise = distance - mean[c];
+                mean[c] += surprise * share;
+                squares[c] += GROUP * surprise * (distance - mean[c]);
+            }
+        });
+
+        counts[threadIdx.x] = packs * GROUP;
+#pragma unroll
+        for (int c = 0; c < OWNED; ++c) {
+            const int entry = threadIdx.x * OWNED + c;
+            entries[0][entry] = first[c], entries[1][entry] = mean[c], entries[2][entry] = squares[c];
         }
+        __syncthreads();
+        const Moments whole = merge(team, [&](auto visit) {
+            if (team.leads) visit(earlier_moments[team.number]);
+            team.for_entries([&](int i) {
+                visit({counts[i / OWNED], entries[0][i], entries[1][i], entries[2][i]});
+            });
+        });
+        if (left <= RUN) return whole;
+        if (team.leads) earlier_moments[team.number] = whole;
     }
 }
 
-KERNEL merge_moments(const Problem p) {
-    const Seat seat(p.tiling.merge_width, 1, blockIdx.x, 0);
-    const Index c = seat.channel, chunks = c < p.tiling.channels ? p.tiling.chunks : 0;
-    Moments whole[1];
-    merge_column(seat, whole, (chunks - seat.row + seat.rows - 1) / seat.rows, [&](int, int part) {
-        const Index i = seat.row + Index(part) * seat.rows;
-        return Moments{p.partial(0, i, c), p.partial(1, i, c), p.partial(2, i, c), p.partial(3, i, c)};
-    });
-    if (seat.row == 0 && chunks > 0) store_statistics(p, c, whole[0]);
-}
+KERNEL forward(const Forward p) {
+    const Tile tile(p.tiling);
+    const Team team(tile);
+    Moments moments = {};
+    if (p.source == MEASURED) {
+        moments = moments_of_chunk(p, team);
+        if (p.tiling.chunks > 1) {
+            if (team.leads) p.partials[tile.chunk * p.tiling.channels + team.channel] = moments;
+            return;
+        }
+    } else if (p.source == PARTIALS) {
+        moments = merge(team, [&](auto visit) { team.for_chunks([&](Index i) { visit(p.partials[i]); }); });
+    }
 
-KERNEL normalize(const Problem p) {
-    const Seat seat = seat_from_the_end(p.tiling);
+    if (team.leads) {
+        const Index c = team.channel;
+        Statistics s;
+        if (p.source == KNOWN && !p.mean.data) {
+            s = load_statistics(p, c);
+        } else {
+            s = p.mean.data ? Statistics{p.mean.at(c), p.variance.at(c), 0} : statistics_of(moments);
+            if (tile.chunk == 0) store_statistics(p, c, s);
+        }
+        tile_coefficients[team.number] = Channel(p, c, s).k;
+    }
+    if (!p.out) return;
+
     Coefficients k[OWNED];
-    fetch_coefficients(p, seat, false, k);
-    walk<4>(p.tiling, seat, {p.inputs.x, p.inputs.residual, nullptr, p.inputs.mask}, [&](const Item& item) {
+    fetch_coefficients(tile, k);
+    Cursor<true> cursor(tile);
+    const Inputs in = {p.inputs.x, p.inputs.residual, nullptr, p.inputs.mask};
+    walk<DEEP>(cursor, p.tiling.steps, in, [&](const Item& item) {
         Pack<Element, LANES> y;
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) {
-            const Real value = before_activation(p, k[lane % OWNED], item, lane);
+            const Real value = before_activation(k[lane % OWNED], item, lane);
             narrow(!item.counts || (p.relu && value <= 0) ? 0 : value, y.lanes[lane]);
         }
         store(p.out + item.offset, y);
     });
 }
 
-KERNEL gradient_sums(const Problem p) {
-    const Seat seat = seat_in(p.tiling, blockIdx.x);
+// The sums of g * d * inverse and of g. It also writes dresidual, which is g.
+INLINE Pair sums_of_chunk(const Backward& p, const Team& team) {
     Coefficients k[OWNED];
-    fetch_coefficients(p, seat, false, k);
-    Real plain[LANES] = {}, weighted[LANES] = {};
-    walk<2>(p.tiling, seat, backward_inputs(p), [&](const Item& item) {
-        if (!item.counts) return;
+    fetch_coefficients(team.tile, k);
+    Cursor<false> cursor(team.tile);
+    if (team.leads) earlier_sums[team.number] = {};
+    for (int left = p.tiling.steps;; left -= RUN) {
+        Real weighted[OWNED] = {}, plain[OWNED] = {};
+        walk<SHALLOW>(cursor, next_run(left), p.inputs, [&](const Item& item) {
+            Pack<Element, LANES> dresidual;
 #pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) {
-            const Real g = gradient_behind_activation(p, k[lane % OWNED], item, lane);
-            plain[lane] += g;
-            weighted[lane] += g * (widen(item.x.lanes[lane]) - k[lane % OWNED].center);
-        }
-    });
+            for (int c = 0; c < OWNED; ++c) {
+                Real pack_weighted = 0, pack_plain = 0;
+#pragma unroll
+                for (int lane = c; lane < LANES; lane += OWNED) {
+                    const Real g = behind_activation(p.relu, k[c], item, lane);
+                    pack_weighted += g * ((item.x[lane] - k[c].center) * k[c].inverse);
+                    pack_plain += g;
+                    narrow(g, dresidual.lanes[lane]);
+                }
+                if (item.counts) weighted[c] += pack_weighted, plain[c] += pack_plain;
+            }
+            if (p.dresidual) store(p.dresidual + item.offset, dresidual);
+        });
 
-    double totals[2 * OWNED] = {};
 #pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) {
-        totals[lane % OWNED] += plain[lane];
-        totals[OWNED + lane % OWNED] += weighted[lane];
-    }
-    add_up_column(seat, totals);
-    if (seat.row > 0 || seat.channel >= p.tiling.channels) return;
-#pragma unroll
-    for (int c = 0; c < OWNED; ++c) {
-        if (p.tiling.chunks == 1) {
-            store_sums(p, seat.channel + c, totals[c], totals[OWNED + c]);
-        } else {
-            p.partial(0, seat.chunk, seat.channel + c) = totals[c];
-            p.partial(1, seat.chunk, seat.channel + c) = totals[OWNED + c];
+        for (int c = 0; c < OWNED; ++c) {
+            entries[0][threadIdx.x * OWNED + c] = weighted[c], entries[1][threadIdx.x * OWNED + c] = plain[c];
         }
+        __syncthreads();
+        Pair sums = team.leads ? earlier_sums[team.number] : Pair{};
+        team.for_entries([&](int i) { sums += {entries[0][i], entries[1][i]}; });
+        sums = add_up(team, sums);
+        if (left <= RUN) return sums;
+        if (team.leads) earlier_sums[team.number] = sums;
     }
 }
 
-KERNEL merge_gradient_sums(const Problem p) {
-    const Seat seat(p.tiling.merge_width, 1, blockIdx.x, 0);
-    const Index c = seat.channel, chunks = c < p.tiling.channels ? p.tiling.chunks : 0;
-    double totals[2] = {};
-    for (Index i = seat.row; i < chunks; i += seat.rows) {
-        totals[0] += p.partial(0, i, c);
-        totals[1] += p.partial(1, i, c);
+KERNEL backward(const Backward p) {
+    const Tile tile(p.tiling);
+    const Team team(tile);
+    const Index c = team.channel, channels = p.tiling.channels;
+    Pair sums = {};
+    if (p.source == MEASURED) {
+        if (team.leads) tile_coefficients[team.number] = Channel(p, c, load_statistics(p, c)).k;
+        sums = sums_of_chunk(p, team);
+        if (p.tiling.chunks > 1) {
+            if (team.leads) p.partials[tile.chunk * channels + c] = sums;
+            return;
+        }
+    } else if (p.source == PARTIALS) {
+        team.for_chunks([&](Index i) { sums += p.partials[i]; });
+        sums = add_up(team, sums);
     }
-    add_up_column(seat, totals);
-    if (seat.row == 0 && chunks > 0) store_sums(p, c, totals[0], totals[1]);
-}
 
-KERNEL input_gradient(const Problem p) {
-    const Seat seat = seat_from_the_end(p.tiling);
+    if (team.leads) {
+        const Channel channel(p, c, load_statistics(p, c));
+        sums = p.source == KNOWN ? Pair{p.sums[c], p.sums[channels + c]} : channel.corrected(sums);
+        if (p.source != KNOWN && tile.chunk == 0) {
+            p.sums[c] = sums.first, p.sums[channels + c] = sums.second;
+            p.dgamma.take(c, sums.first), p.dbeta.take(c, sums.second);
+        }
+        tile_coefficients[team.number] = channel.for_dx(sums);
+    }
+    if (!p.out) return;
+
     Coefficients ks[OWNED];
-    fetch_coefficients(p, seat, true, ks);
-    walk<2>(p.tiling, seat, backward_inputs(p), [&](const Item& item) {
+    fetch_coefficients(tile, ks);
+    // If summing left g in dresidual, that is one array to read in place of two.
+    const bool has_g = p.dresidual && p.source != KNOWN, relu = p.relu && !has_g;
+    const Inputs in = has_g ? Inputs{p.inputs.x, nullptr, p.dresidual, p.inputs.mask} : p.inputs;
+    Cursor<true> cursor(tile);
+    walk<SHALLOW>(cursor, p.tiling.steps, in, [&](const Item& item) {
         Pack<Element, LANES> dx, dresidual;
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) {
             const Coefficients& k = ks[lane % OWNED];
-            const Real g = gradient_behind_activation(p, k, item, lane);
-            const Real d = widen(item.x.lanes[lane]) - k.center;
-            narrow(item.counts ? fma(g, k.scale, fma(d, k.slope, k.offset)) : 0, dx.lanes[lane]);
-            narrow(item.counts ? g : 0, dresidual.lanes[lane]);
+            const Real g = behind_activation(relu, k, item, lane), d = item.x[lane] - k.center;
+            narrow(item.counts ? (g + fma(d, k.slope, k.offset)) * k.scale : 0, dx.lanes[lane]);
+            narrow(g, dresidual.lanes[lane]);
         }
-        if (p.out) store(p.out + item.offset, dx);
-        if (p.dresidual) store(p.dresidual + item.offset, dresidual);
+        store(p.out + item.offset, dx);
+        if (p.dresidual && !has_g) store(p.dresidual + item.offset, dresidual);
     });
 }

@@ -1,4 +1,4 @@
-"""Launches batch_norm.cu: at most three kernels in each direction, and no wait."""
+"""Launches batch_norm.cu: once or twice in each direction, with no wait."""
 
 import functools
 import struct
@@ -6,96 +6,115 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._backend.cuda.geometry import lanes_for, tiling_for
-from fastdist._backend.cuda.launch import DTYPES, Launcher, Program, address
-from fastdist._backend.protocol import Array, Operands
+from fastdist._backend.cuda.geometry import Tiling, tiling_for, widest_pack
+from fastdist._backend.cuda.launch import Launcher, Program, address, vector
+from fastdist._backend.protocol import Array, Destination, Destinations, Operands, Statistics
 
-_PROBLEM = struct.Struct("=24qd")  # channels.cu
-_MOMENTS = ("moments", "merge_moments", 4)
-_GRADIENT_SUMS = ("gradient_sums", "merge_gradient_sums", 2)
+# channels.cu has these structs, and the enum.
+_TILING, _PROBLEM = struct.Struct("=11q"), struct.Struct("=13qd")
+_GIVEN, _BACKWARD, _WORD = struct.Struct("=6q"), struct.Struct("=10q"), struct.Struct("=q")
+_KNOWN, _MEASURED, _PARTIALS = map(_WORD.pack, range(3))
+_NOT_GIVEN = bytes(_GIVEN.size)
+_PARTIAL_BYTES = {"forward": 32, "backward": 16}
+_FLOAT64 = np.dtype(np.float64)
 
 
 @functools.cache
 def program(dtype: np.dtype[Any], lanes: int, across: bool) -> Program:
     macros = (("ELEMENT", dtype.name), ("LANES", lanes), ("ACROSS", int(across)))
-    return Program(("tiles.cu", "channels.cu", "batch_norm.cu"), macros)
+    return Program(("tiles.cu", "teams.cu", "channels.cu", "batch_norm.cu"), macros)
 
 
-def forward(launch: Launcher, operands: Operands, statistics: Array, y: Array) -> Array:
-    measure = statistics is None
-    if measure:
-        statistics = _per_channel(launch, operands, 3)
-    _run(launch, operands, _MOMENTS if measure else None, "normalize", statistics, out=y)
+def forward(launch: Launcher, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
+    source = _KNOWN
+    if statistics is None:
+        source, statistics = _MEASURED, Statistics(_per_channel(launch, operands, 3))
+    _run(launch, "forward", source, operands, statistics, y, _NOT_GIVEN)
+    return statistics
+
+
+def inference(launch: Launcher, operands: Operands, mean: Array, variance: Array, y: Array) -> Statistics:
+    statistics = Statistics(_per_channel(launch, operands, 3), True)
+    if 0 in operands.extents:
+        statistics.packed[0], statistics.packed[1] = mean, variance
+    _run(launch, "forward", _KNOWN, operands, statistics, y, _GIVEN.pack(*vector(mean), *vector(variance)))
     return statistics
 
 
 def backward(
     launch: Launcher,
     operands: Operands,
-    statistics: Array,
+    statistics: Statistics,
     dy: Array,
     sums: Array,
     dx: Array,
     dresidual: Array,
+    destinations: Destinations,
 ) -> Array:
-    measure = sums is None
-    if measure:
-        sums = _per_channel(launch, operands, 2)
-    summing = _GRADIENT_SUMS if measure else None
-    _run(launch, operands, summing, "input_gradient", statistics, dx, sums, dy, dresidual)
+    source, (dgamma, dbeta) = _KNOWN, destinations
+    if sums is None:
+        source, sums = _MEASURED, _per_channel(launch, operands, 2)
+    if 0 in operands.extents:
+        for destination in filter(None, destinations):
+            destination.take(0)
+    dresidual = address(dresidual)
+    rest = _BACKWARD.pack(sums.data.ptr, dresidual, *_destination(dgamma), *_destination(dbeta))
+    _run(launch, "backward", source, operands, statistics, dx, rest, dy.data.ptr, dresidual)
     return sums
+
+
+def _destination(destination: Destination | None) -> tuple[int, ...]:
+    return (0, 0, 0, 0) if destination is None else (*vector(destination.array), destination.add)
 
 
 def _per_channel(launch: Launcher, operands: Operands, rows: int) -> Array:
     """No kernel runs for an empty batch, whose results are zeros."""
-    create = launch.cupy.zeros if 0 in operands.extents else launch.cupy.empty
-    return create((rows, operands.extents[1]), np.float64)
+    create = launch.cupy.zeros if 0 in operands.extents else launch.cupy.ndarray
+    return create((rows, operands.extents[1]), _FLOAT64)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    extents: tuple[int, int, int], dtype: np.dtype[Any], masked: bool, misalignment: int, resident_blocks: int
+) -> tuple[Program, Tiling, bytes]:
+    aligned = misalignment % (widest_pack(dtype.itemsize) * dtype.itemsize) == 0
+    tiling = tiling_for(extents, dtype.itemsize, masked, aligned, resident_blocks)
+    return program(dtype, tiling.lanes, tiling.across), tiling, _TILING.pack(*tiling[:-2])
 
 
 def _run(
     launch: Launcher,
+    name: str,
+    source: bytes,
     operands: Operands,
-    summing: tuple[str, str, int] | None,
-    writing: str,
-    statistics: Array,
+    statistics: Statistics,
     out: Array,
-    sums: Array = None,
-    dy: Array = None,
-    dresidual: Array = None,
+    rest: bytes,
+    dy: int = 0,
+    dresidual: int = 0,
 ) -> None:
-    """`summing` is a kernel, the one that merges its chunks, and how many numbers each chunk leaves."""
-    extents, dtype = operands.extents, operands.x.dtype
-    if 0 in extents:
+    """`rest` is what this direction's struct has after its partials."""
+    if 0 in operands.extents:
         return
-    x, residual, dy, out, dresidual = map(address, (operands.x, operands.residual, dy, out, dresidual))
-    lanes = lanes_for(extents, dtype.itemsize, operands.mask is not None, x | residual | dy | out | dresidual)
-    kernels, tiling = program(dtype, lanes, extents[2] == 1), tiling_for(extents, lanes)
-    # CuPy's pool gives freed memory only to later work on the same stream, so these may die on return.
-    statistics = launch.cupy.ascontiguousarray(statistics)
-    partials = None
-    if summing and tiling.chunks > 1:
-        partials = launch.cupy.empty((summing[2], tiling.chunks, tiling.channels), np.float64)
-    problem = _PROBLEM.pack(
-        *tiling,
-        *(x, residual, dy, address(operands.mask)),
-        *_parameter(operands.gamma),
-        *_parameter(operands.beta),
-        *(out, dresidual, address(statistics), address(sums), address(partials)),
-        operands.relu,
-        operands.epsilon,
+    x, mask, out = operands.x.data.ptr, address(operands.mask), address(out)
+    # Backward needs the residual only to redo the ReLU.
+    residual = address(operands.residual) if operands.relu or not dy else 0
+    misalignment = (x | residual | dy | out | dresidual) % 16
+    kernels, tiling, problem = _plan(
+        operands.extents, operands.x.dtype, mask != 0, misalignment, launch.resident_blocks
     )
-    if summing:
-        launch(kernels, summing[0], tiling.blocks, problem)
-        if partials is not None:
-            launch(kernels, summing[1], tiling.merge_blocks, problem)
-    if out or dresidual:
-        launch(kernels, writing, tiling.blocks, problem)
-
-
-def _parameter(array: Array) -> tuple[int, int, int]:
-    return (0, 0, 0) if array is None else (address(array), array.strides[0], _type_number(array.dtype))
-
-
-@functools.cache
-def _type_number(dtype: np.dtype[Any]) -> int:
-    return DTYPES.index(dtype.name)
+    problem += _PROBLEM.pack(
+        *(x, residual, dy, mask),
+        *vector(operands.gamma),
+        *vector(operands.beta),
+        *(out, statistics.packed.data.ptr, operands.relu, operands.epsilon),
+    )
+    blocks = tiling.tiles * tiling.chunks
+    if source is _KNOWN or tiling.chunks == 1:
+        launch(kernels, name, blocks, source + problem + _WORD.pack(0) + rest)
+        return
+    # CuPy's pool gives freed memory only to later work on the same stream, so this may die on return.
+    partials = launch.cupy.cuda.alloc(tiling.chunks * tiling.channels * _PARTIAL_BYTES[name])
+    problem += _WORD.pack(partials.ptr) + rest
+    launch(kernels, name, blocks, _MEASURED + problem)
+    launch(kernels, name, blocks if out else tiling.tiles, _PARTIALS + problem)

@@ -2,7 +2,7 @@
 // compiling needs NVRTC and nothing else of the CUDA toolkit.
 
 #define INLINE __device__ __forceinline__
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
 
 using Index = long long;
 
@@ -23,7 +23,18 @@ INLINE unsigned short to_half_bits(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+// To one unit in the last place, in one instruction.
+INLINE float reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
 #endif
+
+INLINE double reciprocal(double value) { return 1 / value; }
+
+template <class T>
+INLINE bool is_finite(T value) { return value - value == 0; }
 
 INLINE float widen(float32 value) { return value; }
 INLINE double widen(float64 value) { return value; }
@@ -37,6 +48,13 @@ INLINE void narrow(float value, bfloat16& result) {
     // To nearest, ties to even. The carry would turn a NaN into a number.
     const unsigned bits = __float_as_uint(value);
     result.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Half>
+INLINE float rounded(float value) {
+    Half half;
+    narrow(value, half);
+    return widen(half);
 }
 
 using Element = ELEMENT;
@@ -57,3 +75,33 @@ template <int N, class T>
 INLINE void store(T* address, const Pack<T, N>& pack) {
     *reinterpret_cast<Pack<T, N>*>(address) = pack;
 }
+
+// A short vector of any type and stride, such as one value per channel.
+struct Vector {
+    char* data;  // may be null
+    Index stride, type;  // in bytes; the place in launch.py's DTYPES
+
+    INLINE double at(Index i, double otherwise = 0) const {
+        if (!data) return otherwise;
+        const void* address = data + i * stride;
+        if (type == 0) return *static_cast<const float32*>(address);
+        if (type == 1) return *static_cast<const float64*>(address);
+        if (type == 2) return widen(*static_cast<const float16*>(address));
+        return widen(*static_cast<const bfloat16*>(address));
+    }
+
+    INLINE void set(Index i, double value) const {
+        void* address = data + i * stride;
+        if (type == 0) *static_cast<float32*>(address) = value;
+        else if (type == 1) *static_cast<float64*>(address) = value;
+        else if (type == 2) narrow(float(value), *static_cast<float16*>(address));
+        else narrow(float(value), *static_cast<bfloat16*>(address));
+    }
+
+    // Whether the value would be finite as one of the elements.
+    INLINE bool can_hold(double value) const {
+        if (type == 0) return is_finite(float(value));
+        if (type == 1) return is_finite(value);
+        return type == 2 ? is_finite(rounded<float16>(value)) : is_finite(rounded<bfloat16>(value));
+    }
+};

@@ -1,35 +1,33 @@
-"""How batch norm's work is cut into blocks. The GPU's model plays no part, so neither does it in the sums."""
+"""How batch norm's work is cut into blocks. tiles.cu explains the terms."""
 
-import functools
 from typing import NamedTuple
 
 from fastdist._backend.cuda.launch import THREADS
 
-# Enough blocks to fill a large GPU, each with enough steps to repay its set-up. The upper limit is also
-# the length of the longest float32 running sum.
-_BLOCKS = 512
-_FEWEST_STEPS, _MOST_STEPS = 8, 64
+MOST_CHANNELS = 32  # of a tile: each has a thread in every warp
+# A block of up to this many steps finishes sooner than a second launch would.
+ONE_LAUNCH_STEPS = 16
+_FEWEST_STEPS = 4  # of a chunk, to repay its set-up
+_LONGEST_CHUNK = 1 << 30  # positions, which the kernels count in 32 bits
+_SECTOR, _LINE = 32, 128  # bytes
 
 
 class Tiling(NamedTuple):
-    """The struct of this name in tiles.cu, which explains the fields."""
+    """The struct of this name in tiles.cu, and then the variant of the kernels."""
 
     channels: int
     inner: int
     positions: int
+    pitch: int
+    tile_channels: int
     width: int
     steps: int
     tiles: int
     chunks: int
-    merge_width: int
-
-    @property
-    def blocks(self) -> int:
-        return self.tiles * self.chunks
-
-    @property
-    def merge_blocks(self) -> int:
-        return ceil_divide(self.channels, self.merge_width)
+    stride: int
+    place_stride: int
+    lanes: int
+    across: bool
 
 
 def ceil_divide(a: int, b: int) -> int:
@@ -41,33 +39,57 @@ def widest_pack(itemsize: int) -> int:
     return min(4, 16 // itemsize)
 
 
-def lanes_for(extents: tuple[int, int, int], itemsize: int, masked: bool, addresses: int) -> int:
-    """How many values a thread loads at once. `addresses` are those of the arrays, or-ed together."""
-    _, channels, inner = extents
-    lanes = widest_pack(itemsize)
-    # The kernels read one flag for each pack, which a pack within a plane does not share.
-    fits = channels % lanes == 0 if inner == 1 else inner % lanes == 0 and not masked
-    return lanes if fits and addresses % (lanes * itemsize) == 0 else 1
+def tiling_for(
+    extents: tuple[int, int, int], itemsize: int, masked: bool, aligned: bool, resident_blocks: int
+) -> Tiling:
+    """No extent may be zero. `aligned` says that every array starts on a widest pack."""
+    options = whole_tiles(extents, itemsize, masked, widest_pack(itemsize) if aligned else 1)
+    # Wide tiles read memory best, but narrow ones spread a small array over more of the GPU.
+    quick = [tiling for tiling in options if tiling.steps <= ONE_LAUNCH_STEPS]
+    if quick:
+        return next((tiling for tiling in quick if 5 * tiling.tiles >= 2 * resident_blocks), quick[-1])
+    # One wave of blocks: a second would leave most of the GPU idle.
+    tiling = options[0]
+    chunks = min(resident_blocks // tiling.tiles, tiling.steps // _FEWEST_STEPS)
+    return in_chunks(tiling, max(chunks, ceil_divide(tiling.positions, _LONGEST_CHUNK)))
 
 
-@functools.lru_cache(maxsize=1024)
-def tiling_for(extents: tuple[int, int, int], lanes: int) -> Tiling:
-    """No extent may be zero."""
+def in_chunks(whole: Tiling, chunks: int) -> Tiling:
+    steps = ceil_divide(whole.steps, chunks)
+    return whole._replace(steps=steps, chunks=ceil_divide(whole.steps, steps))
+
+
+def whole_tiles(extents: tuple[int, int, int], itemsize: int, masked: bool, lanes: int) -> list[Tiling]:
+    """The sensible tilings with one chunk, the widest first."""
     outer, channels, inner = extents
-    if inner == 1:
-        width = min(_power_of_two_from(channels // lanes), 32)
-        positions, tiles = outer, ceil_divide(channels, width * lanes)
-    else:
-        width, positions, tiles = 1, outer * inner // lanes, channels
-    all_steps = ceil_divide(positions, THREADS // width)
-    steps = min(max(all_steps * tiles // _BLOCKS, _FEWEST_STEPS), _MOST_STEPS)
-    chunks = ceil_divide(all_steps, steps)
-    # Four float64 values side by side fill one sector of memory.
-    merge_width = min(max(THREADS // _power_of_two_from(chunks), 4), 32)
-    return Tiling(
-        channels, inner, positions, width, ceil_divide(all_steps, chunks), tiles, chunks, merge_width
+    pitch = channels * inner
+
+    def tiling(
+        across: bool, lanes: int, tile_channels: int, width: int, positions: int, pitch: int
+    ) -> Tiling:
+        rows = THREADS // width
+        steps, tiles = ceil_divide(positions, rows), ceil_divide(channels, tile_channels)
+        planes, place_stride = (rows, 0) if across else divmod(rows * lanes, inner)
+        shape = channels, inner, positions, pitch, tile_channels, width
+        return Tiling(*shape, steps, tiles, 1, planes * pitch + place_stride, place_stride, lanes, across)
+
+    # The kernels read one flag for each position, which a pack within a plane does not share.
+    if inner > 1 and masked:
+        return [tiling(False, 1, 1, 1, outer * inner, pitch)]
+    # Small planes go side by side, so that whole packs and lines cover them.
+    small = inner * itemsize < _LINE or (inner % lanes > 0 and inner <= THREADS // 2)
+    if inner > 1 and not (small and pitch % lanes == 0):
+        lanes = 1 if inner % lanes else lanes
+        return [tiling(False, lanes, 1, 1, outer * inner // lanes, pitch)]
+    if pitch % lanes:
+        if channels <= MOST_CHANNELS and outer % lanes == 0 and not masked:  # several rows make one
+            return [tiling(True, lanes, channels, channels, outer // lanes, pitch * lanes)]
+        lanes = 1
+
+    counts = [count for count in (1, 2, 4, 8, 16, MOST_CHANNELS) if count >= lanes]
+    narrowest, widest = (
+        next((count for count in counts if count * inner * itemsize >= size), MOST_CHANNELS)
+        for size in (_SECTOR, _LINE)
     )
-
-
-def _power_of_two_from(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+    chosen = sorted({min(count, channels) for count in counts if narrowest <= count <= widest}, reverse=True)
+    return [tiling(True, lanes, count, count * inner // lanes, outer, pitch) for count in chosen]

@@ -1,72 +1,83 @@
-// How a block walks its tile of an (outer, channels, inner) array, and adds up what its threads found.
+// How a block walks its part of an (outer, channels, inner) array. geometry.py chooses the parts.
 //
-// A thread keeps the same channels throughout, and loads a pack of LANES values at each position:
-//   ACROSS (inner == 1)   a position is a row, and a pack holds LANES channels
-//   otherwise             a position is a pack within one channel's plane
-// Neighbouring threads load neighbouring packs either way. geometry.py chooses the tiles.
+// A tile is a few channels, and a block takes one chunk of a tile's positions. At each position a thread
+// loads a pack of LANES values, whose channels never change:
+//   ACROSS      the array is a matrix, a position is a row, and a thread keeps one pack of columns
+//   otherwise   a tile is one channel, and a position is a pack within one of its planes
+// Neighbouring threads load neighbouring packs either way.
 
-constexpr int WARPS = THREADS / 32;
-constexpr int OWNED = ACROSS ? LANES : 1;  // channels per thread
-constexpr int TILE_CHANNELS = ACROSS ? 32 * LANES : 1;  // at most
+constexpr int OWNED = ACROSS ? LANES : 1;  // channels per thread, which may repeat
+constexpr int RUN = 64;  // the most packs that a thread adds up in the working precision
 
 struct Tiling {
     Index channels, inner, positions;
-    Index width;  // threads side by side along the channels: a power of two, up to 32
+    Index pitch;  // values in a row
+    Index tile_channels, width;  // of a tile: at most 32, and the packs side by side
     Index steps;  // positions per thread
-    Index tiles, chunks;  // blocks along the channels, and along the positions
-    Index merge_width;  // `width` in the kernels that merge the chunks
+    Index tiles, chunks;
+    Index stride, place_stride;  // from a thread's position to its next: in the array, and within a plane
 };
 
-// Where a thread stands in its block, and the block in the array.
-struct Seat {
-    int width, column, row, rows;
-    Index chunk, first_channel, channel;
+// Where a block stands in the array, and a thread in the block.
+struct Tile {
+    const Tiling& t;
+    const unsigned width, rows, column, row, chunk;
+    const Index first_channel;
 
-    INLINE Seat(int width, int owned, unsigned tile, unsigned chunk)
-        : width(width),
+    INLINE explicit Tile(const Tiling& t)
+        : t(t),
+          width(ACROSS ? t.width : 1),
+          rows(THREADS / width),
           column(threadIdx.x % width),
           row(threadIdx.x / width),
-          rows(THREADS / width),
-          chunk(chunk),
-          first_channel(Index(tile) * width * owned),
-          channel(first_channel + column * owned) {}
+          chunk(blockIdx.x / unsigned(t.tiles)),
+          first_channel(blockIdx.x % unsigned(t.tiles) * t.tile_channels) {}
+
+    INLINE Index first_position() const { return chunk * t.steps * rows; }
+
+    INLINE Index first_value() const { return first_channel * t.inner + column * LANES; }
+
+    INLINE bool is_busy() const { return !ACROSS || (row < rows && first_value() < t.pitch); }
+
+    // Counted from the tile's first.
+    INLINE unsigned channel_of(int lane) const {
+        return ACROSS ? (column * LANES + lane) / unsigned(t.inner) % unsigned(t.tile_channels) : 0;
+    }
 };
 
-INLINE Seat seat_in(const Tiling& t, unsigned block) {
-    return Seat(ACROSS ? t.width : 1, OWNED, block % unsigned(t.tiles), block / unsigned(t.tiles));
-}
-
-// A thread's positions, `rows` apart. Only the first one costs a division.
+// A thread's positions, `rows` apart, from the first or from the last.
+template <bool REVERSED>
 struct Cursor {
-    Index position, stop, offset, stride;
-    Index place, place_stride, inner, other_planes;  // unless ACROSS
+    const Tile& tile;
+    Index offset, place;  // in the array; within a plane, unless ACROSS
+    unsigned index, length;  // within the chunk
 
-    INLINE Cursor(const Tiling& t, const Seat& seat) {
-        const Index start = seat.chunk * t.steps * seat.rows;
-        position = start + seat.row;
-        stop = start + t.steps * seat.rows;
-        if (stop > t.positions) stop = t.positions;
-        if (seat.channel >= t.channels) stop = 0;
+    INLINE explicit Cursor(const Tile& tile) : tile(tile) {
+        const Tiling& t = tile.t;
+        const Index most = t.steps * tile.rows, rest = t.positions - tile.first_position();
+        length = !tile.is_busy() ? 0 : rest < most ? rest : most;
+        index = tile.row + (REVERSED ? most - tile.rows : 0);
+        const Index position = tile.first_position() + index;
         if constexpr (ACROSS) {
-            offset = position * t.channels + seat.channel;
-            stride = seat.rows * t.channels;
+            offset = position * t.pitch + tile.first_value();
         } else {
-            const Index plane = position * LANES / t.inner, planes = THREADS * LANES / t.inner;
-            inner = t.inner;
-            other_planes = (t.channels - 1) * inner;
-            place = position * LANES - plane * inner;
-            place_stride = THREADS * LANES - planes * inner;
-            offset = (plane * t.channels + seat.channel) * inner + place;
-            stride = planes * t.channels * inner + place_stride;
+            const Index plane = position * LANES / t.inner;
+            place = position * LANES - plane * t.inner;
+            offset = plane * t.pitch + tile.first_value() + place;
         }
     }
 
-    INLINE void advance(int rows) {
-        position += rows;
-        offset += stride;
+    INLINE void advance() {
+        constexpr int SIGN = REVERSED ? -1 : 1;
+        const Tiling& t = tile.t;
+        index += SIGN * int(tile.rows);  // before the first position, it wraps around to a large number
+        offset += SIGN * t.stride;
         if constexpr (!ACROSS) {
-            place += place_stride;
-            if (place >= inner) place -= inner, offset += other_planes;
+            place += SIGN * t.place_stride;
+            if (REVERSED ? place < 0 : place >= t.inner) {
+                place -= SIGN * t.inner;
+                offset += SIGN * (t.pitch - t.inner);
+            }
         }
     }
 };
@@ -76,58 +87,60 @@ struct Inputs {
     const bool* mask;  // one per position, or null
 };
 
-struct Item {
-    Pack<Element, LANES> x, residual, dy;
-    Index offset;
-    bool inside, counts;
+// A pack as the words that were loaded. Taking half values apart at once would double their registers.
+template <class T, bool PAIRED = sizeof(T) == 2 && (LANES > 1)>
+struct Loaded {
+    Pack<T, LANES> pack;
+
+    INLINE void read(const T* address) { pack = load<LANES>(address); }
+    INLINE Real operator[](int lane) const { return widen(pack.lanes[lane]); }
 };
 
-// Calls visit(item) at each of the thread's positions. Several loads are issued before the first is
-// used, to hide their latency: the compiler cannot do that itself, as an output may be an input.
-template <int AHEAD, class Visit>
-INLINE void walk(const Tiling& t, const Seat& seat, const Inputs in, Visit visit) {
-    Cursor cursor(t, seat);
-    while (cursor.position < cursor.stop) {
-        Item items[AHEAD];
+template <class T>
+struct Loaded<T, true> {
+    Pack<unsigned, (LANES + 1) / 2> pack;
+
+    INLINE void read(const T* address) { pack = *reinterpret_cast<const decltype(pack)*>(address); }
+    INLINE Real operator[](int lane) const {
+        return widen(T{static_cast<unsigned short>(pack.lanes[lane / 2] >> lane % 2 * 16)});
+    }
+};
+
+struct Item {
+    Loaded<Element> x, residual, dy;
+    Index offset;
+    bool inside, counts, has_residual;
+};
+
+// Calls visit(item) at the cursor's next positions. AHEAD of them are loaded before the first is used, to
+// hide the latency: the compiler cannot do that itself, as an output may be an input.
+template <int AHEAD, bool RESIDUAL = false, bool REVERSED, class Visit>
+INLINE void walk(Cursor<REVERSED>& cursor, int steps, const Inputs in, Visit visit) {
+    if constexpr (!RESIDUAL) {
+        // A third array leaves registers for fewer positions.
+        if (in.residual) return walk<(AHEAD + 1) / 2, true>(cursor, steps, in, visit);
+    }
+    static_assert(RUN % AHEAD == 0, "a run must leave the cursor where the next one starts");
+#pragma unroll 1
+    for (int step = 0; step < steps; step += AHEAD) {
+        Item items[AHEAD] = {};  // or their registers would count as live from the start of the kernel
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {
             Item& item = items[i];
-            item.inside = cursor.position < cursor.stop;
+            item.has_residual = RESIDUAL;
+            item.inside = cursor.index < cursor.length;
             if (item.inside) {
                 item.offset = cursor.offset;
-                item.x = load<LANES>(in.x + item.offset);
-                if (in.residual) item.residual = load<LANES>(in.residual + item.offset);
-                if (in.dy) item.dy = load<LANES>(in.dy + item.offset);
-                item.counts = !in.mask || in.mask[cursor.position];
+                item.x.read(in.x + item.offset);
+                if (RESIDUAL) item.residual.read(in.residual + item.offset);
+                if (in.dy) item.dy.read(in.dy + item.offset);
+                item.counts = !in.mask || in.mask[cursor.tile.first_position() + cursor.index];
             }
-            cursor.advance(seat.rows);
+            cursor.advance();
         }
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {
             if (items[i].inside) visit(items[i]);
         }
     }
-}
-
-__shared__ double warp_totals[WARPS][2 * OWNED][32];
-
-// Replaces each value by its total over the threads of the same column. The order of the additions is
-// fixed, so a result repeats bit for bit.
-template <int N>
-INLINE void add_up_column(const Seat& seat, double (&values)[N]) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-        for (int distance = 16; distance >= seat.width; distance /= 2) {
-            values[n] += __shfl_xor_sync(0xffffffffu, values[n], distance);
-        }
-        if (lane < seat.width) warp_totals[warp][n][lane] = values[n];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-        values[n] = 0;
-        for (int other = 0; other < WARPS; ++other) values[n] += warp_totals[other][n][seat.column];
-    }
-    __syncthreads();  // before the next call writes again
 }

@@ -42,8 +42,8 @@ Fiber fibers[MAX_THREADS];
 History histories[SHARED_BYTES / 4];
 jmp_buf scheduler;
 void (*kernel)(void*);
-unsigned fibers_made, thread, block, blocks;
-uint64_t epoch, first_epoch;
+unsigned fibers_made, thread, block;
+uint64_t epoch, first_epoch, last_refusal[2];
 Range shared;
 const Range* arrays;
 int array_count;
@@ -148,10 +148,10 @@ extern "C" {
 
 // Returns null, or what went wrong. `ranges` are the shared memory, and then the kernel's arrays.
 const char* launch(
-    void (*function)(void*), const char* argument, int size, unsigned grid, unsigned threads,
+    void (*function)(void*), const char* argument, int size, unsigned blocks, unsigned threads,
     const Range* ranges, int count
 ) {
-    kernel = function, blocks = grid, shared = ranges[0], arrays = ranges + 1, array_count = count - 1;
+    kernel = function, shared = ranges[0], arrays = ranges + 1, array_count = count - 1;
     if (shared.stop - shared.start > SHARED_BYTES) return "too much shared memory";
     memcpy(local_memory.argument, argument, size);
     while (fibers_made < threads) make_fiber();
@@ -163,9 +163,15 @@ const char* launch(
 
 unsigned emulated_thread() { return thread; }
 unsigned emulated_block() { return block; }
-unsigned emulated_blocks() { return blocks; }
 
 void __syncthreads() { pause(AT_BARRIER); }
+
+int __syncthreads_and(int predicate) {
+    const uint64_t arrival = epoch;
+    if (!predicate) last_refusal[arrival % 2] = arrival;
+    pause(AT_BARRIER);
+    return last_refusal[arrival % 2] != arrival;
+}
 
 double __shfl_xor_sync(unsigned lanes, double value, int distance) {
     if (lanes != 0xffffffff || distance < 1 || distance > 31) fail("a shuffle that is not of one whole warp");

@@ -1,15 +1,15 @@
 """A strict stand-in for the part of CuPy 14 that fastdist uses. NumPy computes; machine.py runs kernels.
 
 Device arrays do not mix with host arrays or with those of another device, and `cuda.waits` lists every
-call that would make the host wait for the GPU. Before adding a name, check that CuPy has it, with the same
-arguments, and whether it waits.
+call that would make the host wait for the GPU. `cuda.launches` has an entry for each operation on the GPU.
+Before adding a name, check that CuPy has it, with the same arguments, and whether it waits.
 """
 
 import functools
 
 import numpy as np
 from cupy import cuda
-from cupy._array import computing, exposed, ndarray, operand, poisoned, viewing, wrap
+from cupy._array import computing, ndarray, operand, viewing, wrap
 
 from tests.cuda.emulator import machine
 
@@ -32,7 +32,7 @@ float16, float32, float64, int32, int64 = np.float16, np.float32, np.float64, np
 
 
 def empty(shape, dtype=float, order="C"):
-    return wrap(poisoned(shape, dtype, order))
+    return ndarray(shape, dtype, order=order)
 
 
 def empty_like(prototype, dtype=None):
@@ -51,6 +51,8 @@ def array(obj, dtype=None, copy=True):
     if isinstance(obj, ndarray):
         obj = obj if obj.device.id == cuda.current() else obj.copy("K")
         return obj.astype(dtype or obj.dtype, copy=bool(copy))
+    cuda.select(cuda.current())
+    cuda.launches.append("array")
     if isinstance(obj, list | tuple) and obj and isinstance(obj[0], ndarray):
         return wrap(np.array(operand(obj), dtype))
     host = np.asarray(obj, dtype)
@@ -63,7 +65,7 @@ def asarray(a, dtype=None):
 
 
 def ascontiguousarray(a):
-    return a if a.flags.c_contiguous else wrap(np.ascontiguousarray(operand(a)))
+    return a if a.flags.c_contiguous else computing(np.ascontiguousarray)(a)
 
 
 def asnumpy(a):
@@ -96,6 +98,6 @@ class RawModule:
         cuda.launches.append(name)
         # An address counts only if it is that of a live array on this device.
         words = np.frombuffer(argument.tobytes(), np.uint64).tolist()
-        known = filter(None, map(exposed().get, words))
-        ranges = [bounds for _, where, bounds in known if where == device]
+        known = filter(None, (cuda.exposed().get(word) or cuda.mapped.get(word) for word in words))
+        ranges = [bounds for _, where, bounds in known if where in (device, None)]
         self._module.launch(name, blocks, threads, argument.tobytes(), ranges)

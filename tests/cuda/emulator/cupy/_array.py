@@ -1,20 +1,10 @@
 """The array class. It has what CuPy's has and no more, and refuses what CuPy's refuses."""
 
 import operator
-import threading
 import types
-import weakref
 
 import numpy as np
 from cupy import cuda
-from numpy.lib.array_utils import byte_bounds
-
-_thread = threading.local()
-
-
-def exposed():
-    """By address, the arrays whose address this thread has asked for: those that its kernels may touch."""
-    return vars(_thread).setdefault("exposed", {})
 
 
 def wrap(result, device=None):
@@ -57,6 +47,8 @@ def computing(function, *, elementwise=False, waits=False):
             raise TypeError("Wrong arguments {'where': ...}")
         with np.errstate(all="ignore"):
             result = function(*operand(args), **{key: operand(value) for key, value in kwargs.items()})
+        if function is not np.ndarray.astype or result is not args[0]._values:
+            cuda.launches.append(function.__name__)
         if waits:
             cuda.get_current_stream().synchronize(function.__name__)
         same = [a for a in (*args, *kwargs.values()) if isinstance(a, ndarray) and a._values is result]
@@ -72,6 +64,7 @@ def viewing(function):
         result = function(array._values, *args, **kwargs)
         if result.size > 0 and not np.may_share_memory(result, array._values):
             result = function(operand(array), *args, **kwargs)
+            cuda.launches.append("copy")
         return wrap(result, array._device)
 
     return call
@@ -90,13 +83,7 @@ class _Pointer:
 
     @property
     def ptr(self):
-        owner = self._values
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        address, table = self._values.ctypes.data, exposed()
-        forget = weakref.ref(owner, lambda dead: table.get(address, [0])[0] is dead and table.pop(address))
-        table[address] = (forget, self.device_id, byte_bounds(self._values))
-        return address
+        return cuda.expose(self._values, self.device_id)
 
 
 class ndarray:
@@ -107,6 +94,7 @@ class ndarray:
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         if memptr is None:
             assert strides is None, "strides without memory are not emulated"
+            cuda.select(cuda.current())
             self._values, self._device = poisoned(shape, dtype, order), cuda.current()
         else:
             self._values, self._device = np.ndarray(shape, dtype, memptr.bytes, 0, strides), memptr.device_id
@@ -149,7 +137,12 @@ class ndarray:
         return self._values
 
     def get(self, stream=None, order="C", out=None, blocking=True):
+        with self.device:
+            return self._get(order, out, blocking)
+
+    def _get(self, order, out, blocking):
         queue = cuda.get_current_stream()
+        cuda.launches.append("get")
         if out is None:
             out = poisoned(self.shape, self.dtype, "F" if order in "AF" and self.flags.fnc else "C")
         elif type(out) is not np.ndarray or (out.shape, out.dtype) != (self.shape, self.dtype):
@@ -169,10 +162,12 @@ class ndarray:
         if not self.flags.forc:
             raise RuntimeError("Cannot set to non-contiguous array")
         operand(self)[...] = arr
+        cuda.launches.append("set")
 
     def copy(self, order="C"):
         """Onto the current device, on whose stream it runs, wherever the array is."""
         cuda.get_current_stream().catch_up()
+        cuda.launches.append("copy")
         return wrap(self._values.copy(order))
 
     def __copy__(self):
@@ -192,6 +187,7 @@ class ndarray:
         parts, basic = _index(key)
         if basic:
             return wrap(self._values[parts], self._device)
+        cuda.launches.extend(["take"] * _index_launches(parts))
         return wrap(operand(self)[parts])
 
     def __setitem__(self, key, value):
@@ -200,6 +196,7 @@ class ndarray:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         with np.errstate(all="ignore"):
             operand(self)[parts] = operand(value) if isinstance(value, ndarray) else value
+        cuda.launches.extend(["assign"] * _index_launches(parts))
 
 
 def _index(key):
@@ -209,6 +206,12 @@ def _index(key):
     if any(array.dtype == bool for array in arrays):
         cuda.get_current_stream().synchronize("boolean index")
     return (*parts, *[...] * all(part is not ... for part in parts)), not arrays
+
+
+def _index_launches(parts):
+    """CuPy combines several arrays of indices into one: a fill, and a kernel for each."""
+    arrays = sum(isinstance(part, np.ndarray | list) for part in parts)
+    return 1 if arrays < 2 else 2 + arrays
 
 
 def _reading(name):

@@ -1,24 +1,13 @@
-"""The GPU's array expressions against the CPU's compiled kernels, which tests/nn holds to PyTorch."""
+"""The GPU's other primitives against the CPU's compiled kernels, which tests/nn holds to PyTorch."""
 
 import numpy as np
 import pytest
 
 from fastdist._backend import CPU, OptimizerStep, Window, backend_named
-from fastdist._backend.cuda import windows
+from fastdist._backend.cuda import tables, windows
 
 GENERATOR = np.random.default_rng(0)
 ADAM = {"first_rate": 0.1, "second_rate": 0.01, "second_correction": 2.0, "epsilon": 1e-3}
-
-
-def assert_same_effect(primitive, description, *arrays):
-    """Both back ends get copies of the arrays, and must leave them alike."""
-    gpu = backend_named("gpu:0")
-    ours = [[gpu.put(a) for a in item] if isinstance(item, list) else gpu.put(item) for item in arrays]
-    getattr(gpu, primitive)(description, *ours)
-    getattr(CPU, primitive)(description, *arrays)
-    for found, wanted in zip(ours, arrays, strict=True):
-        host = [a.get() for a in found] if isinstance(found, list) else found.get()
-        np.testing.assert_allclose(host, wanted, 1e-13, 1e-14, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +22,13 @@ def assert_same_effect(primitive, description, *arrays):
     ],
 )
 def test_optimizer_steps(cupy, step, slots):
-    parameter, gradient, *state = GENERATOR.random((2 + slots, 3, 5))
-    assert_same_effect("optimize", step, parameter, gradient, state)
+    sizes = [15, 0, tables.BLOCK_ELEMENTS + 3] + [1] * tables.CAPACITY
+    arrays, results = [GENERATOR.random((2 + slots, size)) for size in sizes], []
+    for backend in (backend_named("gpu:0"), CPU):
+        rows = [backend.put(array.copy()) for array in arrays]  # an odd size leaves some rows unaligned
+        backend.optimize(step, [a[0] for a in rows], [a[1] for a in rows], [list(a[2:]) for a in rows])
+        results.append(np.hstack([backend.to_host(array) for array in rows]))
+    np.testing.assert_allclose(*results, 1e-13, 1e-14, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -71,3 +65,30 @@ def test_pooling_with_ties_nan_and_spare_pixels(cupy):
         results.append((backend.to_host(pooled), backend.to_host(dx)))
     for found, wanted in zip(*results, strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (5, 1), (19, 10), (5, 77)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-14)])
+def test_cross_entropy_with_extreme_logits(cupy, shape, dtype, tolerance):
+    logits, labels = GENERATOR.normal(size=shape).astype(dtype), GENERATOR.integers(0, shape[1], shape[0])
+    logits[:4, -1] = [1e30, -np.inf, np.inf, np.nan][: len(logits)]
+    gpu = backend_named("gpu:0")
+    found = gpu.cross_entropy(gpu.put(logits), gpu.put(labels))
+    for ours, wanted in zip(found, CPU.cross_entropy(logits, labels), strict=True):
+        np.testing.assert_allclose(ours.get(), wanted, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize("between", [True, False])
+def test_merging_parts_of_which_some_are_empty(cupy, between):
+    parts = [GENERATOR.normal(size=(rows, 600)) for rows in (0, 2, 2, 0, 3)]
+    for part in parts:
+        part[:, 0] = 0.1
+    packed = [[p.mean(0), p.var(0), [len(p)] * 600] if len(p) else np.zeros((3, 600)) for p in parts]
+    packed = np.array(packed)
+    packed[[1, 2, 4], :2, 0] = 0.1, 0
+    whole = np.concatenate(parts)
+    variance = whole.var(0) if between else np.average(packed[:, 1], 0, packed[:, 2, 0])
+    for backend in (backend_named("gpu:0"), CPU):
+        found = backend.to_host(backend.merge(backend.put(packed), between).packed)
+        np.testing.assert_allclose(found, [whole.mean(0), variance, [7] * 600], 1e-13, 1e-15)
+        assert found[:2, 0].tolist() == [0.1, 0]

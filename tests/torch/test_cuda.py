@@ -1,0 +1,137 @@
+"""CUDA tensors: on a real GPU, and as host tensors that pose as an emulated one's."""
+
+import copy
+import sys
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+import fastdist.torch as fdt
+from tests.cuda import emulator, gpus
+from tests.torch.support import assert_same, cnn, normal, pair, randomized, step
+from tests.torch.test_module import TOLERANCES
+
+
+@pytest.fixture
+def cuda():
+    gpus.require_real()
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA device")
+
+
+@pytest.fixture
+def posing(monkeypatch):
+    """Only fastdist asks these questions in Python, so torch goes on computing on the host."""
+    with emulator.installed() as cupy:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+        monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+        yield cupy
+
+
+def test_a_step_takes_three_launches_a_layer_and_never_waits(posing):
+    ours, theirs = pair(cnn())
+    for seed in range(2):  # one of the layers keeps a plain average
+        posing.cuda.launches.clear()
+        posing.cuda.waits.clear()
+        assert_same(*(step(model, normal(4, 2, 8, 8, seed=seed)) for model in (ours, theirs)))
+        assert posing.cuda.launches == ["forward", "track"] * 3 + ["backward"] * 3
+        assert posing.cuda.waits == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_buffers_move(posing, dtype):
+    ours, theirs = pair(randomized(nn.BatchNorm2d(5)).to(dtype))
+    x = normal(3, 5, 4, 6, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    assert_same(step(ours, x), step(theirs.double(), x.double()), TOLERANCES[dtype], check_dtype=False)
+
+
+def test_a_batch_that_overflows_the_buffers_warns_at_the_next(posing):
+    layer = fdt.SyncBatchNorm(2, dtype=torch.float16)
+    before = copy.deepcopy(layer.state_dict())
+    layer(torch.tensor([[1.0, 6e4], [2.0, -6e4]], dtype=torch.float16))
+    assert_same(layer.state_dict(), before, 0)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        layer(normal(2, 2, dtype=torch.float16))
+    assert layer.num_batches_tracked == 1
+
+
+def test_a_counter_of_another_dtype_is_refused(posing):
+    with pytest.raises(TypeError, match="num_batches_tracked is torch.float32"):
+        fdt.SyncBatchNorm(2).type(torch.float32)(torch.ones(3, 2))
+
+
+def test_an_old_cupy_is_refused(posing, monkeypatch):
+    monkeypatch.setattr("fastdist._backend.cuda._backends", {})
+    monkeypatch.setattr(posing, "__version__", "13.6.0")
+    with pytest.raises(RuntimeError, match="CuPy 14 or later"):
+        fdt.SyncBatchNorm(2)(torch.ones(3, 2))
+
+
+def test_cuda_without_cupy_says_what_to_install(monkeypatch):
+    from torch._subclasses import FakeTensorMode
+
+    from fastdist.torch._tensors import computing_on
+
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr("fastdist._backend.cuda._backends", {})
+    with FakeTensorMode():
+        x = torch.empty(2, 3, device="cuda")
+    with pytest.raises(RuntimeError, match="pip install 'cupy"), computing_on(x):
+        pass
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_cuda_tensors_match_torch(cuda, dtype, side_stream):
+    ours, theirs = pair(randomized(nn.BatchNorm2d(5)))
+    x = normal(3, 5, 4, 6, dtype=dtype)
+    with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
+        ours, source = ours.cuda(), x.cuda()
+        late = torch.zeros_like(source)
+        torch.cuda._sleep(100_000_000)  # a kernel on another stream would read the zeros
+        found = step(ours, late.copy_(source))
+    torch.cuda.synchronize()
+    tolerance = max(TOLERANCES[dtype], 2e-5)
+    assert_same(found, step(theirs.double(), x.double()), tolerance, check_dtype=False, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_network_matches_torch_without_waiting(cuda, compiled):
+    ours, theirs = (model.cuda() for model in pair(cnn()))
+    if compiled:
+        ours.compile(backend="aot_eager", fullgraph=True)
+    for seed in range(2):
+        x = normal(4, 2, 8, 8, seed=seed).cuda()
+        assert_same(step(ours, x), step(theirs, x))
+    torch.cuda._sleep(1_000_000_000)
+    ours(x).sum().backward()
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_step(cuda):
+    ours, theirs = (model.cuda() for model in pair(randomized(nn.BatchNorm2d(8).double())))
+    batches = [normal(64, 8, 20, 20, seed=seed).cuda() for seed in range(3)]
+    x, dy = (
+        batches[0].clone().requires_grad_(),
+        normal(64, 8, 20, 20, seed=7, dtype=torch.bfloat16).to(batches[0]),
+    )
+    with torch.cuda.stream(torch.cuda.Stream()):  # the first pass loads the kernels
+        torch.cuda.synchronize()
+        torch.autograd.grad(ours(x), x, dy)
+    step(theirs, batches[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        (dx,) = torch.autograd.grad(y := ours(x), x, dy)
+    for batch in batches[1:]:
+        x.detach().copy_(batch)
+        graph.replay()
+        wanted = step(theirs, batch)
+        assert_same([y, dx, ours.state_dict()], [wanted["y"], wanted["dx"], wanted["state"]])
