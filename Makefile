@@ -5,7 +5,7 @@ RANKS ?= 4
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := CMakeLists.txt pyproject.toml cmake/modules.cmake fastdist/_core.pyx \
-	$(wildcard $(addprefix fastdist/_kernels/*., pyx pxi h))
+	$(shell find fastdist/_kernels -name '*.pyx' -o -name '*.pxi' -o -name '*.h')
 
 .PHONY: train test test-slow lint bench sanitize torch clean
 
@@ -21,7 +21,7 @@ test-slow: .venv/with-test
 lint: .venv/with-lint .venv/with-test torch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint fastdist/_core.pyx fastdist/_kernels/*.pyx fastdist/_kernels/*.pxi bench/*.pyx
+	$(BIN)/cython-lint $(filter %.pyx %.pxi, $(KERNELS)) bench/*.pyx
 	$(BIN)/mypy
 
 bench: .venv/with-bench torch

@@ -2,9 +2,9 @@
 """Batch norm's four passes one at a time, with no argument checks and no allocation around them."""
 
 include "arrays.pxi"
-include "simd.pxi"
-include "parallel.pxi"
-include "passes.pxi"
+include "vector/simd.pxi"
+include "vector/parallel.pxi"
+include "vector/batch_norm/passes.pxi"
 
 import numpy as np
 

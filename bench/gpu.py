@@ -19,8 +19,8 @@ from bench.processes import RunError
 from bench.tables import OURS, Table, Target
 from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
-from fastdist._cli.learner import Learner
-from fastdist._io.dataset import load_dataset
+from fastdist._data.dataset import load_dataset
+from fastdist._training.learner import Learner
 
 CUDNN, COPY = "cuDNN", "copy"
 # The last is larger than any GPU's cache.

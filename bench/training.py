@@ -16,8 +16,8 @@ from bench.options import Options
 from bench.processes import RunError, output_of
 from bench.tables import OURS, Measurement, Table, Target, counted
 from bench.timing import check_agreement
-from fastdist._io.dataset import load_dataset
-from fastdist._io.errors import DataError
+from fastdist._data.dataset import load_dataset
+from fastdist._data.errors import DataError
 
 SECTIONS = ("throughput", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -121,7 +121,7 @@ def _find_data(options: Options) -> Path | None:
 
 
 def _prepare(model: str, data: Path | None, folder: Path) -> Job:
-    from fastdist._cli.models import build_model
+    from fastdist._training.models import build_model
 
     try:
         dataset = load_dataset(data, fd.Communicator(None), images=model == "cnn")

@@ -8,7 +8,7 @@ check_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
   list(APPEND INSTRUCTION_SETS avx2 avx512)
 endif()
-# _kernels/cpu.pxi checks for exactly these features.
+# _kernels/core/features.pxi checks for exactly these features.
 set(FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 

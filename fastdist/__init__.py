@@ -8,22 +8,24 @@ if _util.find_spec("fastdist._core") is None:
         "another folder, or install this one in place with `pip install -e .`."
     )
 
-from fastdist import nn
+from fastdist import _pickling, nn
+from fastdist._averages.ema import ExponentialMovingAverage
+from fastdist._averages.moving_average import assign_moving_average
+from fastdist._averages.normalization import batch_normalize
+from fastdist._averages.shadows import Shadows as _Shadows
+from fastdist._checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from fastdist._comm import CollectiveError, Communicator, world
 from fastdist._config import show_config
-from fastdist._distribute.ema import ExponentialMovingAverage
-from fastdist._distribute.moving_average import assign_moving_average
-from fastdist._distribute.normalization import batch_normalize
-from fastdist._distribute.strategies import (
+from fastdist._distribute.presets import (
     CentralStorageStrategy,
     MirroredStrategy,
     MultiWorkerMirroredStrategy,
     OneDeviceStrategy,
 )
+from fastdist._distribute.strategy import DEFAULT as _DEFAULT_STRATEGY  # noqa: F401
 from fastdist._distribute.strategy import get_replica_context, get_strategy
 from fastdist._distribute.values import PerReplica
 from fastdist._distribute.variable import Variable
-from fastdist._io import CheckpointError, load_checkpoint, save_checkpoint
 from fastdist._ops.batch_norm import (
     batch_norm_backward,
     batch_norm_forward,
@@ -31,6 +33,8 @@ from fastdist._ops.batch_norm import (
     batch_norm_with_global_normalization,
 )
 from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
+from fastdist._ops.records import Gradients as _Gradients
+from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
 from fastdist._threads import get_num_threads, set_num_threads
 
@@ -64,3 +68,6 @@ __all__ = [
     "show_config",
     "world",
 ]
+
+_pickling.publish(globals(), _Gradients, _Moments, _Shadows)
+_pickling.keep_old_names()

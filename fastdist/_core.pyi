@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-SEAT_BYTES: int
+MAILBOX_BYTES: int
 HEADER_BYTES: int
 DIRECT_BYTES: int
 
@@ -20,7 +20,7 @@ def can_sum_into(source: object, target: object) -> bool:
 def merge_statistics(parts: NDArray[np.float64], between: bool) -> NDArray[np.float64]: ...
 
 class Gate:
-    """A barrier in zeroed shared memory, `size * SEAT_BYTES` long, to which each rank brings a header."""
+    """A barrier in zeroed shared memory, `size * MAILBOX_BYTES` long, to which each rank brings a header."""
 
     @property
     def meetings(self) -> int: ...

@@ -22,6 +22,9 @@ class _Limit(threading.local):
 _limit = _Limit()
 _chosen = 0
 _fair_share = 0
+_blas_lock = threading.Lock()
+_blas_caps: list[int] = []
+_blas_threads: list[int] = []  # each library's, before the first cap
 
 
 def get_num_threads() -> int:
@@ -105,20 +108,37 @@ def share_host(cores: float) -> None:
     """Keep the kernels and BLAS to this rank's part of the host."""
     global _fair_share
     _fair_share = max(1, int(cores))
-    cap_blas(get_num_threads())
+    # For good, and not as a cap: the program may still raise it.
+    for library in _blas_libraries():
+        library.set_num_threads(min(library.num_threads, get_num_threads()))
 
 
-def cap_blas(threads: int) -> Any:
-    """Lower BLAS's threads, never raise them; until the end of the block, if used in a `with`."""
-    blas = blas_libraries()
-    return blas.limit(limits=min([threads, *(library.num_threads for library in blas.lib_controllers)]))
+@contextlib.contextmanager
+def blas_capped(threads: int) -> Iterator[None]:
+    """Lower BLAS's threads, never raise them. The limit is the process's, so blocks may overlap."""
+    with _blas_lock:
+        if not _blas_caps:
+            _blas_threads[:] = [library.num_threads for library in _blas_libraries()]
+        _blas_caps.append(threads)
+        _apply_blas_caps()
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_caps.remove(threads)
+            _apply_blas_caps()
+
+
+def _apply_blas_caps() -> None:
+    for library, before in zip(_blas_libraries(), _blas_threads, strict=True):
+        library.set_num_threads(min([before, *_blas_caps]))
 
 
 @functools.cache
-def blas_libraries() -> Any:
+def _blas_libraries() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @functools.cache
@@ -144,3 +164,12 @@ def _container_quota() -> float:
             if int(quota) > 0:
                 return int(quota) / int(period)
     return float("inf")
+
+
+def _renew_blas_lock() -> None:
+    """A forked child may have been handed it held."""
+    global _blas_lock
+    _blas_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_blas_lock)

@@ -78,6 +78,7 @@ SIGNATURES = {
     "layer.forward": "x, training",
     "layer.backward": "dy",
     "layer.parameters": "",
+    "layer.variables": "",
     "layer.apply_updates": "",
     "nn.reduce_losses": f"losses, {REDUCTION}",
     "nn.softmax_cross_entropy": f"logits, labels, {REDUCTION}",

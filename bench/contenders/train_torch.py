@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 import fastdist as fd
-from fastdist._io.dataset import Dataset, load_dataset
+from fastdist._data.dataset import Dataset, load_dataset
 
 UNTIMED_STEPS = 3  # oneDNN builds its kernels, and DDP its buckets
 AVERAGE_DECAY = 0.99

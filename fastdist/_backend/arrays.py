@@ -32,8 +32,8 @@ def as_array(name: str, value: Any) -> Array:
     if type(value) is not np.ndarray:
         if is_gpu_array(value):
             return value
-        if hasattr(value, "_current_array"):
-            return value._current_array()  # a Variable, whose array may be on a GPU
+        if hasattr(value, "_as_array"):
+            return value._as_array()  # a Variable, whose array may be on a GPU
         if type(value).__name__ == "MaskedArray":
             raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
         try:

@@ -63,6 +63,7 @@ class Cpu:
     name = "cpu"
     xp: Any = np
     empty: Any = staticmethod(_core.aligned_empty)
+    empty_pinned: Any = empty
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -70,8 +71,11 @@ class Cpu:
     def put(self, array: Array) -> Array:
         return array
 
-    def to_host(self, array: Array) -> NDArray[Any]:
+    def to_host(self, array: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
         return array
+
+    def synchronize(self) -> None:
+        pass
 
     def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
         known = None if statistics is None else statistics.packed
@@ -149,8 +153,9 @@ class Cpu:
             gradient[chosen] -= 1
             return np.log(total) - shifted[chosen], gradient
 
-    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
-        if blas or a.dtype.char not in "fd":
+    def product(self, a: Array, b: Array, out: Array, beside_convolutions: bool) -> None:
+        # BLAS is quicker, but its idle threads spin, and would halve the speed of the convolutions.
+        if not beside_convolutions or a.dtype.char not in "fd":
             np.matmul(a, b, out=out)
         else:
             products.product(_multiply(a.dtype), a, b, out)

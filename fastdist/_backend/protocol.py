@@ -131,11 +131,17 @@ class Backend(Protocol):
     def put(self, array: Array) -> Array:
         """The array itself if it is on this device, otherwise a copy here. The CPU takes only its own."""
 
-    def to_host(self, array: Array) -> NDArray[Any]:
-        """This device's array as a NumPy array, which may be the array itself."""
+    def to_host(self, array: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """This device's array as a NumPy array: `out`, a new one, or the array itself."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been queued."""
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
         """`strides` are those of a dense array; the default is C order."""
+
+    def empty_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Host memory that this device copies to and from at full speed."""
 
     def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
         """Measure the statistics if they are None, write `y` unless it is None, and return the statistics.
@@ -194,10 +200,10 @@ class Backend(Protocol):
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         """Each row's softmax cross entropy, and its gradient. Inputs are C-ordered; `labels` is int64."""
 
-    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
+    def product(self, a: Array, b: Array, out: Array, beside_convolutions: bool) -> None:
         """out = a @ b. `out` is C-ordered, and the others are C- or Fortran-ordered.
 
-        Without `blas`, a CPU uses the kernels' threads, whose cores BLAS's would keep by spinning.
+        The last argument says what else the network does, which may decide the best way to multiply.
         """
 
     def convolve(self, window: Window, images: Array, weight: Array) -> Array:

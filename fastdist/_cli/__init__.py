@@ -3,15 +3,17 @@
 import sys
 from collections.abc import Sequence
 
-from fastdist._cli.errors import CommandError, HelpRequested, UsageError
+from fastdist._checkpoint.errors import CheckpointError
+from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.info import info
 from fastdist._cli.options import parse
 from fastdist._cli.predict import predict
-from fastdist._cli.signals import StopSignals
 from fastdist._cli.train import train
 from fastdist._comm import resolve_group
-from fastdist._io.errors import CheckpointError, DataError
+from fastdist._data.errors import DataError
 from fastdist._threads import get_num_threads
+from fastdist._training.errors import CommandError
+from fastdist._training.signals import StopSignals
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,14 +1,6 @@
-"""What ends a command with a message and no traceback. Each is raised on all ranks at once."""
+"""How reading the command line ends early, on all ranks at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-from fastdist._io.errors import reason
-
-
-class CommandError(Exception):
-    """The command cannot go on."""
+from fastdist._training.errors import CommandError
 
 
 class UsageError(CommandError):
@@ -17,11 +9,3 @@ class UsageError(CommandError):
 
 class HelpRequested(Exception):
     """Carries the text of --help."""
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {reason(error)}") from error

@@ -6,11 +6,11 @@ from argparse import Namespace
 
 import numpy as np
 
-from fastdist._cli.errors import CommandError
 from fastdist._comm import Group
+from fastdist._comm.agreement import gather_json
 from fastdist._config import show_config
-from fastdist._io.errors import gather_json
 from fastdist._threads import get_num_threads
+from fastdist._training.errors import CommandError
 
 # Small and large messages may take different paths.
 _CHECKED_LENGTHS = (1, 1 << 19)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from fastdist._cli.errors import HelpRequested, UsageError
-from fastdist._cli.learner import LEARNING_RATE, OPTIMIZERS
-from fastdist._cli.models import MODELS
+from fastdist._training.learner import LEARNING_RATE, OPTIMIZERS
+from fastdist._training.models import MODELS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,15 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from fastdist._cli.errors import CommandError, writing
-from fastdist._cli.learner import logits_of
-from fastdist._cli.models import build_model
+from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group
-from fastdist._io.atomic import replacing
-from fastdist._io.errors import CheckpointError, DataError, failing_together
-from fastdist._io.examples import Examples
-from fastdist._io.formats import read_npy
-from fastdist._io.model_file import ModelFile
+from fastdist._comm.agreement import failing_together
+from fastdist._data.errors import DataError
+from fastdist._data.examples import Examples
+from fastdist._data.formats import read_npy
+from fastdist._files import replacing
+from fastdist._training.errors import CommandError, writing
+from fastdist._training.learner import logits_of
+from fastdist._training.model_file import ModelFile
+from fastdist._training.models import build_model
 
 
 def predict(options: Namespace, group: Group) -> None:

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend import backend_named
-from fastdist._cli.allocator import reusing_freed_memory
-from fastdist._cli.curves import draw_curves
-from fastdist._cli.errors import CommandError
-from fastdist._cli.learner import LEARNING_RATE, Learner
-from fastdist._cli.progress import Progress
-from fastdist._cli.run import Run
-from fastdist._cli.run_folder import CURVES, MODEL, claim_folder
-from fastdist._cli.signals import StopSignals
 from fastdist._comm import Group, rank_on_host
-from fastdist._distribute.strategies import MultiWorkerMirroredStrategy
-from fastdist._io.dataset import load_dataset
-from fastdist._io.errors import failing_together, reason
+from fastdist._comm.agreement import failing_together
+from fastdist._data.dataset import load_dataset
+from fastdist._distribute.presets import MultiWorkerMirroredStrategy
+from fastdist._files import reason
+from fastdist._training.allocator import reusing_freed_memory
+from fastdist._training.curves import draw_curves
+from fastdist._training.errors import CommandError
+from fastdist._training.learner import LEARNING_RATE, Learner
+from fastdist._training.progress import Progress
+from fastdist._training.run import Run
+from fastdist._training.run_folder import CURVES, MODEL, claim_folder
+from fastdist._training.signals import StopSignals
 
 
 def train(options: Namespace, group: Group, signals: StopSignals) -> None:

@@ -8,7 +8,6 @@ import importlib.util
 import itertools
 import math
 import sys
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -48,7 +47,7 @@ class DeviceBuffers:
         if self.direct is not None and op == "sum" and self._vote(source, what):
             with backend_for(source).activate():
                 target[...] = source  # MPI_IN_PLACE is for all ranks or none
-                _gpu_of(target).synchronize()
+                backend_for(target).synchronize()
                 for piece in _pieces(target.size):
                     self.direct.Allreduce(MPI.IN_PLACE, target[piece])
         elif backend_for(source) is CPU:
@@ -67,7 +66,7 @@ class DeviceBuffers:
             joined = backend.empty((sum(counts), *row_shape), array.dtype)
             sizes = [count * row_bytes for count in counts]
             starts = list(itertools.accumulate(sizes[:-1], initial=0))
-            _gpu_of(array).synchronize()
+            backend_for(array).synchronize()
             with backend.activate():
                 self.direct.Allgatherv(_bytes(array), [_bytes(joined), (sizes, starts), MPI.BYTE])
             return joined
@@ -78,7 +77,7 @@ class DeviceBuffers:
         backend = backend_for(array)
         result = copy_of(array) if is_root else backend.empty(array.shape, array.dtype)
         if self.direct is not None and self._vote(result, what):
-            _gpu_of(result).synchronize()
+            backend_for(result).synchronize()
             with backend.activate():
                 for piece in _pieces(result.nbytes):
                     self.direct.Bcast(_bytes(result)[piece], root)
@@ -86,7 +85,7 @@ class DeviceBuffers:
         if backend is CPU or is_root:
             self._transport.broadcast(_bytes(_staged(result)), root, what)
             return result
-        staged = _gpu_of(result).empty_pinned(result.shape, result.dtype)
+        staged = backend_for(result).empty_pinned(result.shape, result.dtype)
         self._transport.broadcast(_bytes(staged), root, what)
         return backend.put(staged)
 
@@ -97,13 +96,9 @@ class DeviceBuffers:
         return counts.tolist() if on_gpu.all() else []
 
 
-def _gpu_of(array: Array) -> Any:
-    return backend_for(array)
-
-
 def _staged(array: Array) -> Buffer:
     """A host array itself, or a device array's values once the stream has produced them."""
-    gpu = _gpu_of(array)
+    gpu = backend_for(array)
     return array if gpu is CPU else gpu.to_host(array, out=gpu.empty_pinned(array.shape, array.dtype))
 
 

@@ -32,7 +32,6 @@ class CollectiveError(RuntimeError):
     an error, not a hang
     """
 
-    __module__ = "fastdist"
     # Whether every member has seen this error, so that none is left waiting.
     _shared = False
 

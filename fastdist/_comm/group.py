@@ -21,6 +21,7 @@ from fastdist._backend.arrays import (
 from fastdist._core import can_sum_into
 
 OPERATIONS = ("sum", "mean", "min", "max")
+UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
 @functools.lru_cache(maxsize=4096)

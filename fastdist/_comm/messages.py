@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header
-from fastdist._comm.roll_call import RollCall
+from fastdist._comm.stragglers import Stragglers
 from fastdist._comm.transport import LINGER_SECONDS, Buffer
 from fastdist._core import HEADER_BYTES
 
@@ -18,7 +18,6 @@ from fastdist._core import HEADER_BYTES
 MAX_COUNT = 1 << 28
 # Most ranks end together, and then have no need to tell each other.
 _QUIET_LEAVE_SECONDS = 0.5
-_OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}
 
 
 def finish(
@@ -42,7 +41,7 @@ class Messages:
         self._comm, self._timeout = comm, timeout
         self._who = f"rank {comm.rank}"
         self._headers = bytearray(HEADER_BYTES * comm.size)
-        self._roll_call = RollCall(comm)
+        self._stragglers = Stragglers(comm)
         self._meetings = 0
         # An abandoned request may still write to its buffers, so they must outlive the exception.
         self._pending: MPI.Request | None = None
@@ -80,7 +79,7 @@ class Messages:
             target[...] = source
         for start in range(0, source.size, MAX_COUNT):
             piece = target[start : start + MAX_COUNT]
-            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, piece, _OPS[op]), what)
+            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, piece, getattr(MPI, op.upper())), what)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
         counts = self._agree(what, len(rows))
@@ -108,23 +107,23 @@ class Messages:
         steps = self._leaving(self._comm.Iallgather(header(LEAVING), self._headers))
 
         def answered() -> bool:
-            self._roll_call.listen()
+            self._stragglers.listen()
             return next(steps, True)
 
         return answered
 
     def gone(self) -> list[int]:
-        return self._roll_call.gone(self._meetings + 1)
+        return self._stragglers.gone(self._meetings + 1)
 
     def _leaving(self, request: MPI.Request) -> Iterator[bool]:
         start = time.monotonic()
         while not request.Test():
             if time.monotonic() - start > _QUIET_LEAVE_SECONDS:
-                self._roll_call.announce(-(self._meetings + 1))
+                self._stragglers.announce(-(self._meetings + 1))
             yield False
         if self._headers == header(LEAVING) * self._comm.size:
             # MPI must not be finalized with an announcement still on its way.
-            while not self._roll_call.all_delivered():
+            while not self._stragglers.all_delivered():
                 yield False
             request = self._comm.Ibarrier()
             while not request.Test():
@@ -142,12 +141,12 @@ class Messages:
         self._meetings += 1
         mine = header(what, rows)
         self._pending = self._comm.Iallgather(mine, self._headers)
-        deadline = Deadline(what, self._timeout, self._who, lambda: self._roll_call.absent(self._meetings))
+        deadline = Deadline(what, self._timeout, self._who, lambda: self._stragglers.absent(self._meetings))
 
         def meanwhile(waited: float) -> None:
             if waited > deadline.warning_time / 2:
-                self._roll_call.announce(self._meetings)
-            if waited > _QUIET_LEAVE_SECONDS and (gone := self._roll_call.gone(self._meetings)):
+                self._stragglers.announce(self._meetings)
+            if waited > _QUIET_LEAVE_SECONDS and (gone := self._stragglers.gone(self._meetings)):
                 raise departure(self._comm.rank, what, gone)
 
         finish(self._pending, deadline, meanwhile)

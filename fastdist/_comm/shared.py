@@ -10,15 +10,15 @@ from mpi4py import MPI
 
 from fastdist import _core
 from fastdist._comm.errors import LEAVING, Deadline, agreed_rows, departure, header, naming
+from fastdist._comm.group import UFUNCS
 from fastdist._comm.transport import LINGER_SECONDS, Buffer
 
 # Longer messages go through in pieces, which stay in the cache and need little shared memory.
 SLOT_BYTES = 1 << 18
-_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
 def window_bytes(ranks: int) -> int:
-    return ranks * (_core.SEAT_BYTES + 2 * SLOT_BYTES + 1)
+    return ranks * (_core.MAILBOX_BYTES + 2 * SLOT_BYTES + 1)
 
 
 def has_room(size: int) -> bool:
@@ -32,7 +32,7 @@ def has_room(size: int) -> bool:
 
 def _combine(rows: Buffer, op: str) -> Buffer:
     with np.errstate(all="ignore"):
-        return _UFUNCS[op].reduce(rows, axis=0, dtype=rows.dtype)
+        return UFUNCS[op].reduce(rows, axis=0, dtype=rows.dtype)
 
 
 class SharedMemory:
@@ -50,13 +50,13 @@ class SharedMemory:
         self._host, self._ranks, self._timeout = host, ranks, timeout
         self._windows: list[MPI.Win] = []
         memory = self._allocate(window_bytes(self.size))
-        seats, slots, self._has_left = np.split(memory, [self.size * _core.SEAT_BYTES, -self.size])
+        mailboxes, slots, self._has_left = np.split(memory, [self.size * _core.MAILBOX_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
         self._sides = [list(side) for side in self._slots]
-        seats.reshape(self.size, -1)[self.rank] = self._has_left[self.rank] = 0
+        mailboxes.reshape(self.size, -1)[self.rank] = self._has_left[self.rank] = 0
         self._slots[:, self.rank] = 0  # the first write decides which memory node a page is on
         host.Barrier()
-        self._gate = _core.Gate(seats, self.rank, self.size, crowded)
+        self._gate = _core.Gate(mailboxes, self.rank, self.size, crowded)
         self._reducer = _core.Reducer(self._gate, self._slots, self._settle, _combine)
 
     def barrier(self, what: str) -> None:

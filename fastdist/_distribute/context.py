@@ -1,58 +1,25 @@
-"""Where the current thread is: in which strategy, and in which replica or across them."""
+"""A replica as users see it."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from fastdist._backend import Array, Backend, backend_for, move
+from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import copy_of
-from fastdist._comm import Group
-from fastdist._distribute import rendezvous
+from fastdist._comm import Group, labelled
 from fastdist._distribute.arrays import overwrite
+from fastdist._distribute.cluster import Frame, Replica, entered
 from fastdist._distribute.values import PerReplica, select
-
-if TYPE_CHECKING:
-    from fastdist._distribute.strategy import Strategy
-
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True, slots=True)
-class Frame:
-    strategy: "Strategy"
-    replica: "ReplicaContext | None" = None
-    busy_in: str | None = None  # the call inside which `run` cannot start
-
-
-class _Current(threading.local):
-    frame: Frame | None = None  # None outside every scope
-
-
-current = _Current()
-
-
-@contextlib.contextmanager
-def entered(frame: Frame) -> Iterator[None]:
-    before, current.frame = current.frame, frame
-    try:
-        yield
-    finally:
-        current.frame = before
 
 
 class ReplicaContext(Group):
     """One replica, as a member of the group of all the strategy's replicas on all ranks."""
 
-    def __init__(self, strategy: "Strategy", index: int, backend: Backend) -> None:
-        self._strategy, self._index, self._backend = strategy, index, backend
-        self._has_neighbours = len(strategy._backends) > 1
-        self.rank, self.size = strategy._first_replica + index, strategy.num_replicas_in_sync
-        self._frame = Frame(strategy, self, "strategy.run")
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._cluster = replica, replica.cluster
+        self.rank, self.size = replica.rank, replica.size
 
     def __repr__(self) -> str:
-        return f"<replica {self.rank} of {self.size} on {self._backend.name}>"
+        return f"<replica {self.rank} of {self.size} on {self._replica.backend.name}>"
 
     def merge_call(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
         """Pause this rank's replicas, and call ``fn(strategy, *args)`` once, across them.
@@ -69,66 +36,45 @@ class ReplicaContext(Group):
         PerReplica([3, 3])
         """
         check_call(fn, args)
-        strategy = self._strategy
+        cluster = self._cluster
 
         def call(arguments: list[Sequence[Any]]) -> Any:
-            with entered(strategy._merging):
-                return fn(strategy, *map(_regroup, zip(*arguments, strict=True)))
+            with entered(Frame(cluster, busy_in="merge_call")):
+                return fn(cluster.strategy, *map(_regroup, zip(*arguments, strict=True)))
 
         what = f"merge_call of {getattr(fn, '__name__', type(fn).__name__)} with {len(args)} arguments"
-        return select(self._once(what, None, call, args), self._index, len(strategy._backends))
-
-    def _call(self, fn: Callable[..., _T], args: Sequence[Any], kwargs: dict[str, Any]) -> _T:
-        """Call `fn` as this replica. Using `entered` would double the cost of a run."""
-        before, current.frame = current.frame, self._frame
-        try:
-            with self._backend.activate():
-                return fn(*args, **kwargs)
-        finally:
-            current.frame = before
-
-    def _once(self, what: str, subject: object, action: Callable[[list[Any]], _T], payload: Any = None) -> _T:
-        """Meet the rank's other replicas, and run `action` on their payloads while all are paused."""
-        self._require_inside(what)
-        if self._has_neighbours:
-            return rendezvous.meet(rendezvous.Meeting(what, subject, action, payload))
-        return action([payload])
-
-    def _require_inside(self, what: str) -> None:
-        if current.frame is not self._frame and self.size > 1:
-            raise RuntimeError(
-                f"{what} was called on replica {self.rank}'s context from outside that replica. "
-                "Use fd.get_replica_context() inside strategy.run."
-            )
+        return select(self._replica.once(what, None, call, args), self._replica.index, len(cluster.replicas))
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         def reduce(pairs: list[tuple[Array, Array]]) -> None:
-            total = self._strategy._combine([pair[0] for pair in pairs], op, what)
+            total = self._cluster.combine([pair[0] for pair in pairs], op, what)
             for _, receiver in pairs:
                 overwrite(receiver, total)
 
-        if self._has_neighbours:
-            self._once(what, None, reduce, (source, target))
+        if self._replica.has_neighbours:
+            self._replica.once(what, None, reduce, (source, target))
         else:
-            self._require_inside(what)
-            self._strategy._comm._reduce(source, target, op, what)
+            self._replica.require_inside(what)
+            labelled.reduce(self._cluster.comm, source, target, op, what)
 
     def _gather(self, array: Array, what: str) -> Array:
-        return self._receive(what, lambda arrays: self._strategy._join(arrays, what), array)
+        return self._receive(what, lambda arrays: self._cluster.join(arrays, what), array)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        comm, (worker, index) = self._strategy._comm, self._strategy._locate(root)
+        comm, (worker, index) = self._cluster.comm, self._cluster.locate(root)
         sender = index if worker == comm.rank else 0
-        return self._receive(what, lambda arrays: comm._broadcast(arrays[sender], worker, what), array)
+        return self._receive(
+            what, lambda arrays: labelled.broadcast(comm, arrays[sender], worker, what), array
+        )
 
     def _receive(self, what: str, collective: Callable[[list[Array]], Array], array: Array) -> Array:
         """The collective's result, as this replica's own array on the device of the one it sent."""
-        shared = self._once(what, None, collective, array)
+        shared = self._replica.once(what, None, collective, array)
         moved = move(shared, backend_for(array))
-        return copy_of(shared) if moved is shared and self._has_neighbours else moved
+        return copy_of(shared) if moved is shared and self._replica.has_neighbours else moved
 
     def _barrier(self, what: str) -> None:
-        self._once(what, None, lambda _: self._strategy._comm._barrier(what))
+        self._replica.once(what, None, lambda _: labelled.barrier(self._cluster.comm, what))
 
 
 def check_call(fn: Any, args: Any, name: str = "fn") -> None:
@@ -140,20 +86,8 @@ def check_call(fn: Any, args: Any, name: str = "fn") -> None:
         )
 
 
-def current_replica() -> ReplicaContext | None:
-    """None anywhere but inside `strategy.run`."""
-    frame = current.frame
-    return None if frame is None else frame.replica
-
-
-def once_per_rank(what: str, subject: object, action: Callable[[], _T]) -> _T:
-    """Inside `run`, all of the rank's replicas get the result of replica 0's `action`."""
-    replica = current_replica()
-    return action() if replica is None else replica._once(what, subject, lambda _: action())
-
-
-def created_once(what: str, create: Callable[[], _T]) -> _T:
-    return once_per_rank(f"the creation of {what}", None, create)
+def replica_behind(group: Group) -> Replica | None:
+    return group._replica if isinstance(group, ReplicaContext) else None
 
 
 def _regroup(values: Sequence[Any]) -> Any:

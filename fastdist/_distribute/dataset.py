@@ -4,24 +4,23 @@ import collections
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastdist._backend import move
 from fastdist._backend.devices import is_gpu_array
+from fastdist._comm import labelled
+from fastdist._distribute.cluster import Cluster
 from fastdist._distribute.values import PerReplica, leaves, map_leaves
 from fastdist._ops.partition import batch_sizes_for_worker, rows_of
-
-if TYPE_CHECKING:
-    from fastdist._distribute.strategy import Strategy
 
 
 class DistributedDataset:
     """It can be iterated again if `batches` can."""
 
-    def __init__(self, strategy: "Strategy", batches: Iterable[Any], sharded: bool) -> None:
-        self._strategy, self._batches, self._sharded = strategy, batches, sharded
+    def __init__(self, cluster: Cluster, batches: Iterable[Any], sharded: bool) -> None:
+        self._cluster, self._batches, self._sharded = cluster, batches, sharded
 
     def __iter__(self) -> Iterator[PerReplica]:
         batches = map(_as_batch, self._batches)
@@ -30,15 +29,15 @@ class DistributedDataset:
     def _from_global_batches(self, batches: Iterator[Any]) -> Iterator[PerReplica]:
         for batch in batches:
             rows = _rows(batch)
-            yield self._deal(batch, [rows_of(r.rank, r.size, rows) for r in self._strategy._replicas])
+            yield self._deal(batch, [rows_of(r.rank, r.size, rows) for r in self._cluster.replicas])
 
     def _from_own_data(self, batches: Iterator[Any]) -> Iterator[PerReplica]:
-        comm, replicas = self._strategy._comm, len(self._strategy._replicas)
+        comm, replicas = self._cluster.comm, len(self._cluster.replicas)
         latest, first_round = None, True
         while True:
             batch = next(batches, None)
-            lengths = comm._gather(
-                np.array([-1 if batch is None else _rows(batch)]), "a sharded dataset's batch"
+            lengths = labelled.gather(
+                comm, np.array([-1 if batch is None else _rows(batch)]), "a sharded dataset's batch"
             )
             if lengths.max() < 0:
                 return
@@ -46,7 +45,9 @@ class DistributedDataset:
             if first_round and lengths.min() < 0:
                 # A rank with no data at all has to be told what an empty batch looks like.
                 text = json.dumps(_describe(batch)) if comm.rank == lengths.argmax() else ""
-                form = comm._gather(np.frombuffer(text.encode(), np.uint8), "a sharded dataset's form")
+                form = labelled.gather(
+                    comm, np.frombuffer(text.encode(), np.uint8), "a sharded dataset's form"
+                )
                 latest = _empty_batch(json.loads(form.tobytes())) if batch is None else batch
             first_round = False
 
@@ -62,7 +63,7 @@ class DistributedDataset:
         def part(rows: slice, backend: Any) -> Any:
             return map_leaves(lambda arrays: move(arrays[0][rows], backend), [batch])
 
-        return PerReplica(map(part, parts, self._strategy._backends))
+        return PerReplica(map(part, parts, self._cluster.backends))
 
 
 def _as_batch(batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """Combining the replicas' results, from across them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,19 +9,17 @@ from fastdist._arguments import integer
 from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype, is_float
 from fastdist._comm.group import label, reduction_label
-
-if TYPE_CHECKING:
-    from fastdist._distribute.strategy import Strategy
+from fastdist._distribute.cluster import Cluster
 
 
 def reduce_values(
-    strategy: "Strategy", op: str, values: Sequence[Any], axis: int | None, what: str = ""
+    cluster: Cluster, op: str, values: Sequence[Any], axis: int | None, what: str = ""
 ) -> Array:
     convert = as_floats if op == "mean" else as_array
     arrays = [convert("result", value) for value in values]
     if op == "sum" and arrays[0].dtype == bool:
         arrays = [c_ordered(array, np.dtype(np.int64)) for array in arrays]
-    dtype, count = arrays[0].dtype, strategy.num_replicas_in_sync
+    dtype, count = arrays[0].dtype, cluster.size
     if axis is not None:
         axis = integer("axis", axis, None)
         if not all(-array.ndim <= axis < array.ndim for array in arrays):
@@ -30,7 +28,7 @@ def reduce_values(
                 "To combine them element by element, leave axis out."
             )
         rows = [np.array([array.shape[axis]]) for array in arrays]
-        count = int(strategy._combine(rows, "sum", "strategy.reduce of rows")[0])
+        count = int(cluster.combine(rows, "sum", "strategy.reduce of rows")[0])
         if count == 0 and op != "sum":
             raise ValueError(f"No replica has any rows on axis {axis}, so they have no {op}.")
         arrays = [_reduce_rows(array, op, axis) for array in arrays]
@@ -38,16 +36,16 @@ def reduce_values(
     _require_alike(arrays, 0)
     shape = arrays[0].shape
     flat = [c_ordered(array, compute_dtype(array.dtype)).ravel() for array in arrays]
-    total = strategy._combine(flat, "sum" if op == "mean" else op, what or reduction_label(op, shape, dtype))
+    total = cluster.combine(flat, "sum" if op == "mean" else op, what or reduction_label(op, shape, dtype))
     with backend_for(total).activate():
         return c_ordered(total / count if op == "mean" else total, dtype).reshape(shape)[()]
 
 
-def gather_values(strategy: "Strategy", values: Sequence[Any]) -> Array:
+def gather_values(cluster: Cluster, values: Sequence[Any]) -> Array:
     arrays = [c_ordered(as_array("result", value)) for value in values]
     arrays = [array.reshape(1) if array.ndim == 0 else array for array in arrays]
     _require_alike(arrays, 1)
-    return strategy._join(arrays, label("strategy.gather with rows", arrays[0].shape[1:], arrays[0].dtype))
+    return cluster.join(arrays, label("strategy.gather with rows", arrays[0].shape[1:], arrays[0].dtype))
 
 
 def _reduce_rows(array: Array, op: str, axis: int) -> Array:

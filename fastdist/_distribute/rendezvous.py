@@ -60,7 +60,7 @@ def meet(meeting: Meeting) -> Any:
     _line.reports.put((_line.index, meeting))
     reply = _line.inbox.get()
     if reply is None:
-        _line.inbox.put(None)  # the crew is dismissed: every later wait must see that too
+        _line.inbox.put(None)  # the threads are shut down: every later wait must see that too
     if reply is None or reply.error is not None:
         raise _Cancelled
     return reply.result
@@ -80,12 +80,12 @@ def _attempt(function: Callable[..., Any], *args: Any) -> _Outcome:
         return _Outcome(error=error)
 
 
-def _dismiss(inboxes: Sequence[queue.SimpleQueue[Any]]) -> None:
+def _shut_down(inboxes: Sequence[queue.SimpleQueue[Any]]) -> None:
     for inbox in inboxes:
         inbox.put(None)
 
 
-class Crew:
+class ReplicaThreads:
     """Persistent threads for the replicas whose ids are `ranks`. They start at the first run."""
 
     _inboxes: list[queue.SimpleQueue[Any]]  # empty while there are no threads
@@ -104,14 +104,14 @@ class Crew:
             with _threads.limited_to(threads):
                 return job(index)
 
-        with self._turn(), _threads.cap_blas(threads):
+        with self._turn(), _threads.blas_capped(threads):
             if not self._inboxes:
                 self._start()
             try:
                 outcome = self._coordinate(job_with_share)
             except BaseException:
                 # Interrupted, or past the deadline: some thread is still busy, so these cannot be used again.
-                self._dismiss()
+                self._shut_down()
                 self._inboxes = []
                 raise
         if outcome.error is not None:
@@ -125,7 +125,7 @@ class Crew:
     def _start(self) -> None:
         self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
         inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in self._ranks]
-        self._dismiss = weakref.finalize(self, _dismiss, inboxes)
+        self._shut_down = weakref.finalize(self, _shut_down, inboxes)
         for index, rank in enumerate(self._ranks):
             arguments = (index, inboxes[index], self._reports)
             threading.Thread(target=_serve, args=arguments, name=f"replica-{rank}", daemon=True).start()

@@ -1,49 +1,36 @@
 """The one class behind every strategy."""
 
-import bisect
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from fastdist._arguments import choice, flag, integer
-from fastdist._backend import CPU, Array, Backend, backend_for, move
-from fastdist._backend.arrays import copy_of
-from fastdist._comm import ALONE, Group
+from fastdist._backend import CPU, Backend
+from fastdist._comm import ALONE, Group, labelled
 from fastdist._comm.group import OPERATIONS
-from fastdist._distribute.context import Frame, ReplicaContext, check_call, current, entered
+from fastdist._distribute.cluster import Cluster, Frame, Replica, current, entered
+from fastdist._distribute.context import ReplicaContext, check_call
 from fastdist._distribute.dataset import DistributedDataset
 from fastdist._distribute.reductions import gather_values, reduce_values
-from fastdist._distribute.rendezvous import Crew
+from fastdist._distribute.rendezvous import ReplicaThreads
+from fastdist._distribute.storage import is_variable, storage_of
 from fastdist._distribute.values import PerReplica, map_leaves, nesting, refuse_per_replica, select
 
-_UFUNCS = {"sum": "add", "min": "minimum", "max": "maximum"}
 _END = object()
 
 
 class Strategy:
-    """Replicas on this rank's devices, in step with those of the other ranks.
-
-    Each variable has one array at `home`, where it is updated. If `mirrored`, every other device keeps a
-    copy; otherwise it fetches one at each read.
-    """
+    """What users may do with a `Cluster`."""
 
     def __init__(self, backends: list[Backend], comm: Group, home: Backend, mirrored: bool = True) -> None:
-        self._backends, self._comm, self._home, self._mirrored = backends, comm, home, mirrored
-        self._counts: list[int] = comm._gather(
-            np.array([len(backends)]), "the creation of a strategy"
-        ).tolist()
-        self._starts = list(itertools.accumulate(self._counts, initial=0))
-        self._first_replica = self._starts[comm.rank]
-        self._replicas = [ReplicaContext(self, index, backend) for index, backend in enumerate(backends)]
-        self._across = Frame(self)
-        self._merging = Frame(self, busy_in="merge_call")
-        self._crew = Crew(range(self._first_replica, self._first_replica + len(backends)))
+        self._cluster = cluster = Cluster(self, backends, comm, home, mirrored)
+        for replica in cluster.replicas:
+            replica.group = ReplicaContext(replica)
+        self._across, self._merging = Frame(cluster), Frame(cluster, busy_in="merge_call")
+        self._threads = ReplicaThreads(cluster.ranks)
 
     def __repr__(self) -> str:
-        devices = [backend.name for backend in self._backends]
+        devices = [backend.name for backend in self._cluster.backends]
         return f"<{type(self).__name__} on {devices}, {self.num_replicas_in_sync} replicas in all>"
 
     def __deepcopy__(self, memo: Any) -> "Strategy":
@@ -54,12 +41,12 @@ class Strategy:
             raise TypeError(
                 f"{self} and its variables cannot be pickled. Use state_dict() or save_checkpoint."
             )
-        return "DEFAULT"
+        return "_DEFAULT_STRATEGY"
 
     @property
     def num_replicas_in_sync(self) -> int:
         """The number of replicas on all ranks."""
-        return self._starts[-1]
+        return self._cluster.size
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """Enter the strategy, across its replicas. Variables created here belong to it.
@@ -91,15 +78,17 @@ class Strategy:
         check_call(fn, args)
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs is a {type(kwargs).__name__}, but must be a dict.")
-        count = len(self._replicas)
+        count = len(self._cluster.replicas)
         calls = [
             (select(args, index, count), select(dict(kwargs), index, count) if kwargs else {})
             for index in range(count)
         ]
         if count == 1:
-            return PerReplica((self._replicas[0]._call(fn, *calls[0]),))
+            return PerReplica((self._cluster.replicas[0].call(fn, *calls[0]),))
         with entered(self._merging):
-            return PerReplica(self._crew.run(lambda index: self._replicas[index]._call(fn, *calls[index])))
+            return PerReplica(
+                self._threads.run(lambda index: self._cluster.replicas[index].call(fn, *calls[index]))
+            )
 
     def local_results(self, result: Any) -> tuple[Any, ...]:
         """Return a tuple of `result` as each of this rank's replicas sees it. It never communicates.
@@ -110,9 +99,11 @@ class Strategy:
         ('a', 'b')
         """
         self._own_frame()
-        if hasattr(result, "_local_values"):
-            return result._local_values(self)
-        return tuple(select(result, index, len(self._replicas)) for index in range(len(self._replicas)))
+        if is_variable(result):
+            return storage_of(result).local_values(self._cluster)
+        return tuple(
+            select(result, index, len(self._cluster.replicas)) for index in range(len(self._cluster.replicas))
+        )
 
     def reduce(self, op: str, result: Any, axis: int | None = None) -> Any:
         """Combine a result, or an "on_read" variable, over all replicas. A collective.
@@ -133,7 +124,9 @@ class Strategy:
         """
         self._require_across("strategy.reduce")
         choice("op", op, OPERATIONS)
-        return map_leaves(lambda parts: reduce_values(self, op, self._read(parts), axis), self._alike(result))
+        return map_leaves(
+            lambda parts: reduce_values(self._cluster, op, self._read(parts), axis), self._alike(result)
+        )
 
     def gather(self, result: Any) -> Any:
         """Join all replicas' results along axis 0, in replica order. A collective.
@@ -144,7 +137,7 @@ class Strategy:
         array([ 1,  2,  3, 10])
         """
         self._require_across("strategy.gather")
-        return map_leaves(lambda parts: gather_values(self, self._read(parts)), self._alike(result))
+        return map_leaves(lambda parts: gather_values(self._cluster, self._read(parts)), self._alike(result))
 
     def update(self, variable: Any, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
         """Call ``fn(variable, *args)`` once and return its result. Its writes reach every copy.
@@ -160,10 +153,10 @@ class Strategy:
         self._require_across("strategy.update")
         check_call(fn, args)
         refuse_per_replica("args", tuple(args))
-        if not hasattr(variable, "_require_owner"):
+        if not is_variable(variable):
             raise TypeError(f"variable is a {type(variable).__name__}, but must be a fastdist.Variable.")
-        variable._require_owner(self)
-        with entered(Frame(self, busy_in="strategy.update")):
+        storage_of(variable).require_owner(self._cluster)
+        with entered(Frame(self._cluster, busy_in="strategy.update")):
             return fn(variable, *args)
 
     def run_steps(self, step_fn: Callable[[Any], Any], iterator: Iterable[Any], iterations: int) -> Any:
@@ -207,18 +200,18 @@ class Strategy:
         [PerReplica([array([0, 1]), array([2])])]
         """
         _check_batches("batches", batches)
-        if flag("sharded", sharded) and len(set(self._counts)) > 1:
+        if flag("sharded", sharded) and len(set(self._cluster.counts)) > 1:
             raise ValueError(
                 f"sharded=True needs the same number of replicas on every rank, but they have "
-                f"{self._counts}. Give every rank the same global batches instead."
+                f"{self._cluster.counts}. Give every rank the same global batches instead."
             )
-        return DistributedDataset(self, batches, sharded)
+        return DistributedDataset(self._cluster, batches, sharded)
 
     def _own_frame(self) -> Frame | None:
         frame = current.frame
-        if frame is not None and frame.strategy is not self:
+        if frame is not None and frame.cluster is not self._cluster:
             raise RuntimeError(
-                f"{self} was used inside the scope of {frame.strategy}. Leave that scope first."
+                f"{self} was used inside the scope of {frame.cluster.strategy}. Leave that scope first."
             )
         return frame
 
@@ -233,37 +226,13 @@ class Strategy:
     def _alike(self, result: Any) -> tuple[Any, ...]:
         """The local results, once all ranks have the same keys: their items are paired up by order alone."""
         results = self.local_results(result)
-        if self._comm.size > 1 and "{" in (outline := nesting(results[0])):
-            self._comm._barrier(f"a result nested as {outline}")
+        if self._cluster.comm.size > 1 and "{" in (outline := nesting(results[0])):
+            labelled.barrier(self._cluster.comm, f"a result nested as {outline}")
         return results
 
     def _read(self, parts: Sequence[Any]) -> list[Any]:
         """A Variable among a replica's results stands for that replica's copy."""
-        return [p._local_values(self)[i] if hasattr(p, "_local_values") else p for i, p in enumerate(parts)]
-
-    def _locate(self, replica: int) -> tuple[int, int]:
-        """The rank that has a replica, and the replica's place there."""
-        worker = bisect.bisect_right(self._starts, replica) - 1
-        return worker, replica - self._starts[worker]
-
-    def _combine(self, arrays: list[Array], op: str, what: str, *, in_place: bool = False) -> Array:
-        """The local replicas' flat arrays reduced in order, then over the ranks. A collective."""
-        total = arrays[0] if in_place else copy_of(arrays[0])
-        backend = backend_for(total)
-        for array in arrays[1:]:
-            with backend.activate(), np.errstate(all="ignore"):
-                getattr(backend.xp, _UFUNCS[op])(total, move(array, backend), out=total)
-        if self._comm.size > 1:
-            self._comm._reduce(total, total, op, what)
-        return total
-
-    def _join(self, arrays: list[Array], what: str) -> Array:
-        """The local replicas' rows, then those of all the ranks. A collective."""
-        if len(arrays) == 1:
-            return self._comm._gather(arrays[0], what)
-        backend = backend_for(arrays[0])
-        with backend.activate():
-            return self._comm._gather(backend.xp.concatenate([move(a, backend) for a in arrays]), what)
+        return [self.local_results(p)[i] if is_variable(p) else p for i, p in enumerate(parts)]
 
 
 def _check_batches(name: str, batches: Any) -> None:
@@ -274,6 +243,7 @@ def _check_batches(name: str, batches: Any) -> None:
 
 
 DEFAULT = Strategy([CPU], ALONE, CPU)
+DEFAULT.__module__ = "fastdist"  # where pickles look for it
 
 
 def get_strategy() -> Strategy:
@@ -284,8 +254,7 @@ def get_strategy() -> Strategy:
     >>> fd.get_strategy().num_replicas_in_sync
     1
     """
-    frame = current.frame
-    return DEFAULT if frame is None else frame.strategy
+    return current_cluster().strategy
 
 
 def get_replica_context() -> ReplicaContext | None:
@@ -301,11 +270,23 @@ def get_replica_context() -> ReplicaContext | None:
     PerReplica([42, 42])
     """
     frame = current.frame
-    return DEFAULT._replicas[0] if frame is None else frame.replica
+    replica = DEFAULT._cluster.replicas[0] if frame is None else frame.replica
+    return None if replica is None else cast(ReplicaContext, replica.group)
 
 
-def require_replica(call: str) -> ReplicaContext:
-    replica = get_replica_context()
-    if replica is None and get_strategy().num_replicas_in_sync > 1:
+def cluster_of(strategy: Strategy) -> Cluster:
+    return strategy._cluster
+
+
+def current_cluster() -> Cluster:
+    frame = current.frame
+    return DEFAULT._cluster if frame is None else frame.cluster
+
+
+def require_replica(call: str) -> Replica:
+    frame = current.frame
+    if frame is not None and frame.replica is not None:
+        return frame.replica
+    if current_cluster().size > 1:
         raise RuntimeError(f"{call} was called across replicas. Call it inside strategy.run.")
-    return replica or get_strategy()._replicas[0]
+    return current_cluster().replicas[0]

@@ -1,16 +1,15 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 """The vector kernels. CMake builds this file once for each instruction set and dtype."""
 
+# What every kernel may use. Beyond these, none depends on another.
 include "arrays.pxi"
-include "simd.pxi"
-include "parallel.pxi"
+include "vector/simd.pxi"
+include "vector/parallel.pxi"
 
-include "passes.pxi"
-include "batch_norm.pxi"
-
-include "average.pxi"
-include "optimizers.pxi"
-include "product.pxi"
-include "pooling.pxi"
+include "vector/average.pxi"
+include "vector/batch_norm/entry.pxi"
+include "vector/optimizers.pxi"
+include "vector/pooling.pxi"
+include "vector/product.pxi"
 
 threaded = bool(THREADED)

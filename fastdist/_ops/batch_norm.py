@@ -7,7 +7,7 @@ import numpy as np
 from fastdist._arguments import flag
 from fastdist._backend import NOWHERE, Array, Destination, Destinations, Statistics, backend_for
 from fastdist._backend.arrays import compute_dtype
-from fastdist._comm import ALONE, Group, resolve_group
+from fastdist._comm import ALONE, Group, labelled, resolve_group
 from fastdist._comm.group import label
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Gradients, Saved
@@ -162,7 +162,7 @@ def global_backward(
 def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str = _BACKWARD) -> Array:
     """The members' gradient sums added up. `dtype` is that of their batches."""
     total = backend_for(share).empty(share.shape, share.dtype)
-    group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
+    labelled.reduce(group, share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
     return total
 
 

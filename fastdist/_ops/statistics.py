@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastdist._backend import Array, Statistics, backend_for
-from fastdist._comm import Group, resolve_group
+from fastdist._comm import Group, labelled, resolve_group
 from fastdist._comm.group import label
 from fastdist._ops.operands import Batch
 
@@ -28,7 +28,7 @@ def global_statistics(batch: Batch, group: Group, what: str) -> Statistics:
     if group.size == 1:
         return local
     packed = local.packed
-    return merge(group._gather(packed[None], label(what, packed.shape[1:], batch.operands.x.dtype)))
+    return merge(labelled.gather(group, packed[None], label(what, packed.shape[1:], batch.operands.x.dtype)))
 
 
 def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = None) -> Moments:

@@ -1,26 +1,36 @@
 """The batch-norm layer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer, real
-from fastdist._backend import Array, Destinations, Statistics, backend_for, move
+from fastdist._averages.normalization import training_replica, update_statistics
+from fastdist._backend import CPU, Array, Destinations, Statistics, backend_for, move
 from fastdist._backend.arrays import as_floats
-from fastdist._comm import ALONE
-from fastdist._distribute.context import created_once
-from fastdist._distribute.normalization import training_replica, update_statistics
-from fastdist._distribute.strategy import get_strategy
+from fastdist._comm import ALONE, Group
+from fastdist._distribute.cluster import created_once
+from fastdist._distribute.storage import storage_of
+from fastdist._distribute.strategy import current_cluster
 from fastdist._distribute.variable import Variable
-from fastdist._ops.batch_norm import batch_norm_backward, global_backward, normalize
+from fastdist._ops import pooled_norm
+from fastdist._ops.batch_norm import global_backward, normalize
 from fastdist._ops.operands import ACTIVATIONS, Batch
-from fastdist._ops.records import Saved
 from fastdist._ops.statistics import global_statistics, merge
 from fastdist.nn import _renorm
 from fastdist.nn._layer import Layer, layer_dtype
 
 _FORWARD = "BatchNorm forward"
+
+
+class _Normalized(NamedTuple):
+    """What `BatchNorm` saves."""
+
+    batch: Batch
+    statistics: Statistics
+    group: Group
+    corrections: tuple[Array, Array] | None = None  # renorm's
 
 
 class BatchNorm(Layer):
@@ -60,6 +70,8 @@ class BatchNorm(Layer):
     >>> layer([[8.0], [12.0]]).ravel(), layer.moving_mean.numpy()
     (array([-1.,  1.]), array([1.]))
     """
+
+    _new_dx = True
 
     def __init__(
         self,
@@ -105,7 +117,7 @@ class BatchNorm(Layer):
             self.renorm_mean, self.renorm_stddev = filled("renorm_mean", 0), filled("renorm_stddev", 1)
         # For each local replica, the statistics that wait for apply_updates.
         self._pending: list[Array] = created_once(
-            "a BatchNorm", lambda: [None] * len(get_strategy()._backends)
+            "a BatchNorm", lambda: [None] * len(current_cluster().replicas)
         )
 
     def forward(self, x: Any, training: bool) -> Array:
@@ -116,55 +128,64 @@ class BatchNorm(Layer):
             self._train(batch, y)
         else:
             statistics = normalize(batch, y, ALONE, _FORWARD, (self.moving_mean, self.moving_variance))
-            self._saved = Saved(batch, statistics, ALONE), None
+            self._saved = _Normalized(batch, statistics, ALONE)
         return y
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        return self._backward(dy, overwrite=False)
+        return self._backward(dy, need_dx=flag("input_gradient", input_gradient))
+
+    def _can_follow_pooling(self, x: Any) -> bool:
+        if self._renorm or backend_for(storage_of(self.moving_mean).current()) is not CPU:
+            return False
+        return pooled_norm.applies(
+            x, self._axis, None if self.gamma is None else storage_of(self.gamma).current()
+        )
 
     def _batch_of(self, x: Any) -> Batch:
-        mean = self.moving_mean._current_array()
+        mean = storage_of(self.moving_mean).current()
         x = move(as_floats("x", x), backend_for(mean))
         batch = Batch(x, self._axis, None, self.gamma, self.beta, self._epsilon, self._activation)
         batch.per_channel("moving_mean", mean)
         return batch
 
-    def _backward(self, dy: Any, *, overwrite: bool) -> Array:
-        saved, corrections = self._recall()
-        batch = saved._batch
+    def _backward(self, dy: Any, *, need_dx: bool = True, overwrite: bool = False) -> Array:
+        batch, statistics, group, corrections = self._recall()
         dy = batch.like_x("dy", move(as_floats("dy", dy), batch.backend))
+        dx = None if not need_dx else dy if overwrite else batch.empty()
         if corrections is None:
-            dx = dy if overwrite else batch.empty()
-            global_backward(batch, saved._statistics, dy, dx, None, saved._group, self._destinations())
+            global_backward(batch, statistics, dy, dx, None, group, self._destinations())
             return dx
-        g = batch_norm_backward(dy, saved)
-        dgamma = g.dgamma * corrections[0] + g.dbeta * corrections[1]
-        for destination, gradient in zip(self._destinations(), (dgamma, g.dbeta), strict=True):
+        (weighted, plain), (r, d) = global_backward(batch, statistics, dy, dx, None, group), corrections
+        for destination, gradient in zip(
+            self._destinations(), (weighted * r + plain * d, plain), strict=True
+        ):
             if destination is not None:
                 destination.take(gradient)
-        return g.dx
+        return dx
 
     def _destinations(self) -> Destinations:
-        dgamma, dbeta = (None if p is None else p._gradient().destination() for p in (self.gamma, self.beta))
+        dgamma, dbeta = (
+            None if p is None else storage_of(p).gradient().destination() for p in (self.gamma, self.beta)
+        )
         return dgamma, dbeta
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
-        replica = self.moving_mean._replica()
+        replica = storage_of(self.moving_mean).replica()
         if self._deferred and replica is not None:
-            replica._once("apply_updates", self.moving_mean, lambda _: self._apply_pending())
+            replica.once("apply_updates", self.moving_mean, lambda _: self._apply_pending())
         elif self._deferred:
             self._apply_pending()
 
     def _train(self, batch: Batch, y: Array) -> None:
         """With None for `y`, only the statistics are measured, saved and tracked."""
         replica = training_replica("BatchNorm in training", self.moving_mean)
-        group = replica if self._synchronized else ALONE
+        group = replica.group if self._synchronized else ALONE
         operands, corrections = batch.operands, None
         if self._renorm:
             statistics = global_statistics(batch, group, _FORWARD)
-            moving = self.renorm_mean._current_array(), self.renorm_stddev._current_array()
+            moving = storage_of(self.renorm_mean).current(), storage_of(self.renorm_stddev).current()
             r, d = corrections = _renorm.corrections(statistics, *moving, self._epsilon, self._bounds)
             gamma = 1 if operands.gamma is None else operands.gamma
             operands.gamma, operands.beta = (
@@ -174,15 +195,15 @@ class BatchNorm(Layer):
             batch.backend.forward(operands, statistics, y)
         else:
             statistics = normalize(batch, y, group, _FORWARD)
-        self._saved = Saved(batch, statistics, group), corrections
+        self._saved = _Normalized(batch, statistics, group, corrections)
 
         if self._deferred:
-            earlier, pooled = self._pending[replica._index], statistics.packed
+            earlier, pooled = self._pending[replica.index], statistics.packed
             if earlier is not None:
                 pooled = merge(batch.backend.xp.stack([earlier, pooled])).packed
-            self._pending[replica._index] = pooled
+            self._pending[replica.index] = pooled
         else:
-            replica._once("BatchNorm's update", self.moving_mean, self._update, statistics)
+            replica.once("BatchNorm's update", self.moving_mean, self._update, statistics)
 
     def _apply_pending(self) -> None:
         nothing = np.zeros((3, *self.moving_mean.shape))
@@ -192,12 +213,12 @@ class BatchNorm(Layer):
 
     def _update(self, parts: list[Statistics]) -> None:
         """`parts` are the local replicas' statistics, which are all the same if synchronized."""
-        strategy, statistics, unbiased = self.moving_mean._strategy, parts[0], self._unbiased
-        assert strategy is not None
-        if not self._synchronized and strategy.num_replicas_in_sync > 1:
+        cluster, statistics, unbiased = storage_of(self.moving_mean).cluster, parts[0], self._unbiased
+        assert cluster is not None
+        if not self._synchronized and cluster.size > 1:
             what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
             rows = [self._corrected(part).packed[None] for part in parts]
-            statistics, unbiased = merge(strategy._join(rows, what), between=False), False
+            statistics, unbiased = merge(cluster.join(rows, what), between=False), False
         if self._renorm:
             self._update_renorm(self._corrected(statistics) if unbiased else statistics)
         else:
@@ -205,7 +226,7 @@ class BatchNorm(Layer):
 
     def _update_renorm(self, statistics: Statistics) -> None:
         """Renorm averages deviations, which take the variances' place here. No GPU is waited for."""
-        home = backend_for(self.moving_mean._home)
+        home = storage_of(self.moving_mean).backend
         xp = home.xp
         with home.activate():
             batch, moved = Statistics(move(statistics.packed, home).copy()), xp.zeros((), np.int64)
@@ -213,8 +234,9 @@ class BatchNorm(Layer):
             update_statistics(batch, self.moving_mean, self.moving_stddev, self._decay, batches=moved)
             batch.counts[...] *= moved
             update_statistics(batch, self.renorm_mean, self.renorm_stddev, self._renorm_decay)
-            variance = xp.maximum(xp.square(self.moving_stddev._home) - self._epsilon, 0)
-            self.moving_variance._set(xp.where(moved, variance, self.moving_variance._home))
+            deviation, variance = storage_of(self.moving_stddev), storage_of(self.moving_variance)
+            squared = xp.maximum(xp.square(deviation.value) - self._epsilon, 0)
+            variance.set(xp.where(moved, squared, variance.value))
 
     def _corrected(self, statistics: Statistics) -> Statistics:
         if not self._unbiased:

@@ -3,6 +3,8 @@
 import math
 
 from fastdist._backend import Array
+from fastdist._distribute.cluster import Cluster
+from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
 
 LINE = 16  # values that fill whole cache lines
@@ -11,9 +13,10 @@ LINE = 16  # values that fill whole cache lines
 class FlatGradients:
     """One replica's gradients of one dtype, side by side, so that they travel with no packing."""
 
-    def __init__(self, parameters: list[Variable], index: int) -> None:
-        self.parameters = parameters
-        self.gradients = [parameter._gradient(index) for parameter in parameters]
+    def __init__(self, parameters: list[Variable], cluster: Cluster, index: int) -> None:
+        self.parameters, self.cluster = parameters, cluster
+        self.storages = list(map(storage_of, parameters))
+        self.gradients = [storage.gradient(index) for storage in self.storages]
         self.starts = [0]
         for parameter in parameters:
             lines = -(-math.prod(parameter.shape) // LINE)

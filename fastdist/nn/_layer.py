@@ -11,19 +11,22 @@ from numpy.typing import NDArray
 from fastdist._arguments import flag, integer, real
 from fastdist._backend import Array, Shape, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, as_floats, c_ordered
-from fastdist._distribute.context import current
+from fastdist._distribute.cluster import current, current_replica, once_per_rank
 from fastdist._distribute.states import check_keys, matching_array
+from fastdist._distribute.storage import State, storage_of
 from fastdist._distribute.variable import Variable
+from fastdist.nn._attributes import ReplicaLocal, attributes, call, finish_building
 
 _WEIGHT_SUFFIX = ":debias_weight"
 
 
-class Layer:
+class Layer(ReplicaLocal):
     """The base class of layers: write `forward` and `backward`.
 
     Variables and layers kept in attributes, or in lists and dicts there, are found by themselves. One layer
-    object serves all of a rank's replicas at once, so any other attribute that is set inside a replica, such
-    as what forward saves for backward, has a value for each replica.
+    object serves all of a rank's replicas at once, so an attribute that is set inside a replica, such as what
+    forward saves for backward, belongs to that replica. An object that `__init__` made stays shared: assign
+    to the attribute rather than change such an object in place.
 
     Examples
     --------
@@ -44,23 +47,38 @@ class Layer:
     """
 
     _saved: Any
+    # For the planner, as are `_is_chain` (it only calls its `layers` in turn) and `_new_dx` (nobody else
+    # holds what its backward returns).
+    _convolves = False
 
     def __call__(self, x: Any, training: bool = True) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
         training = flag("training", training)
-        if "cupy" not in sys.modules or (current.frame and current.frame.replica):
-            return self.forward(x, training=training)
-        # CuPy computes on the current GPU, and only a replica has chosen one already.
-        homes = (variable._home for variable in self._variables().values())
-        with backend_for(next(homes, x)).activate():
-            return self.forward(x, training=training)
+        finish_building(self)
+        outermost = call.network is None
+        if outermost:
+            call.network = self
+        try:
+            if "cupy" not in sys.modules or current_replica():
+                return self.forward(x, training=training)
+            # CuPy computes on the current GPU, and only a replica has chosen one already.
+            homes = (storage_of(variable).value for variable in named_variables(self).values())
+            with backend_for(next(homes, x)).activate():
+                return self.forward(x, training=training)
+        finally:
+            if outermost:
+                call.network = None
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, training).")
 
     def backward(self, dy: Any) -> Array:
-        """Return the gradient of the last input, and add the parameters' gradients to their ``grad``."""
+        """Return the gradient of the last input, and add the parameters' gradients to their ``grad``.
+
+        The built-in layers also take ``input_gradient=False``, which saves the work for the input's gradient
+        and returns None. A layer that has this parameter is given it when it comes first in such a pass.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define backward(self, dy).")
 
     def parameters(self) -> list[Variable]:
@@ -71,10 +89,22 @@ class Layer:
         >>> [p.shape for p in nn.Dense(3, 2).parameters()]
         [(3, 2), (2,)]
         """
-        return [variable for variable in dict.fromkeys(self._variables().values()) if variable.trainable]
+        return [variable for variable in Layer.variables(self) if variable.trainable]
+
+    def variables(self) -> list[Variable]:
+        """Return all the variables, trainable or not, of the layers inside too, each once.
+
+        Examples
+        --------
+        >>> [v.name for v in nn.BatchNorm(3).variables()]
+        ['gamma', 'beta', 'moving_mean', 'moving_variance']
+        """
+        return list(dict.fromkeys(named_variables(self).values()))
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of every variable, trainable or not, by name. It never communicates.
+
+        Of an "on_read" variable it has the value of the current replica, or else of this rank's first.
 
         Examples
         --------
@@ -82,10 +112,10 @@ class Layer:
         ['layers.0.weight', 'layers.0.bias']
         """
         state = {}
-        for name, variable in self._variables().items():
-            state[name] = variable.numpy()
-            if variable._debias_weight:
-                state[name + _WEIGHT_SUFFIX] = np.array(variable._debias_weight)
+        for name, variable in named_variables(self).items():
+            state[name], weight = storage_of(variable).state()
+            if weight:
+                state[name + _WEIGHT_SUFFIX] = np.array(weight)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -98,28 +128,24 @@ class Layer:
         >>> layer([[2.0]])
         array([[10.]], dtype=float32)
         """
-        variables = self._variables()
+        variables = named_variables(self)
         check_keys("state", state, variables, more_allowed=True)
-        check_keys(
-            "state",
-            state,
-            [*variables, *(n + _WEIGHT_SUFFIX for n in variables if n + _WEIGHT_SUFFIX in state)],
-        )
-        values = {
-            name: matching_array(f"state[{name!r}]", state[name], v._home) for name, v in variables.items()
+        # Format 1's release also saved a variable under the name of whatever forward kept it in.
+        optional = [name + suffix for name in named_variables(self, True) for suffix in ("", _WEIGHT_SUFFIX)]
+        check_keys("state", state, [name for name in optional if name in state])
+        states = {
+            storage_of(variable): State(
+                matching_array(f"state[{name!r}]", state[name], variable),
+                real(name + _WEIGHT_SUFFIX, state.get(name + _WEIGHT_SUFFIX, 0), 1),
+            )
+            for name, variable in variables.items()
         }
-        weights = {n: real(n + _WEIGHT_SUFFIX, state.get(n + _WEIGHT_SUFFIX, 0), 1) for n in variables}
 
-        def load(_: object = None) -> None:
-            for name, variable in variables.items():
-                variable._set(values[name])
-                variable._debias_weight = weights[name]
+        def load() -> None:
+            for storage, saved in states.items():
+                storage.restore(saved)
 
-        replica = current.frame and current.frame.replica
-        if replica:
-            replica._once("load_state_dict", None, load)
-        else:
-            load()
+        once_per_rank("load_state_dict", None, load)
 
     def apply_updates(self) -> None:
         """Apply the moving-statistics updates that `BatchNorm` layers have deferred. A collective.
@@ -132,27 +158,9 @@ class Layer:
         >>> layer.moving_mean.numpy()
         array([0.4])
         """
-        for _, member in self._members():
-            if isinstance(member, Layer):
+        for _, member, parent in _members(self):
+            if isinstance(member, Layer) and parent is self:
                 member.apply_updates()
-
-    def _backward_parameters(self, dy: Any) -> None:
-        """`backward` for a model's first layer, whose input gradient nobody needs."""
-        self.backward(dy)
-
-    def _members(self) -> Iterator[tuple[str, "Variable | Layer"]]:
-        for name, value in list(vars(self).items()):
-            if name not in ("_saved", "_per_replica"):
-                yield from _members_of(name, value)
-
-    def _variables(self) -> dict[str, Variable]:
-        found = {}
-        for name, member in self._members():
-            if isinstance(member, Variable):
-                found[name] = member
-            else:
-                found.update({f"{name}.{inner}": v for inner, v in member._variables().items()})
-        return found
 
     def _recall(self) -> Any:
         """What `forward` put in `_saved`."""
@@ -163,37 +171,40 @@ class Layer:
                 f"{type(self).__name__}.backward was called before its forward pass."
             ) from None
 
-    def _forget(self) -> None:
-        """Free what `forward` saved, if this is the rank's only replica."""
-        vars(self).pop("_saved", None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        replica = current.frame and current.frame.replica
-        if not replica or not replica._has_neighbours or any(_members_of(name, value)):
-            vars(self).get("_per_replica", {}).pop(name, None)
-            object.__setattr__(self, name, value)
-        elif hasattr(type(self), name):
-            if not hasattr(getattr(type(self), name), "__set__"):
-                raise RuntimeError(
-                    f"{type(self).__name__}.{name} is set inside a replica, but a class attribute would hide "
-                    "the replicas' own values. Give it its default in __init__ instead."
-                )
-            object.__setattr__(self, name, value)
-        else:
-            values = vars(self).setdefault("_per_replica", {})
-            values.setdefault(name, {None: vars(self).get(name, value)})[replica._index] = value
-            vars(self).pop(name, None)
-
-    def __getattr__(self, name: str) -> Any:
-        values = vars(self).get("_per_replica", {}).get(name)
-        if values is None:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        replica = current.frame and current.frame.replica
-        return values.get(replica._index if replica else 0, values[None])
-
     def __getstate__(self) -> dict[str, Any]:
-        per_replica = {name: getattr(self, name) for name in vars(self).get("_per_replica", ())}
-        return {k: v for k, v in {**per_replica, **vars(self)}.items() if k not in ("_saved", "_per_replica")}
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_convolutional")}
+
+
+def named_variables(layer: Layer, aliases: bool = False) -> dict[str, Variable]:
+    return {path: member for path, member, _ in _members(layer, aliases) if isinstance(member, Variable)}
+
+
+def layers_in(layer: Layer) -> list[Layer]:
+    """The layer, and all that are inside it."""
+    return [layer, *(member for _, member, _ in _members(layer) if isinstance(member, Layer))]
+
+
+def _members(root: Layer, aliases: bool = False) -> Iterator[tuple[str, Variable | Layer, Layer]]:
+    """Each variable and layer inside, with its path and its parent.
+
+    An attribute that was set in use adds only what was made there: a weight that is saved for backward is
+    no second member. With `aliases`, such a variable is listed all the same.
+    """
+
+    def walk(layer: Layer, prefix: str, known: set[int] | None) -> Iterator[tuple[str, Any, Layer]]:
+        for name, value, kept in attributes(layer):
+            if name == "_saved" or (kept and known is None):
+                continue
+            for path, member in _members_of(prefix + name, value):
+                if known is not None:
+                    if kept and id(member) in known and not (aliases and isinstance(member, Variable)):
+                        continue
+                    known.add(id(member))
+                yield path, member, layer
+                if isinstance(member, Layer):
+                    yield from walk(member, f"{path}.", known)
+
+    return walk(root, "", {id(root), *(id(member) for _, member, _ in walk(root, "", None))})
 
 
 def _members_of(name: str, value: Any) -> Iterator[tuple[str, Variable | Layer]]:
@@ -221,7 +232,7 @@ def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Varia
 def on_this_device(name: str, value: Any) -> Array:
     """Floats on the current replica's device."""
     array, frame = as_floats(name, value), current.frame
-    return array if frame is None or frame.replica is None else move(array, frame.replica._backend)
+    return array if frame is None or frame.replica is None else move(array, frame.replica.backend)
 
 
 def like(name: str, value: Any, model: Array) -> Array:
@@ -236,3 +247,8 @@ def upstream(dy: Any, shape: Shape, model: Array) -> Array:
             f"dy has shape {array.shape}, but must have the shape of the layer's output, {shape}."
         )
     return array
+
+
+def pair(name: str, value: Any) -> tuple[int, int]:
+    first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    return integer(name, first, 1, 2**31), integer(name, second, 1, 2**31)

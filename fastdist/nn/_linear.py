@@ -6,8 +6,10 @@ import numpy as np
 
 from fastdist._arguments import choice, flag, integer
 from fastdist._backend import Array, Window, backend_for
+from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
-from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
+from fastdist.nn import _planner
+from fastdist.nn._layer import Layer, layer_dtype, like, pair, random_weight, upstream
 
 
 class _Linear(Layer):
@@ -19,27 +21,21 @@ class _Linear(Layer):
         self.weight = random_weight(shape, dtype, seed)
         self.bias = Variable(np.zeros(shape[-1], dtype), name="bias") if bias else None
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        return self._backward(dy, True)
-
-    def _backward_parameters(self, dy: Any) -> None:
-        if type(self).backward is _Linear.backward:
-            self._backward(dy, False)
-        else:
-            self.backward(dy)
+        return self._backward(dy, flag("input_gradient", input_gradient))
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
         raise NotImplementedError
 
     def _add_bias(self, y: Array) -> Array:
         if self.bias is not None:
-            y += self.bias._current_array()
+            y += storage_of(self.bias).current()
         return y
 
     def _sum_for_bias(self, dy: Array) -> None:
         if self.bias is not None:
-            self.bias._gradient().add(dy.reshape(-1, dy.shape[-1]).sum(axis=0, dtype=np.float64))
+            storage_of(self.bias).gradient().add(dy.reshape(-1, dy.shape[-1]).sum(axis=0, dtype=np.float64))
 
 
 class Dense(_Linear):
@@ -61,7 +57,7 @@ class Dense(_Linear):
     (5, 2)
     """
 
-    _blas = True  # Sequential turns it off in a network with convolutions
+    _new_dx = True
 
     def __init__(
         self,
@@ -77,30 +73,30 @@ class Dense(_Linear):
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        weight = self.weight._current_array()
+        weight = storage_of(self.weight).current()
         x = like("x", x, weight)
         if x.shape[-1:] != weight.shape[:1]:
             raise ValueError(
                 f"x has shape {x.shape}, but its last axis must be in_features, {len(weight)}. "
                 "For images, put nn.Flatten() first."
             )
-        self._saved = x
-        return self._add_bias(
-            self._product(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], weight.shape[1])
-        )
+        self._saved = _, hint = x, _planner.beside_convolutions()
+        y = _product(x.reshape(-1, len(weight)), weight, hint)
+        return self._add_bias(y.reshape(*x.shape[:-1], weight.shape[1]))
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
-        x, weight = self._recall(), self.weight._current_array()
+        (x, hint), weight = self._recall(), storage_of(self.weight).current()
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
-        self.weight._gradient().add_product(x.reshape(-1, len(weight)).T, dy, self._blas)
+        storage_of(self.weight).gradient().add_product(x.reshape(-1, len(weight)).T, dy, hint)
         self._sum_for_bias(dy)
-        return self._product(dy, weight.T).reshape(x.shape) if need_dx else None
+        return _product(dy, weight.T, hint).reshape(x.shape) if need_dx else None
 
-    def _product(self, a: Array, b: Array) -> Array:
-        backend = backend_for(a)
-        out = backend.empty((len(a), b.shape[1]), a.dtype)
-        backend.product(a, b, out, self._blas)
-        return out
+
+def _product(a: Array, b: Array, beside_convolutions: bool) -> Array:
+    backend = backend_for(a)
+    out = backend.empty((len(a), b.shape[1]), a.dtype)
+    backend.product(a, b, out, beside_convolutions)
+    return out
 
 
 class Conv2D(_Linear):
@@ -123,6 +119,8 @@ class Conv2D(_Linear):
     (5, 4, 4, 4)
     """
 
+    _convolves = _new_dx = True
+
     def __init__(
         self,
         in_channels: int,
@@ -141,17 +139,17 @@ class Conv2D(_Linear):
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        weight = self.weight._current_array()
+        weight = storage_of(self.weight).current()
         x = like("x", x, weight)
         window = self._window(x.shape)
         self._saved = x, window
         return self._add_bias(backend_for(weight).convolve(window, x, weight))
 
     def _backward(self, dy: Any, need_dx: bool) -> Array:
-        (x, window), weight = self._recall(), self.weight._current_array()
+        (x, window), weight = self._recall(), storage_of(self.weight).current()
         backend = backend_for(weight)
         dy = upstream(dy, (len(x), *window.output, weight.shape[3]), weight)
-        self.weight._gradient().add(backend.weight_gradient(window, x, dy))
+        storage_of(self.weight).gradient().add(backend.weight_gradient(window, x, dy))
         self._sum_for_bias(dy)
         return backend.input_gradient(window, dy, weight, x.shape) if need_dx else None
 
@@ -170,8 +168,3 @@ class Conv2D(_Linear):
             outputs.append((extent - smallest) // stride + 1)
             pads.append(max((outputs[-1] - 1) * stride + size - extent, 0) // 2)
         return Window((height, width), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
-
-
-def pair(name: str, value: Any) -> tuple[int, int]:
-    first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
-    return integer(name, first, 1, 2**31), integer(name, second, 1, 2**31)

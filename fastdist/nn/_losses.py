@@ -7,6 +7,7 @@ import numpy as np
 from fastdist._arguments import choice
 from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype
+from fastdist._comm import labelled
 from fastdist._distribute.strategy import require_replica
 from fastdist.nn._layer import like, on_this_device
 
@@ -50,7 +51,7 @@ def reduce_losses(
             counted = w if reduction == "mean" else w != 0
             sums[1] = losses.size if reduction == "sum_over_batch_size" else counted.sum()
         if replica.size > 1:
-            replica._reduce(sums, sums, "sum", f"a loss with reduction={reduction!r}")
+            labelled.reduce(replica.group, sums, sums, "sum", f"a loss with reduction={reduction!r}")
         if reduction == "sum":
             return sums[0], w.astype(losses.dtype)
         divisor = xp.where(sums[1] == 0, np.inf, sums[1])

@@ -7,13 +7,12 @@ from typing import Any
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64
-from fastdist._comm import Group
 from fastdist._distribute.arrays import overwrite
-from fastdist._distribute.context import created_once
+from fastdist._distribute.cluster import created_once
 from fastdist._distribute.states import check_keys, matching_array
+from fastdist._distribute.storage import Writing, storage_of
 from fastdist._distribute.variable import Variable
 from fastdist.nn._flat import FlatGradients
-from fastdist.nn._shards import Shards
 
 
 class _State:
@@ -29,7 +28,11 @@ class _State:
     def _buffers(self) -> list[list[FlatGradients]]:
         """For each dtype, for each local replica."""
         groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
-        return [[FlatGradients(g, index) for index in range(len(g[0]._gradients))] for g in groups if g]
+        cluster = storage_of(next(iter(self.slots))).cluster
+        assert cluster is not None
+        return [
+            [FlatGradients(g, cluster, replica.index) for replica in cluster.replicas] for g in groups if g
+        ]
 
     def __getstate__(self) -> tuple[int, Any]:
         return self.steps, self.slots
@@ -41,8 +44,6 @@ class _State:
 
 class Optimizer:
     """The base class of the optimizers."""
-
-    _shards: Shards | None = None
 
     def __init__(
         self,
@@ -107,10 +108,10 @@ class Optimizer:
             raise ValueError(
                 f"gradients {found}, but must be a list of {len(self._parameters)}, one per parameter."
             )
-        arrays = [p._checked(f"gradients[{i}]", given[i]) for i, p in enumerate(self._parameters)]
-        replica = self._parameters[0]._replica()
+        arrays = [storage_of(p).checked(f"gradients[{i}]", given[i]) for i, p in enumerate(self._parameters)]
+        replica = storage_of(self._parameters[0]).replica()
         for parameter, array in zip(self._parameters, arrays, strict=True):
-            gradient = parameter._gradient(0 if replica is None else replica._index)
+            gradient = storage_of(parameter).gradient(0 if replica is None else replica.index)
             gradient.set(move(array, gradient.backend))
         self._once("optimizer.step", lambda: self._update(summed=replica is None))
 
@@ -172,38 +173,20 @@ class Optimizer:
         }
 
     def _once(self, what: str, action: Callable[[], None]) -> None:
-        replica = self._parameters[0]._replica()
+        replica = storage_of(self._parameters[0]).replica()
         if replica is None:
             action()
         else:
-            replica._once(what, self._state, lambda _: action())
-
-    def _shard(self, group: Group) -> None:
-        """Divide the updates among the ranks, if they can share memory. A collective.
-
-        From then on the slots are all the ranks' at once. So they must load the same state together, call
-        only `step`, and not fork: terms that the trainer can keep, but a public optimizer cannot impose.
-        """
-        buffers = self._state.buffers
-        if self._max_norm is None and len(buffers) == len(buffers[0]) == 1:
-            self._shards = Shards.create(group, buffers[0][0], self._state.slots)
+            replica.once(what, self._state, lambda _: action())
 
     def _update(self, summed: bool) -> None:
-        rule = self._rule(self._state.steps + 1)
-        if self._shards is None:
-            self._update_all(rule, summed)
-        else:
-            self._shards.step(rule)
-        self._state.steps += 1
-
-    def _update_all(self, rule: OptimizerStep, summed: bool) -> None:
-        state, strategy = self._state, self._parameters[0]._strategy
-        assert strategy is not None
+        state, cluster = self._state, self._state.buffers[0][0].cluster
+        rule = self._rule(state.steps + 1)
         totals = []
         for buffers in state.buffers:
             flats = [buffer.read() for buffer in buffers]
-            total = flats[0] if summed else strategy._combine(flats, "sum", buffers[0].what, in_place=True)
-            totals.append(move(total, strategy._home))
+            total = flats[0] if summed else cluster.combine(flats, "sum", buffers[0].what, in_place=True)
+            totals.append(move(total, cluster.home))
 
         if self._max_norm is not None:
             norm = math.sqrt(sum(map(_sum_of_squares, totals)))
@@ -211,12 +194,11 @@ class Optimizer:
         for buffers, total in zip(state.buffers, totals, strict=True):
             first = buffers[0]
             gradients = first.views if total is first.flat else first.split(total)
-            values, slots = [p._home for p in first.parameters], [state.slots[p] for p in first.parameters]
-            strategy._home.optimize(rule, values, gradients, slots)
-            for parameter in first.parameters:
-                parameter._refresh_mirrors()
+            with Writing(first.storages) as values:
+                cluster.home.optimize(rule, values, gradients, [state.slots[p] for p in first.parameters])
             for buffer in buffers:
                 buffer.clear()
+        state.steps += 1
 
 
 def _sum_of_squares(flat: Array) -> float:
@@ -228,7 +210,7 @@ def _sum_of_squares(flat: Array) -> float:
 
 
 def _filled(parameter: Variable, value: float) -> Array:
-    backend = backend_for(parameter._home)
+    backend = storage_of(parameter).backend
     slot = backend.empty(parameter.shape, parameter.dtype)
     with backend.activate():
         slot[...] = value
@@ -245,10 +227,13 @@ def _checked_parameters(parameters: Any) -> list[Variable]:
     if len(set(items)) < len(items):
         raise ValueError("parameters lists a variable twice. List each once.")
     for i, item in enumerate(items):
-        if not item.trainable or item._on_read or item.dtype not in (FLOAT32, FLOAT64):
+        storage = storage_of(item)
+        if not item.trainable or storage.on_read or item.dtype not in (FLOAT32, FLOAT64):
             raise ValueError(
                 f"parameters[{i}], {item.name!r}, must be trainable, 'on_write', and float32 or float64."
             )
-        item._replica()
-        item._require_owner(items[0]._strategy)
+        storage.replica()
+        if (first := storage_of(items[0]).cluster) is None or storage.cluster is None:
+            raise TypeError(f"parameters[{i}], {item.name!r}, is an average, which has no gradient.")
+        storage.require_owner(first)
     return items

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastdist._arguments import flag
 from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
-from fastdist._ops.records import Saved
-from fastdist.nn._layer import Layer, on_this_device, upstream
-from fastdist.nn._linear import pair
+from fastdist.nn._layer import Layer, on_this_device, pair, upstream
 
 
 class ReLU(Layer):
@@ -21,14 +20,18 @@ class ReLU(Layer):
     array([0., 2.])
     """
 
+    _new_dx = True
+
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         self._saved = x = on_this_device("x", x)
         return backend_for(x).xp.maximum(x, x.dtype.type(0))
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input."""
         x = self._recall()
+        if not flag("input_gradient", input_gradient):
+            return None
         dx = backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
         return dx.astype(x.dtype, copy=False)  # CuPy's where widens bfloat16
 
@@ -50,9 +53,11 @@ class Flatten(Layer):
         self._saved = x
         return x.reshape(len(x), math.prod(x.shape[1:]))
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input."""
         x = self._recall()
+        if not flag("input_gradient", input_gradient):
+            return None
         return upstream(dy, (len(x), math.prod(x.shape[1:])), x).reshape(x.shape)
 
 
@@ -64,7 +69,7 @@ class Pooled(NamedTuple):
     window: Window
     chosen: Array
     winners: Array
-    before_norm: Saved | None = None  # see _pooled_norm.py
+    before_norm: Any = None  # what the BatchNorm saved, if the planner ran the two as one
 
 
 class MaxPool2D(Layer):
@@ -78,6 +83,8 @@ class MaxPool2D(Layer):
     array([5., 7.])
     """
 
+    _new_dx = True
+
     def __init__(self, size: int | tuple[int, int]) -> None:
         self._size = pair("size", size)
 
@@ -89,9 +96,11 @@ class MaxPool2D(Layer):
         self._saved = Pooled(x.shape, x.dtype, window, y, winners)
         return c_ordered(y, x.dtype)
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input. Of equal maxima, the first gets it all."""
         shape, dtype, window, y, winners, _ = self._recall()
+        if not flag("input_gradient", input_gradient):
+            return None
         backend = backend_for(y)
         dx = backend.empty(shape, y.dtype)
         backend.max_unpool(window, upstream(dy, y.shape, y), winners, dx)
@@ -112,6 +121,8 @@ class GlobalAveragePool(Layer):
     array([[1.5]])
     """
 
+    _new_dx = True
+
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         x = on_this_device("x", x)
@@ -119,9 +130,11 @@ class GlobalAveragePool(Layer):
         self._saved = x
         return x.mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
 
-    def backward(self, dy: Any) -> Array:
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input."""
         x = self._recall()
+        if not flag("input_gradient", input_gradient):
+            return None
         dx = backend_for(x).empty(x.shape, x.dtype)
         dx[...] = upstream(dy, (len(x), x.shape[3]), x)[:, None, None] / (x.shape[1] * x.shape[2])
         return dx

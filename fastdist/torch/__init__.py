@@ -7,7 +7,8 @@ if _find_spec("torch") is None:
         "fastdist.torch needs PyTorch. Run `pip install torch ml_dtypes`.", name="torch"
     )
 
-from fastdist.torch._convert import convert
+from fastdist import _pickling
+from fastdist.torch._convert import _blank, convert
 from fastdist.torch._ema import ModelEma
 from fastdist.torch._groups import communicator
 from fastdist.torch._loss import global_mean
@@ -23,3 +24,5 @@ __all__ = [
     "convert",
     "global_mean",
 ]
+
+_pickling.publish(globals(), _blank)

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdist.torch._groups import name_of
-from fastdist.torch._models import check_model
 from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._state import check_model
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _TORCH_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastdist._arguments import choice, flag, real
 from fastdist._ops.average import check_decay, debias
-from fastdist.torch._models import tensors_of
+from fastdist.torch._state import tensors_of
 
 
 class ModelEma:
@@ -40,8 +40,6 @@ class ModelEma:
     ...     model.weight.item()
     2.0
     """
-
-    __module__ = "fastdist.torch"
 
     def __init__(
         self, model: nn.Module, decay: float, *, zero_debias: bool = False, buffers: str = "copy"

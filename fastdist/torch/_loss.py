@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdist._comm import labelled
 from fastdist.torch._functional import is_traced
 from fastdist.torch._groups import group_named, name_of
 from fastdist.torch._operators import keep_in_order
@@ -68,7 +69,7 @@ class _WithValue(torch.autograd.Function):
 
 def _sum_over_ranks(values: Tensor, comm: str) -> Tensor:
     result = values.cpu().numpy().copy()
-    group_named(comm)._reduce(result, result, "sum", "global_mean")
+    labelled.reduce(group_named(comm), result, result, "sum", "global_mean")
     return torch.from_numpy(result).to(values.device)
 
 

@@ -38,7 +38,6 @@ class SyncBatchNorm(_BatchNorm):
     tensor([0.2000])
     """
 
-    __module__ = "fastdist.torch"  # the name that torch.save records
     _layer = "SyncBatchNorm"  # what the ranks must agree that they are in
 
     def __init__(

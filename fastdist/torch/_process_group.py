@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from fastdist._backend import Array, backend_for
 from fastdist._comm import CollectiveError, Group
 from fastdist._comm.errors import Deadline, agreed_rows, default_timeout, header
+from fastdist._comm.group import UFUNCS
 from fastdist._core import HEADER_BYTES
 
 Bytes = NDArray[np.uint8]
 
 # A round trip costs far more than these bytes, so a message this small travels with its header.
 _INLINE_BYTES = 1 << 13
-_COMBINE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _NOTHING = np.empty(0, np.uint8)
 _LONGEST_TIMEOUT = 1e8  # seconds; torch's clocks overflow not far beyond
 
@@ -67,7 +67,7 @@ class TorchGroup(Group):
             else:  # gloo lacks several dtypes, and its min and max may drop a NaN
                 parts = self._join(values[None], what)
                 with np.errstate(all="ignore"):
-                    total = _COMBINE[op].reduce(parts, dtype=values.dtype)
+                    total = UFUNCS[op].reduce(parts, dtype=values.dtype)
         with backend.activate():
             target[...] = backend.put(total)
 

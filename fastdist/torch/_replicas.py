@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdist._comm import Group
+from fastdist._comm import Group, labelled
 from fastdist.torch._groups import group_of
-from fastdist.torch._models import tensors_of
+from fastdist.torch._state import tensors_of
 
 
 def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
@@ -31,8 +31,8 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
     if group.size == 1:
         return
     for name, tensor in tensors.items():
-        group._barrier(f"broadcast_state of {_describe(name, tensor)}")
-    group._barrier("broadcast_state, with no more tensors")
+        labelled.barrier(group, f"broadcast_state of {_describe(name, tensor)}")
+    labelled.barrier(group, "broadcast_state, with no more tensors")
     with torch.no_grad():
         for name, tensor in tensors.items():
             if tensor.numel() == 0:
@@ -40,7 +40,7 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
             # As bytes, since NumPy lacks some of torch's dtypes.
             mine = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
             data = mine.view(-1).view(torch.uint8).numpy()
-            data[...] = group._broadcast(data, 0, f"broadcast_state of {name}")
+            data[...] = labelled.broadcast(group, data, 0, f"broadcast_state of {name}")
             tensor.copy_(mine)
 
 
@@ -95,7 +95,7 @@ def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group) ->
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     what = f"average_gradients of {len(sizes)} parameters, {sum(sizes)} values, names and shapes {digest}"
     array = message.numpy()
-    group._reduce(array, array, "sum", what)
+    labelled.reduce(group, array, array, "sum", what)
     message /= group.size
 
     for parameter, part, users in zip(parameters.values(), parts, used.tolist(), strict=True):

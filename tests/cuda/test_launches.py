@@ -8,9 +8,9 @@ import pytest
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend import backend_for
-from fastdist._cli.learner import Learner
 from fastdist._comm import ALONE
-from fastdist._io.dataset import load_dataset
+from fastdist._data.dataset import load_dataset
+from fastdist._training.learner import Learner
 from tests.cuda import emulator
 from tests.support.launch import launch
 

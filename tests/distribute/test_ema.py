@@ -1,6 +1,7 @@
 """ExponentialMovingAverage in one process: its state, its swap and its fast path."""
 
 import copy
+import gc
 import pickle
 import sys
 
@@ -27,11 +28,13 @@ def python_lines_run_by(function, *args):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # a collection may run Python code of its own
     sys.settrace(trace)
     try:
         function(*args)
     finally:
         sys.settrace(before)
+        gc.enable()
     return len(lines)
 
 

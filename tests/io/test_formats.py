@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from fastdist._io.errors import DataError
-from fastdist._io.formats import npz_members, read_idx, read_npy, read_npz_member
+from fastdist._data.errors import DataError
+from fastdist._data.formats import npz_members, read_idx, read_npy, read_npz_member
 from tests.io.files import IDX_CODES, idx_bytes
 
 idx_arrays = hnp.arrays(st.sampled_from(list(IDX_CODES)), hnp.array_shapes(min_dims=0, min_side=0))

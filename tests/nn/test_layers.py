@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend import products
+from fastdist._ops import pooled_norm
 from fastdist._threads import limited_to
-from fastdist.nn import _pooled_norm
+from fastdist.nn import _planner
 from tests.support import oracle
 from tests.support.oracle import numerical_gradient
 
@@ -48,7 +49,7 @@ def test_gradients_agree_with_central_differences(name, training):
     x = rng.normal(size=shape)
     dy = rng.normal(size=layer(x, training).shape)
     dx = layer.backward(dy)
-    layer._backward_parameters(dy)  # so each grad should be double
+    assert layer.backward(dy, input_gradient=False) is None  # so each grad should be double
 
     assert_allclose(dx, numerical_gradient(lambda v: (layer(v, training) * dy).sum(), x), atol=1e-7)
     for parameter in layer.parameters():
@@ -80,7 +81,7 @@ def test_a_large_gradient_written_in_place_is_the_same():
 @pytest.mark.parametrize("last_gamma", [0.5, 0, -2])
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatch, activation, last_gamma):
-    monkeypatch.setattr(_pooled_norm, "PIECE_BYTES", 2000)  # several pieces
+    monkeypatch.setattr(pooled_norm, "PIECE_BYTES", 2000)  # several pieces
     rng = np.random.default_rng(0)
     x, dy = rng.integers(0, 6, (7, 5, 7, 3)).astype(float), rng.normal(size=(7, 2, 2, 3))  # with ties
     gamma, beta = [1, 3, last_gamma], [0.5, -3, 1]
@@ -91,7 +92,7 @@ def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatc
 
     model = nn.Sequential(norm, pool)
     assert_allclose(model(x), y, atol=1e-12)
-    assert _pooled_norm.applied(norm, pool) == (last_gamma > 0)
+    assert _planner.was_pooled_first(norm, pool) == (last_gamma > 0)
     assert_allclose(norm.moving_mean.numpy(), 0.1 * expected.mean)
     for dx in (model.backward(dy), norm.backward(pool.backward(dy))):
         assert_allclose(dx, expected.dx, atol=1e-12)
@@ -146,13 +147,21 @@ def test_convolutions_of_several_blocks_match_too(isa, image, channels, outputs)
     assert_convolution_matches(image, (2, 3), (1, 1), channels, outputs, True, False)
 
 
+class Beside(nn.Layer):
+    def __init__(self, unused, used):
+        self.unused, self.used = unused, used
+
+    def forward(self, x, training):
+        return self.used(x, training)
+
+
 @given(st.sampled_from([0, 1, 7, 140]), *[st.sampled_from([1, 5, 32, 401])] * 2)
-def test_a_dense_layer_beside_a_convolution_is_the_same_product(isa, rows, inputs, outputs):
+def test_a_dense_layer_beside_a_convolution_is_the_same_product(isa, monkeypatch, rows, inputs, outputs):
     layer, rng = nn.Dense(inputs, outputs, bias=False, seed=0, **F64), np.random.default_rng(0)
-    nn.Sequential(nn.Conv2D(1, 1, 1), nn.Sequential(layer))
-    assert not layer._blas
+    network = Beside(nn.Conv2D(1, 1, 1), nn.Sequential(layer))
+    monkeypatch.setattr(np, "matmul", None)  # BLAS
     x, dy, weight = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs)), layer.weight.numpy()
-    assert_allclose(layer(x), x @ weight, atol=1e-12, strict=True)
+    assert_allclose(network(x), x @ weight, atol=1e-12, strict=True)
     for passes in (1, 2):
         assert_allclose(layer.backward(dy), dy @ weight.T, atol=1e-12, strict=True)
         assert_allclose(layer.weight.grad, passes * x.T @ dy, atol=1e-12)

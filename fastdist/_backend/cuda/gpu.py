@@ -71,7 +71,6 @@ class Gpu:
             return self.xp.ndarray(shape, dtype, memory, strides)
 
     def empty_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Host memory that the GPU reads and writes directly. It comes from CuPy's pool."""
         if 0 in shape:
             return np.empty(shape, dtype)
         with self.activate():
@@ -151,7 +150,7 @@ class Gpu:
         with self.activate():
             return cross_entropy.cross_entropy(self._launch, logits, labels)
 
-    def product(self, a: Array, b: Array, out: Array, blas: bool) -> None:
+    def product(self, a: Array, b: Array, out: Array, beside_convolutions: bool) -> None:
         with self.activate():
             self.xp.matmul(a, b, out=out)
 

@@ -10,7 +10,7 @@ def host(value):
 
 def on_device(array):
     """A copy of `array` on the current replica's device."""
-    return fd.get_replica_context()._backend.put(np.array(array))
+    return fd.get_replica_context()._replica.backend.put(np.array(array))
 
 
 def replica_id():

@@ -1,0 +1,1 @@
+"""Whatever averages a variable: moving averages, and batch norm's moving statistics."""

@@ -1,0 +1,125 @@
+"""One step of a moving average, of an array or of a Variable."""
+
+import math
+from typing import Any, TypeVar
+
+from fastdist._arguments import flag, integer
+from fastdist._backend import Array, backend_for, move
+from fastdist._backend.arrays import (
+    as_floats,
+    c_ordered,
+    check_writable,
+    floats_on,
+    is_float,
+    is_half,
+    same_elements,
+)
+from fastdist._comm import resolve_group
+from fastdist._distribute.context import replica_behind
+from fastdist._distribute.storage import storage_of
+from fastdist._distribute.values import refuse_per_replica
+from fastdist._distribute.variable import Variable
+from fastdist._ops.average import check_decay, debias, move_towards
+
+_Target = TypeVar("_Target")
+
+
+def assign_moving_average(
+    variable: _Target,
+    value: Any,
+    decay: float,
+    zero_debias: bool = True,
+    *,
+    step: int | None = None,
+    comm: Any = None,
+) -> _Target:
+    """Move `variable` towards `value`, in place, and return it.
+
+    Parameters
+    ----------
+    variable : Variable or array
+        float32 or float64. For a Variable inside a replica this is a collective: `value` is averaged over
+        all replicas and applied once.
+    value : array or Variable
+        With the same shape.
+    decay : float
+        The weight of the old value: ``variable -= (variable - value) * (1 - decay)``.
+    zero_debias : bool
+        Give the weighted mean of the values seen instead, so that the first call copies `value`.
+    step : int, optional
+        The number of this update, from 1. Debiasing a plain array needs it; a Variable keeps count itself.
+    comm : optional
+        A group over which to average `value` first, which makes this a collective.
+
+    Examples
+    --------
+    >>> fd.assign_moving_average(np.array([10.0]), [2.0], 0.25, zero_debias=False)
+    array([4.])
+    >>> fd.assign_moving_average(fd.Variable([10.0]), [2.0], 0.25).numpy()
+    array([2.])
+    """
+    zero_debias = flag("zero_debias", zero_debias)
+    decay = check_decay(decay, zero_debias)
+    step = None if step is None else integer("step", step, 1)
+    value = _checked_value(variable, value)
+    group = resolve_group(comm)
+    if zero_debias and step is None and not isinstance(variable, Variable):
+        raise ValueError(
+            "zero_debias needs to know how many values a plain array has seen. Pass step=1, 2, ..., use a "
+            "fastdist.Variable, which keeps count, or pass zero_debias=False."
+        )
+    if group.size > 1:
+        value = group.all_reduce(value, "mean")
+    what = f"assign_moving_average(decay={decay}, zero_debias={zero_debias}, step={step})"
+
+    if not isinstance(variable, Variable):
+        rate = debias(_weight_before(step or 1, decay), decay)[1] if zero_debias else 1 - decay
+        if replica := replica_behind(group):
+            replica.once(what, None, lambda pairs: _move_each_once(pairs, rate), (variable, value))
+        else:
+            move_towards(variable, value, rate)
+        return variable
+
+    storage = storage_of(variable)
+
+    def update(mean: Array) -> None:
+        rate = 1 - decay
+        if zero_debias:
+            weight = storage.debias_weight if step is None else _weight_before(step, decay)
+            storage.debias_weight, rate = debias(weight, decay)
+        storage.modify(lambda array: move_towards(array, move(mean, backend_for(array)), rate))
+
+    storage.update_once(what, value, "mean", update)
+    return variable
+
+
+def _weight_before(step: int, decay: float) -> float:
+    """1 - decay ** (step - 1), which expm1 keeps exact near decay = 1."""
+    return -math.expm1((step - 1) * math.log(decay)) if decay else float(step > 1)
+
+
+def _move_each_once(pairs: list[tuple[Array, Array]], rate: float) -> None:
+    """The replicas of a rank may have an array each, or share one."""
+    for i, (target, value) in enumerate(pairs):
+        if not any(same_elements(target, earlier) for earlier, _ in pairs[:i]):
+            move_towards(target, value, rate)
+
+
+def _checked_value(variable: Any, value: Any) -> Array:
+    refuse_per_replica("value", value)
+    if isinstance(variable, Variable):
+        array = as_floats("value", value)
+    else:
+        check_writable("variable", variable)
+        array = floats_on(backend_for(variable), "value", value, "variable")
+    dtype = variable.dtype.newbyteorder("=")
+    if is_half(dtype):
+        raise TypeError(
+            f"variable has dtype {dtype}, in which a small step rounds to nothing. Use float32, or "
+            "ExponentialMovingAverage, which keeps float32 averages of half-precision arrays."
+        )
+    if not is_float(dtype):
+        raise TypeError(f"variable has dtype {dtype}, but must be float32 or float64.")
+    if array.shape != variable.shape:
+        raise ValueError(f"value has shape {array.shape}, but must have variable's shape, {variable.shape}.")
+    return array if array.dtype == dtype else c_ordered(array, dtype)  # a mean of halves would be rounded

@@ -1,0 +1,172 @@
+"""The averages that an ExponentialMovingAverage keeps, and what each of them follows."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from typing import Any, TypeAlias
+
+from fastdist._arguments import real
+from fastdist._averages.plan import AveragePlan, conformed
+from fastdist._backend import Array, backend_for, move
+from fastdist._backend.arrays import as_floats, check_writable, compute_dtype, copy_of
+from fastdist._distribute.arrays import overwrite
+from fastdist._distribute.states import check_keys, matching_array
+from fastdist._distribute.storage import State, Storage, Writing, storage_of
+from fastdist._distribute.values import PerReplica, parts_of
+from fastdist._distribute.variable import Variable, variable_over
+from fastdist._ops.average import debias, strides_like
+
+# An array's name, or a Variable's place in the order of first use.
+Key: TypeAlias = str | int
+_MOST_PLANS = 16
+_weight_of = operator.attrgetter("debias_weight")
+
+
+class Shadows:
+    """Shared by the ExponentialMovingAverage objects that replicas create together inside `run`."""
+
+    def __init__(self, zero_debias: bool) -> None:
+        self.averages: dict[Key, Variable] = {}
+        # A Variable, an array, or a PerReplica of arrays. An average that was only loaded has none yet.
+        self.sources: dict[Key, Any] = {}
+        self.places: dict[Variable, int] = {}
+        self.swapped = False
+        self._zero_debias = zero_debias
+        self._plans: dict[object, AveragePlan] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_plans": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for key, weight in vars(self).pop("_weights", {}).items():  # where format 1's release kept them
+            storage_of(self.averages[key]).debias_weight = weight
+
+    def keys_for(self, variables: list[Variable]) -> list[Key]:
+        places = dict(self.places)
+        return [places.setdefault(variable, len(places)) for variable in variables]
+
+    def update(
+        self, keys: Sequence[Key], sources: list[Any], values: list[Array], decay: float, signature: object
+    ) -> None:
+        """Move the averages towards checked values. With a signature, `repeat` can do so again."""
+        averages = list(map(self._follow, keys, sources, values))
+        values = [conformed(value, average) for value, average in zip(values, averages, strict=True)]
+        plan = AveragePlan(averages, values)
+        self._run(plan, values, decay)
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        if signature is not None:
+            self._plans[signature] = plan
+
+    def repeat(self, signature: object, values: list[Any], decay: float) -> bool:
+        """The fast path. False, with nothing changed, if the call is new or its values need checking."""
+        plan = self._plans.get(signature)
+        return plan is not None and self._run(plan, values, decay)
+
+    def swap_in(self) -> list[tuple[Array, Array]]:
+        """Return what `swap_out` needs."""
+        if self.swapped:
+            raise RuntimeError("swapped() was called inside swapped(), but cannot be nested.")
+        if len(self.sources) < len(self.averages):
+            raise RuntimeError(
+                "swapped() does not know what the loaded averages follow. To use them as they are, call "
+                "apply once before load_state_dict."
+            )
+        originals = []
+        for key, source in self.sources.items():
+            for array in _arrays_of(source):
+                check_writable(f"variables[{key!r}]", array)
+                originals.append((array, copy_of(array), storage_of(self.averages[key]).value))
+        self._write([(array, average) for array, _, average in originals])
+        self.swapped = True
+        return [(array, original) for array, original, _ in originals]
+
+    def swap_out(self, originals: list[tuple[Array, Array]]) -> None:
+        self._write(originals)
+        self.swapped = False
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"arrays": {}, "variables": {}}
+        for key, average in self.averages.items():
+            storage = storage_of(average)
+            value = storage.backend.to_host(storage.value).copy()
+            # A plain average has its full weight, or a debiased one that loaded it would discard it.
+            weight = storage.debias_weight if self._zero_debias else 1.0
+            section = state["variables" if isinstance(key, int) else "arrays"]
+            section[str(key)] = {"average": value, "debias_weight": weight}
+        return state
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        check_keys("state", state, ["arrays", "variables"])
+        arrays, variables = state["arrays"], state["variables"]
+        check_keys(
+            "state['arrays']", arrays, [k for k in self.sources if isinstance(k, str)], more_allowed=True
+        )
+        check_keys("state['arrays']", arrays, map(str, arrays))
+        check_keys("state['variables']", variables, map(str, self.places.values()), more_allowed=True)
+        check_keys("state['variables']", variables, map(str, range(len(variables))))
+        entries: dict[Key, Any] = {**arrays, **{int(key): entry for key, entry in variables.items()}}
+        checked = {key: self._checked(key, entry) for key, entry in entries.items()}
+
+        self.averages = {key: self.averages[key] for key in self.sources}
+        for key, saved in checked.items():
+            if key not in self.sources:
+                self.averages[key] = variable_over(Storage(copy_of(saved.value), None, _shadow_name(key)))
+            storage_of(self.averages[key]).restore(saved)
+
+    def _write(self, pairs: list[tuple[Array, Array]]) -> None:
+        with Writing(storage_of(s) for s in self.sources.values() if isinstance(s, Variable)):
+            for array, value in pairs:
+                overwrite(array, value)
+
+    def _follow(self, key: Key, source: Any, value: Array) -> Storage:
+        """The average for `key`. A new one is on `value`'s device, and in its memory order."""
+        if key not in self.sources:
+            loaded = self.averages.get(key)
+            dtype = compute_dtype(value.dtype)
+            start = value if loaded is None else move(storage_of(loaded).value, backend_for(value))
+            array = copy_of(start, dtype, strides_like(value, dtype.itemsize))
+            average = self.averages[key] = loaded or variable_over(Storage(array, None, ""))
+            storage_of(average).place(
+                array, storage_of(source).cluster if isinstance(source, Variable) else None
+            )
+            average.name = _shadow_name(source.name if isinstance(key, int) else key)
+            if isinstance(key, int):
+                self.places[source] = key
+        self.sources[key] = source
+        return storage_of(self.averages[key])
+
+    def _run(self, plan: AveragePlan, values: list[Any], decay: float) -> bool:
+        if not self._zero_debias:
+            return plan.run(values, [1 - decay] * len(values))
+        weights = list(map(_weight_of, plan.averages))
+        totals, rates = {}, {}
+        for weight in set(weights):  # usually one
+            totals[weight], rates[weight] = debias(weight, decay)
+        if not plan.run(values, list(map(rates.__getitem__, weights))):
+            return False
+        list(map(setattr, plan.averages, repeat("debias_weight"), map(totals.__getitem__, weights)))
+        return True
+
+    def _checked(self, key: Key, entry: Any) -> State:
+        name = f"the average {key!r} in state"
+        check_keys(name, entry, ["average", "debias_weight"])
+        try:
+            array = as_floats(name, entry["average"])
+            weight = real("debias_weight", entry["debias_weight"], 1)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        return State(
+            matching_array(name, array, self.averages[key]) if key in self.sources else array, weight
+        )
+
+
+def _arrays_of(source: Any) -> Sequence[Array]:
+    if isinstance(source, Variable):
+        return storage_of(source).originals()
+    return parts_of(source) if isinstance(source, PerReplica) else [source]
+
+
+def _shadow_name(name: object) -> str:
+    return f"{name}/ExponentialMovingAverage"

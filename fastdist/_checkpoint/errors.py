@@ -1,0 +1,15 @@
+"""The error of this package."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written, or is missing, damaged, too new or made for other objects.
+
+    Examples
+    --------
+    >>> import fastdist as fd
+    >>> try:
+    ...     fd.load_checkpoint("absent.safetensors")
+    ... except fd.CheckpointError as error:
+    ...     print(error)
+    cannot read absent.safetensors: No such file or directory
+    """

@@ -1,0 +1,84 @@
+"""Putting saved state into live objects, in steps that can be undone."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdist._checkpoint.container import Arrays
+from fastdist._checkpoint.errors import CheckpointError
+from fastdist._checkpoint.tree import child_nodes, decode, is_array, is_tensor, to_numpy, to_tensor
+from fastdist._distribute.arrays import overwrite
+from fastdist._distribute.storage import State, storage_of
+from fastdist._distribute.variable import Variable
+
+
+@dataclass(frozen=True)
+class Change:
+    """`write(new)` restores one object, and `write(old)` takes that back."""
+
+    name: str
+    write: Callable[[Any], object]
+    new: Any
+    old: Any
+
+
+def can_restore(target: Any) -> bool:
+    """Whether `target` holds anything that can be written in place, as a plain value cannot."""
+    if is_array(target) or hasattr(target, "load_state_dict"):
+        return True
+    return any(map(can_restore, _children(target).values()))
+
+
+def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
+    """The changes that would restore `target` from `node`, after every check that needs no write."""
+    if is_array(target):
+        yield _plan_array(target, node, arrays, name)
+    elif hasattr(target, "load_state_dict"):
+        # torch's state dicts share the live tensors' memory.
+        yield Change(name, target.load_state_dict, decode(node, arrays), copy.deepcopy(target.state_dict()))
+    else:
+        yield from _plan_container(target, child_nodes(node, arrays), arrays, name)
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def _plan_container(target: Any, nodes: dict[Any, Any], arrays: Arrays, name: str) -> Iterator[Change]:
+    children = _children(target)
+    if children.keys() != nodes.keys():
+        raise CheckpointError(f"{name!r} has the entries {list(children)}, but {list(nodes)} in the file")
+    for key, child in children.items():
+        if can_restore(child):
+            yield from plan(child, nodes[key], arrays, f"{name}/{key}")
+        elif isinstance(target, list | MutableMapping):
+            write = functools.partial(target.__setitem__, key)
+            yield Change(f"{name}/{key}", write, decode(nodes[key], arrays), child)
+        else:
+            raise CheckpointError(f"{name!r} cannot take a new value at {key!r}; use a list or a dict")
+
+
+def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Change:
+    saved = decode(node, arrays)
+    if not is_array(saved):
+        raise CheckpointError(f"{name!r} is an array, but of type {type(saved).__name__} in the file")
+    old, new = to_numpy(target).copy(), to_numpy(saved)
+    if (old.shape, old.dtype.name) != (new.shape, new.dtype.name):
+        raise CheckpointError(
+            f"{name!r} is {old.dtype.name} of shape {old.shape}, "
+            f"but {new.dtype.name} of shape {new.shape} in the file"
+        )
+    if isinstance(target, Variable):
+        storage = storage_of(target)
+        return Change(name, storage.restore, State(new, node.get("debias_weight", 0.0)), storage.state())
+    if is_tensor(target):
+        return Change(name, target.detach().copy_, to_tensor(new), to_tensor(old))
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise CheckpointError(f"{name!r} is read-only; pass a writable array, or take it from the result")
+    return Change(name, functools.partial(overwrite, target), new, old)

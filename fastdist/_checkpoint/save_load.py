@@ -1,0 +1,152 @@
+"""Saving and loading, all or nothing, alone or as a group."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastdist._checkpoint import container, restore, tree
+from fastdist._checkpoint.errors import CheckpointError
+from fastdist._comm import Group, resolve_group
+from fastdist._comm.agreement import failing_together
+
+
+def save_checkpoint(path: str | os.PathLike[str], objects: Mapping[str, Any], *, comm: Any = None) -> None:
+    """Write objects to one safetensors file, which replaces `path` only once it is whole and on disk.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file. Missing folders are created.
+    objects : mapping
+        Names to arrays, tensors, Variables, JSON values, anything with ``state_dict()``, or lists,
+        tuples and dicts of those.
+    comm : optional
+        Makes this a collective: member 0 writes its objects, and a failure is raised on all.
+
+    Raises
+    ------
+    CheckpointError
+        The file could not be written. An earlier one is left as it was.
+    TypeError
+        An object is of none of the kinds above.
+
+    Examples
+    --------
+    >>> import tempfile, fastdist as fd
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fd.save_checkpoint(f"{folder}/state.safetensors", {"step": 7})
+    ...     fd.load_checkpoint(f"{folder}/state.safetensors")
+    {'step': 7}
+    """
+    group = resolve_group(comm)
+    with failing_together(group, CheckpointError, TypeError):
+        path = Path(path)
+        _check_names(objects)
+        if group.rank == 0:
+            arrays: container.Arrays = {}
+            with _explained(f"cannot save {path}", unless=(CheckpointError, TypeError)):
+                state = {name: tree.encode(value, name, arrays) for name, value in objects.items()}
+                container.write(path, container.CHECKPOINT, arrays, {"state": state})
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], objects: Mapping[str, Any] | None = None, *, comm: Any = None
+) -> dict[str, Any]:
+    """Restore objects in place from a checkpoint: all of them on every member, or none on any.
+
+    Parameters
+    ----------
+    path : str or path-like
+        A file from `save_checkpoint`.
+    objects : mapping, optional
+        Names to what should be restored: arrays, tensors, Variables, anything with ``state_dict()``
+        and ``load_state_dict()``, or lists, tuples and dicts of those.
+    comm : optional
+        Makes this a collective: member 0 reads the file, and a failure is raised on all.
+
+    Returns
+    -------
+    dict
+        The entries that were not restored in place. Plain values, such as a step, are always here.
+
+    Raises
+    ------
+    CheckpointError
+        The file is missing, truncated, altered, foreign or too new, or does not fit the objects.
+
+    Examples
+    --------
+    >>> import tempfile, numpy as np, fastdist as fd
+    >>> weights = np.zeros(2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fd.save_checkpoint(f"{folder}/state.safetensors", {"weights": np.ones(2), "step": 7})
+    ...     fd.load_checkpoint(f"{folder}/state.safetensors", {"weights": weights})
+    {'step': 7}
+    >>> weights
+    array([1., 1.])
+    """
+    group = resolve_group(comm)
+    objects = {} if objects is None else objects
+    with failing_together(group, CheckpointError, TypeError):
+        path = Path(path)
+        _check_names(objects)
+        content = container.read(path, container.CHECKPOINT) if group.rank == 0 else b""
+    content = _from_first_member(group, content)
+
+    with failing_together(group, CheckpointError):
+        with _explained(f"cannot load {path}", unless=(CheckpointError,)):
+            arrays, fields = container.parse(content, path)
+        del content
+        with _explained(f"{path} does not fit"):
+            changes, rest = _plan(objects, fields["state"], arrays)
+
+    with ExitStack() as undo:
+        with failing_together(group, CheckpointError):
+            for change in changes:
+                undo.callback(change.write, change.old)  # first, since a write may fail halfway
+                with _explained(f"{path} does not fit {change.name!r}"):
+                    change.write(change.new)
+        undo.pop_all()
+    return rest
+
+
+def _check_names(objects: object) -> None:
+    if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
+        found = f"the keys {list(objects)}" if isinstance(objects, Mapping) else f"a {type(objects).__name__}"
+        raise TypeError(f"objects must map names to objects, as in {{'model': model}}; got {found}")
+
+
+def _from_first_member(group: Group, content: bytes) -> bytes:
+    if group.size == 1:
+        return content
+    return group.all_gather(np.frombuffer(content, np.uint8)).tobytes()  # the others give nothing
+
+
+def _plan(
+    objects: Mapping[str, Any], nodes: dict[str, Any], arrays: container.Arrays
+) -> tuple[list[restore.Change], dict[str, Any]]:
+    """The changes to make, and the entries that they leave over."""
+    if missing := [name for name in objects if name not in nodes]:
+        raise CheckpointError(f"it holds {list(nodes)}, but not {missing}")
+    changes: list[restore.Change] = []
+    for name, target in objects.items():
+        if restore.can_restore(target):
+            changes += restore.plan(target, nodes.pop(name), arrays, name)
+        elif not (target is None or isinstance(target, int | float | str | list | tuple | dict | np.generic)):
+            raise CheckpointError(f"{name!r} is a {type(target).__name__}, which has no load_state_dict()")
+    return changes, {name: tree.decode(node, arrays) for name, node in nodes.items()}
+
+
+@contextmanager
+def _explained(context: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Users' objects may raise anything, and the other members must hear of it."""
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{context}: {str(error) or type(error).__name__}") from error

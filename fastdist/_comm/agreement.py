@@ -1,0 +1,30 @@
+"""How members share small facts, and how one member's error becomes everyone's."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastdist._comm.group import Group
+
+
+def gather_json(group: Group, value: Any) -> list[Any]:
+    """Every member's value, in rank order."""
+    line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
+    return [json.loads(text) for text in group.all_gather(line).tobytes().splitlines()]
+
+
+@contextmanager
+def failing_together(group: Group, *kinds: type[Exception]) -> Iterator[None]:
+    """If the block raises one of `kinds` on any member, raise it on all. The block must not communicate."""
+    own, report = None, None
+    try:
+        yield
+    except kinds as error:
+        own, report = error, [[isinstance(error, kind) for kind in kinds].index(True), str(error)]
+    for rank, failure in enumerate(gather_json(group, report)):
+        if failure is not None:
+            kind, message = failure
+            raise own or kinds[kind](f"on rank {rank}: {message}" if rank else message)

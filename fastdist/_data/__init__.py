@@ -1,0 +1,1 @@
+"""Readers, and the encoding of examples and targets."""

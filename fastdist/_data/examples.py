@@ -1,0 +1,142 @@
+"""Examples stay as they were stored; only a batch at a time is converted, rearranged and scaled."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._comm import Group
+from fastdist._comm.agreement import failing_together
+from fastdist._data.errors import DataError
+from fastdist._data.formats import release_pages
+
+_MOST_COLOURS = 4
+_BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Takes the training set's smallest value to 0 and its largest to 1."""
+
+    low: float
+    high: float
+
+    def apply(self, values: NDArray[Any], dtype: str) -> NDArray[Any]:
+        # Where the subtraction is exact, float32 gives the bits that rounding from float64 would.
+        exact = np.can_cast(values.dtype, np.float32) and (self.low == 0 or values.dtype.kind != "f")
+        work = np.dtype(dtype if exact else np.float64)
+        scaled = values.astype(work, order="C")
+        if self.low:
+            scaled -= self.low
+        scaled /= (self.high - self.low) or 1
+        return scaled.astype(dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Survey:
+    low: float
+    high: float
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows (by default all) of a stored array, each presented with `shape`, channels last."""
+
+    name: str
+    stored: NDArray[Any]
+    shape: tuple[int, ...]
+    channels_first: bool = False
+    rows: NDArray[np.int64] | None = None
+
+    @classmethod
+    def of(cls, stored: NDArray[Any], name: str) -> "Examples":
+        if stored.dtype.kind not in "biuf":
+            raise DataError(f"{name} has dtype {stored.dtype}; examples must be real numbers.")
+        if stored.ndim == 0 or 0 in stored.shape[1:]:
+            raise DataError(f"{name} has shape {stored.shape}; it needs a row of values for each example.")
+        shape = stored.shape[1:] or (1,)
+        if len(shape) == 3 and _channel_axis(shape) == 0:
+            return cls(name, stored, (*shape[1:], shape[0]), channels_first=True)
+        return cls(name, stored, (*shape, 1) if len(shape) == 2 else shape)
+
+    def __len__(self) -> int:
+        return len(self.stored if self.rows is None else self.rows)
+
+    def as_images(self) -> "Examples":
+        """With shape (height, width, channels), if that can be told."""
+        side = math.isqrt(self.shape[0])
+        if self.shape == (side * side,):
+            return replace(self, shape=(side, side, 1))
+        if len(self.shape) != 3:
+            raise DataError(
+                f"{self.name} has shape {self.stored.shape}, which gives no height and width of an image. "
+                "Save it as (examples, height, width, channels), or use --model mlp."
+            )
+        if self.stored.ndim == 4 and _channel_axis(self.stored.shape[1:]) is None:
+            raise DataError(
+                f"{self.name} has shape {self.stored.shape}, which is ambiguous: its channels could be first "
+                "or last. Pad the images to a square of another size than the channels, or use --model mlp."
+            )
+        return self
+
+    def shaped_as(self, shape: tuple[int, ...], owner: str) -> "Examples":
+        """Presented with another set's shape, where there is only one way to do so."""
+        if self.shape == shape:
+            return self
+        flat, other = sorted((self.shape, shape), key=len)
+        if flat == (math.prod(other),) and other[2:] == (1,):
+            return replace(self, shape=shape)
+        raise DataError(
+            f"{self.name} has shape {self.stored.shape}, but {owner} examples of shape {shape}. "
+            f"Save it with the shape (examples, {', '.join(map(str, shape))})."
+        )
+
+    def batch(self, indices: NDArray[np.int64] | slice, scaling: Scaling, dtype: str) -> NDArray[Any]:
+        values = self._take(indices)
+        return scaling.apply(values, dtype).reshape(len(values), *self.shape)
+
+    def survey(self, group: Group) -> Survey:
+        """One pass, shared among the members, that refuses NaN and infinity."""
+        step = max(1, _BLOCK_VALUES // math.prod(self.shape))
+        blocks = np.zeros((-(-len(self) // step), 3))
+        with failing_together(group, DataError):
+            for block in range(group.rank, len(blocks), group.size):
+                values = np.ascontiguousarray(self._take(slice(block * step, (block + 1) * step)))
+                blocks[block] = float(values.min()), float(values.max()), zlib.crc32(values.data)
+                if not np.isfinite(blocks[block]).all():
+                    raise self._not_finite(values, block * step)
+                release_pages(self.stored)
+        lows, highs, checksums = group.all_reduce(blocks).T  # each row is zero on all members but one
+        low, high = float(lows.min(initial=np.inf)), float(highs.max(initial=-np.inf))
+        return Survey(low, high, zlib.crc32(checksums.tobytes()))
+
+    def _take(self, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
+        values = self.stored[indices if self.rows is None else self.rows[indices]]
+        return values.transpose(0, 2, 3, 1) if self.channels_first else values
+
+    def _not_finite(self, values: NDArray[Any], start: int) -> DataError:
+        with np.errstate(over="ignore"):
+            values = values.reshape(len(values), -1).astype(np.float64)
+        row, column = np.argwhere(~np.isfinite(values))[0]
+        return DataError(
+            f"{self.name} has {'NaN' if np.isnan(values[row, column]) else 'an infinity'} in example "
+            f"{start + row if self.rows is None else self.rows[start + row]}. "
+            "Every value must be finite: fill it in, or remove the example."
+        )
+
+
+def _channel_axis(shape: tuple[int, ...]) -> int | None:
+    """0 or 2: the end that is short enough for colours, or else the one that leaves a square."""
+    first, middle, last = shape
+    for is_first, is_last in (
+        (first == 1, last == 1),
+        (first <= _MOST_COLOURS, last <= _MOST_COLOURS),
+        (middle == last, middle == first),
+    ):
+        if is_first != is_last:
+            return 0 if is_first else 2
+    return None

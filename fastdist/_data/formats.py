@@ -1,0 +1,180 @@
+"""IDX, .npy and .npz files as arrays. No header is trusted with an allocation."""
+
+import gzip
+import io
+import lzma
+import math
+import mmap
+import os
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._data.errors import DataError
+from fastdist._files import reason
+
+_IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_LARGEST_DEFLATE_RATIO = 1032
+_LONGEST_NPY_HEADER = 1 << 14
+_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class _Header:
+    size: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def mismatch(self, name: object, held: object) -> DataError:
+        return DataError(
+            f"{name} is truncated or damaged: its header claims {self.nbytes} bytes "
+            f"({self.dtype.name} of shape {self.shape}), but it holds {held}."
+        )
+
+    def array(self, name: object, buffer: Any, offset: int) -> NDArray[Any]:
+        if len(buffer) - offset != self.nbytes:
+            raise self.mismatch(name, len(buffer) - offset)
+        try:
+            return np.ndarray(self.shape, self.dtype, buffer, offset, order=self.order)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{name} is damaged: no array has the shape {self.shape}.") from error
+
+
+def read_idx(path: Path) -> NDArray[Any]:
+    """An IDX file: mapped, or if it is gzipped (whatever its name), read."""
+    with _reading(path), path.open("rb") as file:
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            return _map(file, _idx_header(file, path), path)
+        return _read_gzipped_idx(file, path)
+
+
+def _read_gzipped_idx(file: IO[bytes], path: Path) -> NDArray[Any]:
+    from zlib_ng import gzip_ng, zlib_ng  # twice as fast as gzip, and every rank waits for it
+
+    with _reading(path, zlib_ng.error), gzip_ng.GzipFile(fileobj=file) as stream:
+        header = _idx_header(stream, path)
+        limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
+        if header.nbytes > limit:
+            raise header.mismatch(path, f"at most {limit}")
+        return _read(stream, header, path)
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    """An .npy file, mapped."""
+    with _reading(path), path.open("rb") as file:
+        return _map(file, _npy_header(file, path), path)
+
+
+def npz_members(path: Path) -> list[str]:
+    with _reading(path):
+        path.stat()
+        if not zipfile.is_zipfile(path):
+            raise DataError(
+                f"{path} is not an .npz file, or is truncated. "
+                "For IDX or .npy files, pass the folder that holds them."
+            )
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+
+
+def read_npz_member(path: Path, member: str) -> NDArray[Any]:
+    name = f"{member.removesuffix('.npy')} in {path}"
+    with _reading(name), zipfile.ZipFile(path) as archive:
+        with archive.open(member) as stream:
+            header = _npy_header(stream, name)
+        held = archive.getinfo(member).file_size - header.size
+        if held != header.nbytes:
+            raise header.mismatch(name, held)
+        with archive.open(member) as stream:
+            stream.read(header.size)
+            return _read(stream, header, name)
+
+
+def release_pages(array: NDArray[Any]) -> None:
+    """Hand a mapped file's pages back to the system's cache, so that a pass over it holds none."""
+    if isinstance(array.base, mmap.mmap):
+        array.base.madvise(mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def _reading(name: object, inflate_error: type[Exception] = zlib.error) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    # zipfile raises RuntimeError for encryption or odd compression, and ValueError for bad offsets.
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        inflate_error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise DataError(f"cannot read {name}: {reason(error)}") from error
+    except MemoryError:
+        raise DataError(f"{name} does not fit in memory. Save it as .npy, which is mapped.") from None
+
+
+def _idx_header(stream: IO[bytes] | gzip.GzipFile, name: object) -> _Header:
+    magic = stream.read(4)
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES:
+        raise DataError(f"{name} is not an IDX file: it starts with {magic!r}.")
+    extents = stream.read(4 * magic[3])
+    if len(extents) < 4 * magic[3]:
+        raise DataError(f"{name} is truncated: it ends inside its header.")
+    return _Header(4 + len(extents), struct.unpack(f">{magic[3]}I", extents), np.dtype(_IDX_DTYPES[magic[2]]))
+
+
+def _npy_header(stream: IO[bytes], name: object) -> _Header:
+    start = io.BytesIO(stream.read(_LONGEST_NPY_HEADER))  # a header also claims its own length
+    npy: Any = np.lib.format
+    try:
+        major, _ = npy.read_magic(start)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(
+            start
+        )
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"{name} is not an .npy array, or is damaged. Write it with numpy.save.") from error
+    if dtype.hasobject:
+        raise DataError(
+            f"{name} holds pickled Python objects, which are never loaded. "
+            "Save it as numbers or strings, as with array.astype(float) or array.astype(str)."
+        )
+    if min(shape, default=0) < 0 or dtype.itemsize == 0:
+        raise DataError(f"{name} is damaged: no array of {dtype} has the shape {shape}.")
+    return _Header(start.tell(), shape, dtype, "F" if fortran else "C")
+
+
+def _map(file: IO[bytes], header: _Header, name: object) -> NDArray[Any]:
+    return header.array(name, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), header.size)
+
+
+def _read(stream: IO[bytes] | gzip.GzipFile, header: _Header, name: object) -> NDArray[Any]:
+    """Memory grows with what arrives. Reading on to the end makes the stream verify its checksum."""
+    buffer, filled = np.empty(0, np.uint8), 0
+    while chunk := stream.read(_CHUNK):
+        stop = filled + len(chunk)
+        if stop > header.nbytes:
+            raise header.mismatch(name, "more")
+        if stop > len(buffer):
+            # Each step leaves a hole in the heap, so they get long once the header has earned some trust.
+            larger = np.empty(min(header.nbytes, (4 if stop < 1 << 20 else 64) * stop), np.uint8)
+            larger[:filled], buffer = buffer[:filled], larger
+        buffer[filled:stop], filled = np.frombuffer(chunk, np.uint8), stop
+    return header.array(name, buffer[:filled], 0)

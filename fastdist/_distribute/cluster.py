@@ -1,0 +1,138 @@
+"""A strategy's replicas as the rest of fastdist sees them, and which of them the current thread is."""
+
+import bisect
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastdist._backend import Array, Backend, backend_for, move
+from fastdist._backend.arrays import copy_of
+from fastdist._comm import Group, labelled
+from fastdist._comm.group import UFUNCS
+from fastdist._distribute import rendezvous
+
+_T = TypeVar("_T")
+
+
+class Cluster:
+    """Replicas on this rank's devices, in step with those of the other ranks. Creating one is a collective.
+
+    Each variable has one array at `home`, where it is updated. If `mirrored`, every other device keeps a
+    copy; otherwise it fetches one at each read.
+    """
+
+    def __init__(
+        self, strategy: Any, backends: list[Backend], comm: Group, home: Backend, mirrored: bool
+    ) -> None:
+        self.strategy = strategy  # what users know it by
+        self.backends, self.comm, self.home, self.mirrored = backends, comm, home, mirrored
+        counts = labelled.gather(comm, np.array([len(backends)]), "the creation of a strategy")
+        self.counts: list[int] = counts.tolist()
+        self._starts = list(itertools.accumulate(self.counts, initial=0))
+        self.size = self._starts[-1]
+        self.ranks = range(self._starts[comm.rank], self._starts[comm.rank + 1])  # of the local replicas
+        self.replicas = [Replica(self, index) for index in range(len(backends))]
+
+    def locate(self, rank: int) -> tuple[int, int]:
+        """The worker that has a replica, and the replica's place there."""
+        worker = bisect.bisect_right(self._starts, rank) - 1
+        return worker, rank - self._starts[worker]
+
+    def combine(self, arrays: list[Array], op: str, what: str, *, in_place: bool = False) -> Array:
+        """The local replicas' flat arrays reduced in order, then over the ranks. A collective."""
+        total = arrays[0] if in_place else copy_of(arrays[0])
+        backend = backend_for(total)
+        for array in arrays[1:]:
+            with backend.activate(), np.errstate(all="ignore"):
+                UFUNCS[op](total, move(array, backend), out=total)
+        if self.comm.size > 1:
+            labelled.reduce(self.comm, total, total, op, what)
+        return total
+
+    def join(self, arrays: list[Array], what: str) -> Array:
+        """The local replicas' rows, then those of all the ranks. A collective."""
+        if len(arrays) == 1:
+            return labelled.gather(self.comm, arrays[0], what)
+        backend = backend_for(arrays[0])
+        with backend.activate():
+            rows = backend.xp.concatenate([move(array, backend) for array in arrays])
+            return labelled.gather(self.comm, rows, what)
+
+
+class Replica:
+    """One of this rank's replicas. `index` counts among those, and `rank` among all."""
+
+    group: Group  # its ReplicaContext, which the strategy supplies
+
+    def __init__(self, cluster: Cluster, index: int) -> None:
+        self.cluster, self.index, self.backend = cluster, index, cluster.backends[index]
+        self.rank, self.size = cluster.ranks[index], cluster.size
+        self.has_neighbours = len(cluster.backends) > 1
+        self._frame = Frame(cluster, self, "strategy.run")
+
+    def call(self, fn: Callable[..., _T], args: Sequence[Any], kwargs: dict[str, Any]) -> _T:
+        """Call `fn` as this replica. Using `entered` would double the cost of a run."""
+        before, current.frame = current.frame, self._frame
+        try:
+            with self.backend.activate():
+                return fn(*args, **kwargs)
+        finally:
+            current.frame = before
+
+    def once(self, what: str, subject: object, action: Callable[[list[Any]], _T], payload: Any = None) -> _T:
+        """Meet the rank's other replicas, and run `action` on their payloads while all are paused."""
+        self.require_inside(what)
+        if self.has_neighbours:
+            return rendezvous.meet(rendezvous.Meeting(what, subject, action, payload))
+        return action([payload])
+
+    def require_inside(self, what: str) -> None:
+        if current.frame is not self._frame and self.size > 1:
+            raise RuntimeError(
+                f"{what} was called on replica {self.rank}'s context from outside that replica. "
+                "Use fd.get_replica_context() inside strategy.run."
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    cluster: Cluster
+    replica: Replica | None = None  # None across replicas
+    busy_in: str | None = None  # the call inside which `run` cannot start
+
+
+class _Current(threading.local):
+    frame: Frame | None = None  # None outside every scope
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def entered(frame: Frame) -> Iterator[None]:
+    before, current.frame = current.frame, frame
+    try:
+        yield
+    finally:
+        current.frame = before
+
+
+def current_replica() -> Replica | None:
+    """None anywhere but inside `strategy.run`."""
+    frame = current.frame
+    return None if frame is None else frame.replica
+
+
+def once_per_rank(what: str, subject: object, action: Callable[[], _T]) -> _T:
+    """Inside `run`, all of the rank's replicas get the result of replica 0's `action`."""
+    replica = current_replica()
+    return action() if replica is None else replica.once(what, subject, lambda _: action())
+
+
+def created_once(what: str, create: Callable[[], _T]) -> _T:
+    return once_per_rank(f"the creation of {what}", None, create)

@@ -1,0 +1,190 @@
+"""A variable as the rest of fastdist sees it. Every write goes through `Writing`, which keeps the mirrors."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from fastdist._backend import Array, backend_for, move
+from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, copy_of, is_float
+from fastdist._comm import labelled
+from fastdist._comm.group import label
+from fastdist._distribute.arrays import can_hold, overwrite, read_only
+from fastdist._distribute.cluster import Cluster, Replica, current
+from fastdist._distribute.gradient import Gradient
+from fastdist._distribute.reductions import reduce_values
+from fastdist._distribute.values import refuse_per_replica
+
+
+class State(NamedTuple):
+    """All that is saved of a variable. Outside the replicas, an "on_read" one gives the first local one's."""
+
+    value: NDArray[Any]
+    debias_weight: float = 0.0  # of a debiased moving average: the total weight of the values seen
+
+
+class Storage:
+    """It takes `array` over, without communicating. With no cluster, any strategy may read it."""
+
+    def __init__(
+        self,
+        array: Array,
+        cluster: Cluster | None,
+        name: str,
+        on_read: bool = False,
+        aggregation: str | None = None,
+    ) -> None:
+        self.name, self.on_read, self.aggregation = name, on_read, aggregation
+        self.debias_weight = 0.0
+        self.place(array, cluster)
+
+    def place(self, array: Array, cluster: Cluster | None) -> None:
+        backends = [] if cluster is None else cluster.backends
+        self._local: list[Array]  # what each local replica reads; None where it must fetch from home
+        self._mirrors: list[Array] = []
+        if self.on_read:
+            self._local = [copy_of(move(array, backend)) for backend in backends]
+            array = self._local[0]
+        else:
+            mirrors = {b: move(array, b) for b in backends if cluster is not None and cluster.mirrored}
+            self._mirrors = [mirror for mirror in mirrors.values() if mirror is not array]
+            self._local = [mirrors.get(backend) for backend in backends]
+        self._home, self.cluster = array, cluster
+        self.value, self.backend = read_only(array), backend_for(array)  # at home
+        self._gradients: list[Gradient | None] = [None] * len(backends)
+
+    def require_owner(self, cluster: Cluster) -> None:
+        if cluster is not self.cluster and self.cluster is not None:
+            raise RuntimeError(
+                f"The variable {self.name!r} belongs to {self.cluster.strategy}, but is used under another "
+                f"strategy, {cluster.strategy}. Create it inside the scope of the strategy that uses it."
+            )
+
+    def replica(self) -> Replica | None:
+        """The current replica of this variable's strategy; None across replicas and outside its scope."""
+        frame = current.frame
+        if frame is None:
+            return None
+        self.require_owner(frame.cluster)
+        return frame.replica
+
+    def current(self) -> Array:
+        """The array that the current replica reads."""
+        replica = self.replica()
+        if replica is not None and self._local:
+            array = self._local[replica.index]
+            return move(self._home, replica.backend) if array is None else array
+        if self.on_read and self.cluster is not None and self.cluster.size > 1:
+            raise RuntimeError(
+                f"The variable {self.name!r} is 'on_read', so each replica has its own value. "
+                "Combine them with strategy.reduce(op, variable), or read it inside strategy.run."
+            )
+        return self._home
+
+    def local_values(self, cluster: Cluster) -> tuple[Array, ...]:
+        self.require_owner(cluster)
+        arrays = self._local or [None] * len(cluster.backends)
+        return tuple(read_only(self._home if array is None else array) for array in arrays)
+
+    def gradient(self, index: int | None = None) -> Gradient:
+        """That of the current replica, or of the local one with this index."""
+        if self.cluster is None or not is_float(self._home.dtype):
+            raise TypeError(
+                f"The variable {self.name!r} has no gradient: it is an average, or not of floats."
+            )
+        if index is None:
+            replica = self.replica()
+            if replica is None and len(self._gradients) > 1:
+                raise RuntimeError(
+                    f"Each replica has its own grad of {self.name!r}. Use it inside strategy.run."
+                )
+            index = 0 if replica is None else replica.index
+        gradient = self._gradients[index]
+        if gradient is None:
+            shape, dtype = self._home.shape, compute_dtype(self._home.dtype)
+            gradient = self._gradients[index] = Gradient(self.cluster.backends[index], shape, dtype)
+        return gradient
+
+    def checked(self, name: str, value: Any) -> Array:
+        """`value` with this variable's shape and dtype."""
+        refuse_per_replica(name, value)
+        array, shape, dtype = as_array(name, value), self._home.shape, self._home.dtype
+        if array.shape not in (shape, ()):
+            raise ValueError(f"{name} has shape {array.shape}, but the variable {self.name!r} has {shape}.")
+        if not can_hold(dtype, array):
+            raise TypeError(
+                f"{name} has {array.dtype} values that {self.name!r}, of {dtype}, cannot hold. "
+                "Create the variable with a wider dtype."
+            )
+        return c_ordered(backend_for(array).xp.broadcast_to(array, shape), dtype)
+
+    def update_once(self, call: str, value: Array, how: str | None, update: Callable[[Array], None]) -> None:
+        """Call `update` with `value` or, inside a replica, once with all the replicas' values combined."""
+        replica = self.replica()
+        if replica is None or replica.size == 1:
+            update(value)
+            return
+        cluster = replica.cluster
+        what = label(f"{call} on {self.name!r}", self._home.shape, self._home.dtype)
+
+        def combine(values: list[Array]) -> None:
+            if how in ("sum", "mean"):
+                update(as_array("value", reduce_values(cluster, how, values, None, what)))
+            else:
+                update(labelled.broadcast(cluster.comm, values[0], 0, what))
+
+        replica.once(what, self, combine, value)
+
+    def originals(self) -> list[Array]:
+        """The arrays that are no mirrors: one, or for an "on_read" variable one for each local replica."""
+        return self._local if self.on_read else [self._home]
+
+    def modify(self, change: Callable[[Array], None]) -> None:
+        with Writing([self]):
+            for array in self.originals():
+                change(array)
+
+    def set(self, value: Array) -> None:
+        self.modify(lambda array: overwrite(array, value))
+
+    def state(self) -> State:
+        array = self._home if self.replica() is None else self.current()
+        return State(backend_for(array).to_host(array).copy(), self.debias_weight)
+
+    def restore(self, state: State) -> None:
+        self.set(state.value)
+        self.debias_weight = state.debias_weight
+
+
+class Writing:
+    """Gives some variables' home arrays to a `with` block, and then updates their mirrors. It can be reused.
+
+    Mirrors are copied rather than updated, since devices may round differently.
+    """
+
+    def __init__(self, storages: Iterable[Storage]) -> None:
+        self._homes: list[Array] = []
+        self._copies: list[tuple[Array, Array]] = []
+        for storage in storages:
+            self._homes.append(storage._home)
+            self._copies += [(mirror, storage._home) for mirror in storage._mirrors]
+
+    def __enter__(self) -> list[Array]:
+        return self._homes
+
+    def __exit__(self, *error: object) -> None:
+        for mirror, home in self._copies:
+            overwrite(mirror, home)
+
+
+def storage_of(variable: Any) -> Storage:
+    return variable._storage
+
+
+value_of = operator.attrgetter("_storage.value")  # for loops that must stay in C
+
+
+def is_variable(candidate: object) -> bool:
+    """For the modules that come before `Variable`."""
+    return isinstance(getattr(candidate, "_storage", None), Storage)

@@ -1,0 +1,81 @@
+# Batch norm on one vector. The four passes differ only here; sums.pxi and sweeps.pxi do the walking.
+
+cdef enum Pass:
+    MOMENTS
+    NORMALIZE
+    GRADIENT_SUMS
+    INPUT_GRADIENT
+
+# Rows of the coefficient table. With d = x - center:
+#   y  = d * scale + shift
+#   dx = dy * scale + d * slope + offset
+# The mean is subtracted first because x * a + b would cancel away the digits of x at a large mean.
+cdef enum:
+    CENTER
+    SCALE
+    SHIFT
+    SLOPE
+    OFFSET
+    COEFFICIENTS
+
+
+cdef struct Coefficients:
+    vec center, scale, shift, slope, offset
+
+
+cdef struct Arrays:
+    const element* x
+    const element* residual  # optional
+    const element* dy
+    element* out  # y or dx
+    element* dresidual  # optional
+    bint relu
+
+
+cdef inline int coefficients_used(Pass kind) noexcept nogil:
+    if kind == MOMENTS:
+        return CENTER + 1
+    return COEFFICIENTS if kind == INPUT_GRADIENT else SHIFT + 1
+
+
+cdef inline Arrays without_residual(Arrays a, bint relu) noexcept nogil:
+    """Inlined with a constant `relu`, this takes the tests of the options out of a loop."""
+    a.residual, a.dresidual, a.relu = NULL, NULL, relu
+    return a
+
+
+cdef inline void prefetch_inputs(Pass kind, Arrays a, Py_ssize_t i, Py_ssize_t ahead) noexcept nogil:
+    prefetch(a.x + i, ahead)
+    if kind == GRADIENT_SUMS or kind == INPUT_GRADIENT:
+        prefetch(a.dy + i, ahead)
+    if kind != MOMENTS and a.residual != NULL:
+        prefetch(a.residual + i, ahead)
+
+
+cdef inline vec before_activation(Arrays a, Coefficients k, vec d, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
+    cdef vec y = multiply_add(d, k.scale, k.shift)
+    if a.residual != NULL:
+        y = y + load(a.residual + i, n)
+    return y
+
+
+cdef inline Pair evaluate(Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
+    """Elements i to i + n. A summing pass adds up `first` and `first * second`; a writing pass stores
+    `first` in `out`. Whichever of the two is dy behind the ReLU is also `dresidual`."""
+    cdef Pair p
+    cdef vec g, d = load(a.x + i, n) - k.center
+    p.first = p.second = d
+    if kind == NORMALIZE:
+        p.first = before_activation(a, k, d, i, n)
+        if a.relu:
+            p.first = keep_positive(p.first, p.first)
+    elif kind != MOMENTS:
+        g = load(a.dy + i, n)
+        if a.relu:
+            g = keep_positive(g, before_activation(a, k, d, i, n))
+        if kind == GRADIENT_SUMS:
+            p.first = g
+        else:
+            p.first = multiply_add(g, k.scale, multiply_add(d, k.slope, k.offset))
+            p.second = g
+    return p

@@ -1,0 +1,45 @@
+# simd.h as Cython sees it. The C compiler supplies the true types; `vec` only has to look numeric here.
+
+from libc.stdint cimport uint8_t
+
+cdef extern from "vector/simd.h" nogil:
+    ctypedef double real
+    ctypedef double element
+    ctypedef double vec
+    enum:
+        LANES
+        LINE
+        THREADED
+
+    vec splat(real value)
+    vec load(const element* p, Py_ssize_t n)
+    void store(element* p, vec v, Py_ssize_t n)
+    void stream(element* p, vec v)
+    void finish_streams()
+    vec load_real(const real* p, Py_ssize_t n)
+    void store_real(real* p, vec v, Py_ssize_t n)
+    void prefetch(const void* p, Py_ssize_t bytes_ahead)
+
+    vec multiply_add(vec a, vec b, vec c)
+    vec square_root(vec v)
+    real sum_lanes(vec v)
+    vec keep_first(vec v, Py_ssize_t n)
+    vec keep_last(vec v, Py_ssize_t n)
+    vec keep_positive(vec v, vec gate)
+    vec keep_masked(vec v, const uint8_t* mask, Py_ssize_t n)
+    vec if_equal(vec a, vec b, vec yes, vec no)
+    vec if_greater(vec a, vec b, vec yes, vec no)
+    vec without_subnormals(vec v)
+
+cdef enum:
+    GROUP = 4  # vectors loaded together
+    PREFETCH_BYTES = 1024
+
+
+cdef struct Pair:
+    vec first, second
+
+
+cdef inline real* line_aligned(real* room) noexcept nogil:
+    """`room` has 16 spare items."""
+    return room + (0 - <size_t>room) % 64 // sizeof(real)

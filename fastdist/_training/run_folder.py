@@ -1,0 +1,129 @@
+"""A run's folder. Only rank 0 touches it, so it need not be on a shared file system."""
+
+import fcntl
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastdist._checkpoint.errors import CheckpointError
+from fastdist._comm import Group
+from fastdist._comm.agreement import failing_together, gather_json
+from fastdist._files import remove_leftovers, replacing
+from fastdist._training.errors import CommandError, writing
+from fastdist._training.model_file import ModelFile
+
+CHECKPOINT, MODEL, METRICS, CURVES = (
+    "checkpoint.safetensors",
+    "model.safetensors",
+    "metrics.jsonl",
+    "curves.png",
+)
+_LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Its methods are collectives, so that a full disk stops every rank with the one message."""
+
+    path: Path
+    group: Group
+    had_checkpoint: bool
+
+    def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
+        def write(path: Path) -> None:
+            with replacing(path) as staged:
+                staged.write_text("".join(map(_line, history)))
+
+        self._on_first_rank(METRICS, write)
+
+    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
+        def append(path: Path) -> None:
+            with path.open("a") as file:
+                file.write(_line(metrics))
+
+        self._on_first_rank(METRICS, append)
+
+    def write_model(self, model: ModelFile) -> None:
+        self._on_first_rank(MODEL, model.save)
+
+    def _on_first_rank(self, name: str, write: Callable[[Path], None]) -> None:
+        with failing_together(self.group, CommandError, CheckpointError), writing(self.path / name):
+            if self.group.rank == 0:
+                write(self.path / name)
+
+
+def _line(metrics: Mapping[str, Any]) -> str:
+    return json.dumps(metrics, allow_nan=False) + "\n"
+
+
+@contextmanager
+def claim_folder(out: Path | None, resume: bool, group: Group) -> Iterator[RunFolder]:
+    """Create or reopen the folder, and keep other jobs out of it. A collective."""
+    with ExitStack() as held:
+        claim = None
+        with failing_together(group, CommandError), writing(out or Path("runs")):
+            if group.rank == 0:
+                path = out or _new_folder(Path("runs"))
+                if path.exists() and not path.is_dir():
+                    raise CommandError(f"--out {path} is a file. Name a folder.")
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_locked(path))
+                _refuse_to_overwrite(path, resume)
+                remove_leftovers(path)
+                claim = str(path), (path / CHECKPOINT).exists()
+        name, had_checkpoint = gather_json(group, claim)[0]
+        yield RunFolder(Path(name), group, had_checkpoint)
+
+
+def _new_folder(parent: Path) -> Path:
+    stamp, attempts = time.strftime("%Y%m%d-%H%M%S"), itertools.count(2)
+    parent.mkdir(exist_ok=True)
+    path = parent / stamp
+    while True:
+        with suppress(FileExistsError):
+            path.mkdir()
+            return path
+        path = parent / f"{stamp}-{next(attempts)}"
+
+
+def _refuse_to_overwrite(path: Path, resume: bool) -> None:
+    found = [name for name in (CHECKPOINT, MODEL, METRICS, CURVES) if (path / name).exists()]
+    if found and not resume:
+        raise CommandError(
+            f"--out {path} already holds a run ({found[0]}). Pass --resume to continue it, "
+            "or name another folder."
+        )
+    if MODEL in found and CHECKPOINT not in found:
+        raise CommandError(
+            f"--out {path} holds {MODEL} but no {CHECKPOINT}, so --resume would start afresh and "
+            "overwrite it. Name another folder."
+        )
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
+    try:
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise CommandError(f"another job is training in {path}. Stop it, or name another --out.")
+            time.sleep(0.05)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # many cluster file systems have no locks; train there all the same
+        pass
+    return True

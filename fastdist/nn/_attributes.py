@@ -1,0 +1,104 @@
+"""Attributes that belong to the replica that set them."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from fastdist._distribute.cluster import current
+
+_ABSENT = object()
+_BOOKKEEPING = ("_builder", "_kept")
+_lock = threading.Lock()
+
+
+class _Call(threading.local):
+    network: Any = None  # the outermost layer whose forward pass this thread is in
+
+
+call = _Call()
+
+
+class _Values(dict[int | None, Any]):
+    """One attribute's value by replica, and under None the one that it had before."""
+
+    def own(self) -> Any:
+        """Outside the replicas, the first one's."""
+        replica = current.frame and current.frame.replica
+        if replica:
+            return self.get(replica.index, self[None])
+        values = (self.get(0, self[None]), *self.values())
+        return next((value for value in values if value is not _ABSENT), _ABSENT)
+
+
+class ReplicaLocal:
+    """One object serves all of a rank's replicas at once, so each needs its own of what it sets there.
+
+    `_kept` names what was set while the object was in use, as against what it was built with. An object that
+    a replica builds is for all of them, so until its first call what its `_builder` sets is their default.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if type(value) is not _Values:
+            return value
+        value = value.own()
+        if value is _ABSENT:
+            value = getattr(type(self), name, _ABSENT)
+        if value is _ABSENT:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _set_for_replica(self, name, value):
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if hasattr(self, name) and _set_for_replica(self, name, _ABSENT):
+            return
+        if type(vars(self).get(name)) is _Values:
+            getattr(self, name)  # raises if this replica has none
+        object.__delattr__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value, _ in attributes(self)}
+        return state | {"_builder": None, "_kept": set(vars(self).get("_kept", ()))}
+
+
+def attributes(owner: ReplicaLocal) -> Iterator[tuple[str, Any, bool]]:
+    """The current replica's view of each: its name, its value, and whether it was set in use."""
+    everything = vars(owner)
+    kept = everything.get("_kept", ())
+    for name, value in list(everything.items()):
+        value = value.own() if type(value) is _Values else value
+        if value is not _ABSENT and name not in _BOOKKEEPING:
+            yield name, value, name in kept
+
+
+def finish_building(owner: ReplicaLocal) -> None:
+    vars(owner)["_builder"] = None
+
+
+def _user() -> Any:
+    """What is using layers in this thread: a replica, a forward pass outside any, or nothing."""
+    return (current.frame and current.frame.replica) or (None if call.network is None else call)
+
+
+def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:
+    """False where an ordinary attribute will do."""
+    everything, user = vars(owner), _user()
+    kept = everything.setdefault("_kept", set())
+    building = everything.setdefault("_builder", user) is user
+    if user is None or building:
+        kept.discard(name)
+    else:
+        kept.add(name)
+    if not getattr(user, "has_neighbours", False) or hasattr(getattr(type(owner), name, None), "__set__"):
+        return False
+    with _lock:
+        values = everything.get(name, _ABSENT)
+        if type(values) is not _Values:
+            values = everything[name] = _Values({None: values})
+    values[user.index] = value
+    if building:
+        values[None] = value
+    return True

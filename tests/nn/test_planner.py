@@ -1,0 +1,77 @@
+"""The planner's shortcuts reach through containers, and leave users' layers alone."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastdist import nn
+from fastdist._backend import CPU
+from fastdist.nn import _planner
+from fastdist.nn._layer import layers_in
+
+X = np.random.default_rng(0).normal(size=(3, 4, 4, 2))
+
+
+def convolution():
+    return nn.Conv2D(2, 2, 3, seed=0, dtype="float64")
+
+
+def test_a_norm_and_its_pool_meet_across_containers():
+    norm, pool = nn.BatchNorm(2, dtype="float64"), nn.MaxPool2D(2)
+    model = nn.Sequential(nn.Sequential(convolution(), norm), nn.Sequential(pool))
+    y = model(X)
+    assert _planner.was_pooled_first(norm, pool)
+    dx = model.backward(y)
+    first, second = model.layers
+    assert_allclose(second(first(X)), y, atol=1e-12)
+    assert_allclose(first.backward(second.backward(y)), dx, atol=1e-12)
+
+
+def test_no_branch_of_a_first_residual_computes_its_input_gradient():
+    block = nn.Residual(nn.Sequential(nn.ReLU(), convolution(), convolution()), convolution())
+    model = nn.Sequential(nn.ReLU(), nn.Sequential(block))
+    y = model(X)
+    model.backward(y)
+    once = [parameter.grad.copy() for parameter in model.parameters()]
+    with mock.patch.object(CPU, "input_gradient", wraps=CPU.input_gradient) as computed:
+        assert model.backward(y, input_gradient=False) is None
+    assert computed.call_count == 1
+    for parameter, gradient in zip(model.parameters(), once, strict=True):
+        assert_allclose(parameter.grad, 2 * gradient)
+
+
+class Keeping(nn.Dense):
+    """Its backward has no flag, and returns an array that it keeps."""
+
+    def backward(self, dy):
+        self.dx = super().backward(dy)
+        self.copy = self.dx.copy()
+        return self.dx
+
+
+def test_a_users_backward_gets_no_flag_and_keeps_its_result():
+    first, last = Keeping(2, 2), Keeping(32, 2)
+    model = nn.Sequential(first, nn.BatchNorm(2), nn.Flatten(), last)
+    model.backward(model(X), input_gradient=False)
+    assert first.dx.shape == X.shape
+    assert_array_equal(last.dx, last.copy)
+
+
+@pytest.mark.parametrize("last", [nn.Flatten, lambda: nn.Residual(nn.BatchNorm(2))])
+def test_the_callers_dy_is_never_overwritten(last):
+    model = nn.Sequential(nn.BatchNorm(2), last())
+    dy = model(X) ** 2
+    before = dy.copy()
+    model.backward(dy)
+    assert_array_equal(dy, before)
+
+
+def test_activations_are_freed_inside_a_residual():
+    inner = nn.ReLU()
+    model = nn.Sequential(nn.Residual(nn.Sequential(inner)))
+    model(X)
+    _planner.forget(layers_in(model))
+    with pytest.raises(RuntimeError, match="before its forward"):
+        inner.backward(X)

@@ -1,0 +1,119 @@
+"""Files written by the first release. Never regenerate them: users hold files like these."""
+
+import json
+import math
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastdist as fd
+from fastdist import nn
+from tests.cli.commands import metrics_in, run_here, run_on
+from tests.released import objects
+from tests.support.launch import launch
+
+FOLDER = Path(__file__).with_name("format_1")
+
+
+def test_a_checkpoint_of_format_1_restores_every_kind_of_state():
+    model = nn.Sequential(nn.Dense(2, 2, dtype="float64"), nn.BatchNorm(2, dtype="float64"))
+    weight, smoothed = fd.Variable([0.0]), fd.Variable([0.0])
+    optimizer, ema = nn.Adam([weight]), fd.ExponentialMovingAverage(0.5, zero_debias=True)
+    saved = {"model": model, "weight": weight, "optimizer": optimizer, "ema": ema, "smoothed": smoothed}
+    rest = fd.load_checkpoint(FOLDER / "checkpoint.safetensors", saved)
+
+    assert rest.pop("half").astype(float).tolist() == [1.5, -2]
+    assert rest == {
+        "epoch": 1,
+        "step": 7,
+        "notes": {0: (None, True, "é"), "best": [math.inf, np.float32(0.5)]},
+    }
+    # The identity, then statistics that have seen the batch [[1, 10], [3, 30]] once.
+    expected = (np.array([[1.0, 2.0]]) - [0.2, 2]) / np.sqrt(np.array([1, 10.9]) + 1e-5)
+    np.testing.assert_allclose(model(np.array([[1.0, 2.0]]), training=False), expected, atol=1e-12)
+    # Adam has taken one step of 0.1 from 1. With a steady gradient the next is as long.
+    optimizer.apply_gradients([np.array([3.0])])
+    np.testing.assert_allclose(weight.numpy(), [0.8])
+    # Both averages have seen one value, 0.9 and 4, which now counts half as much as the new one.
+    ema.apply([weight])
+    np.testing.assert_allclose(ema.average(weight).numpy(), [(0.45 + 0.8) / 1.5])
+    np.testing.assert_allclose(fd.assign_moving_average(smoothed, [1.0], 0.5).numpy(), [(2 + 1) / 1.5])
+
+
+def test_a_model_file_of_format_1_still_predicts(tmp_path):
+    # A cnn trained on 4x4 images of values from 100 to 200, to tell which half is the bright one.
+    images = np.full((3, 4, 4), 110)
+    images[0, :2] = images[1, 2:] = images[2, :, :2] = 190
+    np.save(tmp_path / "x.npy", images)
+    assert (
+        run_here("predict", FOLDER / "model.safetensors", tmp_path / "x.npy", "--out", tmp_path / "y.npy")
+        == 0
+    )
+    assert np.load(tmp_path / "y.npy").tolist() == ["top", "bottom", "left"]
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_run_of_format_1_resumes_as_it_did_then(tmp_path, ranks):
+    shutil.copytree(FOLDER / "run", tmp_path / "run")
+    options = ["--data", FOLDER / "data.npz", "--model", "cnn", "--batch-size", 8, "--epochs", 2]
+    run_on(ranks, ["train", *options, "--resume", "--out", tmp_path / "run"])
+    then = map(json.loads, (FOLDER / "resumed_metrics.jsonl").read_text().splitlines())
+    for found, wanted in zip(metrics_in(tmp_path / "run"), then, strict=True):
+        for key in ("step", "train_loss", "test_loss"):
+            assert found[key] == pytest.approx(wanted[key], rel=1e-3)
+
+
+def assert_takes_the_next_step(job):
+    objects.step(job)
+    with np.load(FOLDER / "next_step.npz") as wanted:
+        for found, array in zip(objects.outcome(job), wanted.values(), strict=True):
+            np.testing.assert_allclose(found, array, 1e-7, 1e-9)
+
+
+def test_pickles_of_the_release_load_and_go_on_training():
+    job = pickle.loads((FOLDER / "numpy.pickle").read_bytes())
+    assert_takes_the_next_step(job)
+    sampler, moments, strategy = job["others"]
+    assert (len(sampler), moments.variance, strategy) == (3, 1, fd.get_strategy())
+    assert all(function is getattr(fd, function.__name__) for function in job["functions"])
+
+
+def test_they_load_before_fastdist_is_imported():
+    code = "import pickle; print(pickle.loads(b'cfastdist._io.checkpoint\\nsave_checkpoint\\n.').__name__)"
+    job = launch(None, "-c", code)
+    assert job.stdout == "save_checkpoint\n", job.stderr
+
+
+def test_new_pickles_name_only_public_modules():
+    job = objects.job()
+    objects.step(job)
+    content = pickle.dumps(job, protocol=2)
+    assert set(re.findall(rb"fastdist[\w.]*", content)) == {b"fastdist", b"fastdist.nn"}
+    assert_takes_the_next_step(pickle.loads(content))
+
+
+def test_a_checkpoint_that_lists_a_weight_under_a_second_name_loads():
+    layer = objects.Scale()
+    layer(np.ones(1))
+    path = FOLDER / "cached_weight.safetensors"
+    fd.load_checkpoint(path, {"layer": layer})
+    assert layer.state_dict() == {"factor": fd.load_checkpoint(path)["layer"]["cache.1"]}
+
+
+def test_a_converted_torch_model_of_the_release_loads():
+    torch = pytest.importorskip("torch")
+    import fastdist.torch as fdt
+    from tests.released import torch_objects
+
+    model, ema = torch.load(FOLDER / "torch.pickle", weights_only=False)
+    assert all(isinstance(layer, fdt.SyncBatchNorm) for layer in model)
+    plain = torch_objects.model()
+    plain(torch_objects.X)
+    with ema.swapped():
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(model(torch_objects.X), plain(torch_objects.X))
+    assert set(re.findall(rb"fastdist[\w.]*", pickle.dumps((model, ema), 2))) == {b"fastdist.torch"}
