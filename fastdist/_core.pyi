@@ -47,3 +47,12 @@ class Reducer:
         """
     def reduce(self, source: NDArray[Any], target: NDArray[Any], op: str, header: bytes, what: str) -> None:
         """The arrays are flat, contiguous, aligned and alike, and may be the same."""
+
+def move_statistics(
+    batch: NDArray[np.float64],
+    running: tuple[Any, Any],
+    limits: tuple[float, float],
+    rate: float,
+    factor: float,
+) -> bool:
+    """Move the mean and the variance, the batch's having the `factor`. False, and no change, past a limit."""

@@ -59,6 +59,13 @@ def _multiply(dtype: np.dtype[Any]) -> products.Multiply:
     return functools.partial(kernels[dtype].multiply, threads=get_num_threads())
 
 
+@functools.cache
+def _overflow(dtype: np.dtype[Any]) -> float:
+    """The least magnitude that rounds to infinity."""
+    limits = {"float16": 2**16 - 2**4, "bfloat16": 2**128 - 2**119, "float32": 2**128 - 2**103}
+    return float(limits.get(dtype.name, "inf"))
+
+
 class Cpu:
     name = "cpu"
     xp: Any = np
@@ -113,21 +120,12 @@ class Cpu:
         if count == 0:
             return
         rate = 1 / (int(running.batches) + 1) if running.rate is None else running.rate
-        moved = batch.packed[:2].copy()
-        with np.errstate(all="ignore"):
-            if running.unbiased and count > 1:
-                moved[1] *= count / (count - 1)
-            if rate != 1:
-                old = np.empty_like(moved)
-                old[0], old[1] = running.mean, running.variance
-                moved = old + (moved - old) * rate
-            mean, variance = moved[0].astype(running.mean.dtype), moved[1].astype(running.variance.dtype)
-            finite = np.count_nonzero(np.isfinite(mean) & np.isfinite(variance)) == len(mean)
-        if not finite:
+        arrays = running.mean, running.variance
+        limits = _overflow(running.mean.dtype), _overflow(running.variance.dtype)
+        factor = count / (count - 1) if running.unbiased and count > 1 else 1
+        if not _core.move_statistics(batch.packed, arrays, limits, rate, factor):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
-            return
-        running.mean[...], running.variance[...] = mean, variance
-        if running.batches is not None:
+        elif running.batches is not None:
             running.batches[()] += 1
 
     def average(self, targets: list[Array], values: list[Any], rates: list[float], dtype: Any) -> bool:

@@ -37,17 +37,6 @@ class ReplicaLocal:
     a replica builds is for all of them, so until its first call what its `_builder` sets is their default.
     """
 
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, name)
-        if type(value) is not _Values:
-            return value
-        value = value.own()
-        if value is _ABSENT:
-            value = getattr(type(self), name, _ABSENT)
-        if value is _ABSENT:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return value
-
     def __setattr__(self, name: str, value: Any) -> None:
         if not _set_for_replica(self, name, value):
             object.__setattr__(self, name, value)
@@ -78,6 +67,18 @@ def finish_building(owner: ReplicaLocal) -> None:
     vars(owner)["_builder"] = None
 
 
+def _own_attribute(owner: ReplicaLocal, name: str) -> Any:
+    value = object.__getattribute__(owner, name)
+    if type(value) is not _Values:
+        return value
+    value = value.own()
+    if value is _ABSENT:
+        value = getattr(type(owner), name, _ABSENT)
+    if value is _ABSENT:
+        raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")
+    return value
+
+
 def _user() -> Any:
     """What is using layers in this thread: a replica, a forward pass outside any, or nothing."""
     return (current.frame and current.frame.replica) or (None if call.network is None else call)
@@ -97,6 +98,8 @@ def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:
     with _lock:
         values = everything.get(name, _ABSENT)
         if type(values) is not _Values:
+            # Only now, since it slows every lookup, and most processes have one replica.
+            ReplicaLocal.__getattribute__ = _own_attribute  # type: ignore[method-assign, assignment]
             values = everything[name] = _Values({None: values})
     values[user.index] = value
     if building:

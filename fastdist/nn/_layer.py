@@ -179,6 +179,10 @@ def named_variables(layer: Layer, aliases: bool = False) -> dict[str, Variable]:
     return {path: member for path, member, _ in _members(layer, aliases) if isinstance(member, Variable)}
 
 
+def has_variables(layer: Layer) -> bool:
+    return any(isinstance(member, Variable) for _, member, _ in _members(layer))
+
+
 def layers_in(layer: Layer) -> list[Layer]:
     """The layer, and all that are inside it."""
     return [layer, *(member for _, member, _ in _members(layer) if isinstance(member, Layer))]
@@ -190,21 +194,29 @@ def _members(root: Layer, aliases: bool = False) -> Iterator[tuple[str, Variable
     An attribute that was set in use adds only what was made there: a weight that is saved for backward is
     no second member. With `aliases`, such a variable is listed all the same.
     """
+    known: set[int] = set()
 
-    def walk(layer: Layer, prefix: str, known: set[int] | None) -> Iterator[tuple[str, Any, Layer]]:
+    def walk(layer: Layer, prefix: str) -> Iterator[tuple[str, Variable | Layer, Layer]]:
         for name, value, kept in attributes(layer):
-            if name == "_saved" or (kept and known is None):
-                continue
-            for path, member in _members_of(prefix + name, value):
-                if known is not None:
-                    if kept and id(member) in known and not (aliases and isinstance(member, Variable)):
+            for path, member in () if name == "_saved" else _members_of(prefix + name, value):
+                if kept:
+                    known.update(() if known else _declared_ids(root))
+                    if id(member) in known and not (aliases and isinstance(member, Variable)):
                         continue
-                    known.add(id(member))
+                    known.update(_declared_ids(member))
                 yield path, member, layer
                 if isinstance(member, Layer):
-                    yield from walk(member, f"{path}.", known)
+                    yield from walk(member, f"{path}.")
 
-    return walk(root, "", {id(root), *(id(member) for _, member, _ in walk(root, "", None))})
+    return walk(root, "")
+
+
+def _declared_ids(member: Variable | Layer) -> Iterator[int]:
+    """Of itself, and of all that it was built with."""
+    yield id(member)
+    for name, value, kept in attributes(member) if isinstance(member, Layer) else ():
+        for _, inner in () if kept or name == "_saved" else _members_of(name, value):
+            yield from _declared_ids(inner)
 
 
 def _members_of(name: str, value: Any) -> Iterator[tuple[str, Variable | Layer]]:

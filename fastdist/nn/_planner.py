@@ -16,7 +16,7 @@ from fastdist._backend import Array
 from fastdist._ops import pooled_norm
 from fastdist.nn._attributes import call
 from fastdist.nn._batch_norm import BatchNorm
-from fastdist.nn._layer import Layer, layers_in, named_variables, upstream
+from fastdist.nn._layer import Layer, has_variables, layers_in, upstream
 from fastdist.nn._plain import Flatten, MaxPool2D, Pooled
 
 
@@ -44,7 +44,7 @@ def forward(layers: Sequence[Layer], x: Any, training: bool) -> Array:
 def backward(layers: Sequence[Layer], dy: Any, input_gradient: bool) -> Array:
     waiting: list[Any] = list(_flattened(layers))
     if not input_gradient:
-        del waiting[: next((i for i, layer in enumerate(waiting) if named_variables(layer)), len(waiting))]
+        del waiting[: next((i for i, layer in enumerate(waiting) if has_variables(layer)), len(waiting))]
     spare = False  # whether dy is an array that nobody else holds
     while waiting:
         layer = waiting.pop()
@@ -81,7 +81,7 @@ def _flattened(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 def _is(layer: Any, kind: type) -> bool:
     """Exactly that: a subclass, or a replaced method, may do anything."""
-    return type(layer) is kind and vars(layer).keys().isdisjoint(("forward", "backward"))
+    return type(layer) is kind and "forward" not in (own := vars(layer)) and "backward" not in own
 
 
 def _has(layer: Layer, trait: str) -> bool:

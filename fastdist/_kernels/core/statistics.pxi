@@ -1,8 +1,10 @@
-# The statistics of a whole from those of its parts, by Chan's formula, a part at a time. Equal means stay
-# exactly what they are.
+# Arithmetic on batch norm's statistics, float64 (3, channels): the mean, the variance and the count.
+
+from libc.math cimport fabs
 
 
 def merge_statistics(parts, bint between):
+    """Chan's formula, a part at a time. Equal means stay exactly what they are."""
     cdef cnp.ndarray source = cnp.PyArray_FROM_OTF(parts, cnp.NPY_FLOAT64, cnp.NPY_ARRAY_IN_ARRAY)
     cdef cnp.ndarray result = cnp.PyArray_ZEROS(2, &source.shape[1], cnp.NPY_FLOAT64, False)
     cdef Py_ssize_t part, c, count = source.shape[0], channels = source.shape[2]
@@ -27,3 +29,24 @@ def merge_statistics(parts, bint between):
                 whole[channels + c] += kept * weight * distance * distance
             whole[2 * channels + c] = total
     return result
+
+
+def move_statistics(
+    cnp.ndarray batch not None, tuple running not None, tuple limits not None, double rate, double factor
+):
+    cdef Py_ssize_t row, c, channels = batch.shape[1]
+    cdef const double* new = <double*>address(batch)
+    cdef double* value
+    cdef double wanted, limit
+    cdef int copied = cnp.NPY_ARRAY_DEFAULT | cnp.NPY_ARRAY_ENSURECOPY | cnp.NPY_ARRAY_FORCECAST
+    moved = [cnp.PyArray_FROM_OTF(array, cnp.NPY_FLOAT64, copied) for array in running]
+    for row in range(2):
+        value, limit = <double*>address(moved[row]), limits[row]
+        for c in range(channels):
+            wanted = new[row * channels + c] * (factor if row else 1)
+            value[c] = wanted if rate == 1 else value[c] + (wanted - value[c]) * rate
+            if not fabs(value[c]) < limit:
+                return False
+    for row in range(2):
+        cnp.PyArray_CopyInto(running[row], moved[row])
+    return True
