@@ -1,11 +1,11 @@
 """Runs a trainer unchanged, and notes when its first step ended and the most memory that it held.
 
-python -m bench.probe FOLDER OPTIMIZERS_MODULE TRAINER_MODULE [ARGUMENT ...]
+python -m bench.probe FOLDER STEPPER_CLASS TRAINER_MODULE [ARGUMENT ...]
 """
 
-import importlib
 import json
 import os
+import pkgutil
 import resource
 import runpy
 import sys
@@ -19,16 +19,16 @@ def peak_bytes() -> int:
 
 
 def main() -> None:
-    folder, optimizers, *sys.argv = sys.argv[1:]
-    adam = importlib.import_module(optimizers).Adam
-    plain_step, ends = adam.step, []
+    folder, name, *sys.argv = sys.argv[1:]
+    stepper = pkgutil.resolve_name(name)
+    plain_step, ends = stepper.step, []
 
     def step(*arguments: Any) -> Any:
         result = plain_step(*arguments)
         ends.append(time.time())
         return result
 
-    adam.step = step
+    stepper.step = step
     try:
         runpy.run_module(sys.argv[0], run_name="__main__")
     finally:

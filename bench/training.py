@@ -42,12 +42,12 @@ class Job:
             flags: list[object] = ["--model", self.model, "--batch-size", BATCH_SIZE, "--max-steps", steps]
             flags += ["--out", out, *(["--data", self.data] if self.data else [])]
             if contender == OURS:
-                module, optimizers = "train", "fastdist.nn"
+                module, stepper = "train", "fastdist._training.learner:Learner"
                 flags += ["--epochs", 1]
             else:
-                module, optimizers = "bench.contenders.train_torch", "torch.optim"
+                module, stepper = "bench.contenders.train_torch", "torch.optim:Adam"
                 flags += ["--weights", self.weights, "--ranks", 1 if contender == ALONE else ranks]
-            command = ["-m", *(["bench.probe", folder, optimizers] if probe else []), module, *flags]
+            command = ["-m", *(["bench.probe", folder, stepper] if probe else []), module, *flags]
             place: dict[str, Any] = {"threads": ranks} if contender == ALONE else {"ranks": ranks}
             start = time.time()
             # The tuned allocator hoards memory, so footprints are taken without it.
@@ -56,7 +56,7 @@ class Job:
             if probe:
                 facts = [json.loads(path.read_text()) for path in Path(folder).glob("*.probe")]
                 if len(facts) != ranks:
-                    raise RunError(f"only {len(facts)} of {contender}'s {ranks} ranks called Adam.step")
+                    raise RunError(f"only {len(facts)} of {contender}'s {ranks} ranks took a step")
                 result["seconds_to_first_step"] = max(each["first_step"] for each in facts) - start
                 result["peak_bytes"] = max(each["peak_bytes"] for each in facts)
             return result

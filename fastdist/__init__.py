@@ -36,6 +36,7 @@ from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
 from fastdist._ops.records import Gradients as _Gradients
 from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
+from fastdist._random import set_seed
 from fastdist._threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "nn",
     "save_checkpoint",
     "set_num_threads",
+    "set_seed",
     "show_config",
     "world",
 ]

@@ -34,7 +34,8 @@ SIGNATURES = {
     "ema.average": "variable_or_name",
     "ema.swapped": "",
     "fd.batch_sizes_for_worker": "global_batch_size, num_workers, num_replicas_per_worker, worker_index",
-    "fd.ShardedSampler": "num_examples, global_batch_size, *, comm, shuffle=True, seed=0, drop_last=False",
+    "fd.ShardedSampler": "num_examples, global_batch_size, *, comm, shuffle=True, seed=0, drop_last=False, "
+    "weights=None",
     "sampler.set_epoch": "epoch, start=0",
     "fd.OneDeviceStrategy": "device='cpu'",
     "fd.MirroredStrategy": "devices",
@@ -67,7 +68,12 @@ SIGNATURES = {
     "nn.Dense": "in_features, out_features, *, bias=True, dtype='float32', seed=None",
     "nn.Conv2D": "in_channels, out_channels, kernel_size, *, stride=1, padding='same', bias=True, "
     "dtype='float32', seed=None",
+    "nn.Conv1D": "in_channels, out_channels, kernel_size, *, stride=1, padding='same', bias=True, "
+    "dtype='float32', seed=None",
+    "nn.MaxPool1D": "size",
     "nn.MaxPool2D": "size",
+    "nn.Dropout": "rate",
+    "fd.set_seed": "seed",
     **{f"nn.{name}": "" for name in ("GlobalAveragePool", "Flatten", "ReLU", "Layer")},
     "nn.Sequential": "*layers",
     "nn.Residual": "body, shortcut=None",
@@ -112,6 +118,7 @@ ATTRIBUTES = {
     "context": {"rank", "size"},
     "strategy": {"num_replicas_in_sync"},
     "variable": {"name", "trainable", "shape", "dtype", "value", "grad"},
+    "layer": {"trainable"},
     "optimizer": {"learning_rate"},
 }
 

@@ -9,7 +9,18 @@ import shutil
 from tests.support.launch import ROOT, launch
 
 # Each part may import only those before it.
-PARTS = ["_core", "_kernels", "_arguments", "_files", "_forks", "_pickling", "_threads", "_backend", "_comm"]
+PARTS = [
+    "_core",
+    "_kernels",
+    "_arguments",
+    "_files",
+    "_forks",
+    "_pickling",
+    "_random",
+    "_threads",
+    "_backend",
+    "_comm",
+]
 PARTS += ["_config", "_ops", "_distribute", "_averages", "nn", "_checkpoint", "_data", "_training", "_cli"]
 PARTS += ["torch", "__init__", "__main__"]
 

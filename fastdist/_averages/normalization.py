@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import flag, integer, real
+from fastdist._averages.remeasuring import measure, measuring
 from fastdist._backend import Array, Running, Statistics, backend_for, move
 from fastdist._backend.arrays import as_floats, compute_dtype
 from fastdist._distribute.cluster import Replica, current
@@ -102,15 +103,20 @@ def batch_normalize(
         require_replica("batch_normalize in training")  # before the state is filled
     gamma, beta, mean, variance = _variables_in(state, x, None if seed is None else integer("seed", seed))
     x, scale = move(x, backend_for(storage_of(beta).current())), gamma if scaled else None
-    if training:
-        replica = training_replica("batch_normalize in training", mean)
-        batch = Batch(x, -1, None, scale, beta, epsilon)
-        y = batch.empty()
-        found = normalize(batch, y, replica.group, "batch_norm_forward")
-        saved = Saved(batch, found, replica.group)
-        replica.once("batch_normalize", mean, lambda _: update_statistics(found, mean, variance, decay))
-    else:
+    if storage_of(mean).frozen or not (training or measuring()):
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, mean=mean, variance=variance)
+    else:
+        replica, batch = (
+            training_replica("batch_normalize in training", mean),
+            Batch(x, -1, None, scale, beta, epsilon),
+        )
+        y = batch.empty()
+        if training:
+            found = normalize(batch, y, replica.group, "batch_norm_forward")
+            replica.once("batch_normalize", mean, lambda _: update_statistics(found, mean, variance, decay))
+        else:
+            found = measure(batch, y, mean, variance)
+        saved = Saved(batch, found, replica.group)
     return (y, saved) if return_saved else y
 
 

@@ -148,7 +148,9 @@ class Communicator(Group):
                 raise CollectiveError(f"The communicator is unusable for {args[-1]}. {self._obstacle}")
             try:
                 self._obstacle = _BUSY
-                result = collective(*args)
+                result = (
+                    collective(*args[:-1], self._with_claim(args[-1])) if self._claimed else collective(*args)
+                )
                 self._obstacle = None
             except BaseException as error:
                 self._abandon(error, args[-1])

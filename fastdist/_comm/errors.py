@@ -5,13 +5,16 @@ import hashlib
 import logging
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 from fastdist._arguments import real
 from fastdist._core import HEADER_BYTES
 
 LEAVING = "the end of the program"
-_TEXT_BYTES = HEADER_BYTES - 8
+CLAIM_MARK = "\0"
+_CLAIM_BYTES = 16
+_TEXT_BYTES = HEADER_BYTES - _CLAIM_BYTES - 8
 
 
 class CollectiveError(RuntimeError):
@@ -38,11 +41,15 @@ class CollectiveError(RuntimeError):
 
 @functools.lru_cache(maxsize=4096)
 def header(what: str, rows: int = 0) -> bytes:
-    """What a member says it is doing. Every header has one size, so that exchanging them is always safe."""
+    """What a member says it is doing. Every header has one size, so that exchanging them is always safe.
+
+    After CLAIM_MARK, `what` may have a sampler's claim, which not every member need make.
+    """
+    what, _, claim = what.partition(CLAIM_MARK)
     text = what.encode(errors="backslashreplace")
     if len(text) > _TEXT_BYTES:
         text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
-    return text.ljust(_TEXT_BYTES) + rows.to_bytes(8, "little")
+    return text.ljust(_TEXT_BYTES) + claim.encode().ljust(_CLAIM_BYTES) + rows.to_bytes(8, "little")
 
 
 def agreed_rows(headers: Sequence[bytes]) -> list[int]:
@@ -52,7 +59,18 @@ def agreed_rows(headers: Sequence[bytes]) -> list[int]:
         error = disagreement("rank", enumerate(text.decode(errors="replace").rstrip() for text in texts))
         error._shared = True
         raise error
-    return [int.from_bytes(item[_TEXT_BYTES:], "little") for item in headers]
+    check_claims({item[_TEXT_BYTES:-8] for item in headers})
+    return [int.from_bytes(item[-8:], "little") for item in headers]
+
+
+def check_claims(claims: set[bytes]) -> None:
+    """The first half of a claim stands for a sampler's data, and the second for its order."""
+    if len(claims) > 1 and len({claim[: _CLAIM_BYTES // 2] for claim in claims}) < len(claims):
+        warnings.warn(
+            "The members of a group made ShardedSamplers with different seeds or weights, so they cut up "
+            "different batches: some examples are seen twice, and others never. Give all the same seed.",
+            stacklevel=1,
+        )
 
 
 def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveError:
@@ -70,7 +88,7 @@ def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveEr
 
 
 def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
-    return disagreement("rank", [(me, what), *((rank, LEAVING) for rank in gone)])
+    return disagreement("rank", [(me, what.partition(CLAIM_MARK)[0]), *((rank, LEAVING) for rank in gone)])
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:
@@ -91,7 +109,7 @@ class Deadline:
     """One wait for other members: silent at first, then a warning, then an error."""
 
     def __init__(self, what: str, timeout: float, who: str, late: Callable[[], str] = str) -> None:
-        self._what, self._timeout, self._who, self._late = what, timeout, who, late
+        self._what, self._timeout, self._who, self._late = what.partition(CLAIM_MARK)[0], timeout, who, late
         self._start = time.monotonic()
         self._warned = False
         self.warning_time = min(60.0, timeout / 2)

@@ -18,6 +18,7 @@ from fastdist._backend.arrays import (
     overlap,
     same_elements,
 )
+from fastdist._comm.errors import CLAIM_MARK
 from fastdist._core import can_sum_into
 
 OPERATIONS = ("sum", "mean", "min", "max")
@@ -37,6 +38,7 @@ class Group(abc.ABC):
 
     rank: int
     size: int
+    _claimed = ""  # see `header`
 
     @abc.abstractmethod
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
@@ -59,6 +61,13 @@ class Group(abc.ABC):
         None unless there are several, and all are willing and able.
         """
         return None
+
+    def _claim(self, claim: str) -> None:
+        self._claimed = self._claimed or claim
+
+    def _with_claim(self, what: str) -> str:
+        claim, self._claimed = self._claimed, ""
+        return f"{what}{CLAIM_MARK}{claim}"
 
     def all_reduce(self, array: Any, op: str = "sum", out: Any = None) -> Any:
         """Combine the members' arrays element by element. A collective.

@@ -61,6 +61,11 @@ def resolve_group(comm: Any) -> Group:
     return comm.Get_attr(key)
 
 
+def launch_size() -> int:
+    """That of `world()` if it has been called, and otherwise 1."""
+    return 1 if _world is None else _world.size
+
+
 def rank_on_host(group: Group) -> int:
     if isinstance(group, Communicator):
         launch = _world if _world is not None and _world.size > 1 else group

@@ -13,6 +13,7 @@ import numpy as np
 from fastdist._backend import Array, Backend, backend_for, move
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group, labelled
+from fastdist._comm.errors import check_claims
 from fastdist._comm.group import UFUNCS
 from fastdist._distribute import rendezvous
 
@@ -36,6 +37,7 @@ class Cluster:
         self._starts = list(itertools.accumulate(self.counts, initial=0))
         self.size = self._starts[-1]
         self.ranks = range(self._starts[comm.rank], self._starts[comm.rank + 1])  # of the local replicas
+        self.claims: dict[int, str] = {}  # of the local replicas' samplers, until they next meet
         self.replicas = [Replica(self, index) for index in range(len(backends))]
 
     def locate(self, rank: int) -> tuple[int, int]:
@@ -87,9 +89,15 @@ class Replica:
     def once(self, what: str, subject: object, action: Callable[[list[Any]], _T], payload: Any = None) -> _T:
         """Meet the rank's other replicas, and run `action` on their payloads while all are paused."""
         self.require_inside(what)
-        if self.has_neighbours:
-            return rendezvous.meet(rendezvous.Meeting(what, subject, action, payload))
-        return action([payload])
+        if not self.has_neighbours:
+            return action([payload])
+
+        def act(payloads: list[Any]) -> _T:
+            claims, self.cluster.claims = self.cluster.claims, {}
+            check_claims({claim.encode() for claim in claims.values()})
+            return action(payloads)
+
+        return rendezvous.meet(rendezvous.Meeting(what, subject, act, payload))
 
     def require_inside(self, what: str) -> None:
         if current.frame is not self._frame and self.size > 1:

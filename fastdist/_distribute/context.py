@@ -73,6 +73,11 @@ class ReplicaContext(Group):
         moved = move(shared, backend_for(array))
         return copy_of(shared) if moved is shared and self._replica.has_neighbours else moved
 
+    def _claim(self, claim: str) -> None:
+        self._cluster.claims.setdefault(self._replica.index, claim)
+        if self._replica.index == 0:
+            labelled.pass_on_claim(self._cluster.comm, claim)
+
     def _barrier(self, what: str) -> None:
         self._replica.once(what, None, lambda _: labelled.barrier(self._cluster.comm, what))
 

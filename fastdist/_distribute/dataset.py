@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,10 +22,21 @@ class DistributedDataset:
 
     def __init__(self, cluster: Cluster, batches: Iterable[Any], sharded: bool) -> None:
         self._cluster, self._batches, self._sharded = cluster, batches, sharded
+        self._spent = False
 
     def __iter__(self) -> Iterator[PerReplica]:
-        batches = map(_as_batch, self._batches)
+        batches = self._checked_batches()
         return self._from_own_data(batches) if self._sharded else self._from_global_batches(batches)
+
+    def _checked_batches(self) -> Iterator[Any]:
+        if self._spent:
+            warnings.warn(
+                f"batches is a {type(self._batches).__name__}, which the last pass used up, so this one is "
+                "empty. Pass a list, or call distribute_dataset with a new iterator for each epoch.",
+                stacklevel=3,
+            )
+        yield from map(_as_batch, self._batches)
+        self._spent = isinstance(self._batches, Iterator)
 
     def _from_global_batches(self, batches: Iterator[Any]) -> Iterator[PerReplica]:
         for batch in batches:

@@ -1,7 +1,8 @@
 """A variable as the rest of fastdist sees it. Every write goes through `Writing`, which keeps the mirrors."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from fastdist._distribute.cluster import Cluster, Replica, current
 from fastdist._distribute.gradient import Gradient
 from fastdist._distribute.reductions import reduce_values
 from fastdist._distribute.values import refuse_per_replica
+
+_PLACEMENT = ("_local", "_mirrors", "_home", "_gradients", "cluster", "value", "backend")  # what `place` sets
 
 
 class State(NamedTuple):
@@ -37,6 +40,7 @@ class Storage:
     ) -> None:
         self.name, self.on_read, self.aggregation = name, on_read, aggregation
         self.debias_weight = 0.0
+        self.frozen = False  # by its layer
         self.place(array, cluster)
 
     def place(self, array: Array, cluster: Cluster | None) -> None:
@@ -53,6 +57,19 @@ class Storage:
         self._home, self.cluster = array, cluster
         self.value, self.backend = read_only(array), backend_for(array)  # at home
         self._gradients: list[Gradient | None] = [None] * len(backends)
+
+    @contextlib.contextmanager
+    def lent_to(self, cluster: Cluster) -> Iterator[None]:
+        """For a while it belongs to another strategy, from rank 0's value on. Entering is a collective."""
+        own = {name: getattr(self, name) for name in _PLACEMENT}
+        what = label(f"the start of variable {self.name!r}", self._home.shape, self._home.dtype)
+        self.place(move(labelled.broadcast(cluster.comm, self._home, 0, what), cluster.home), cluster)
+        try:
+            yield
+        finally:
+            latest = self._home
+            vars(self).update(own)
+            self.set(latest)
 
     def require_owner(self, cluster: Cluster) -> None:
         if cluster is not self.cluster and self.cluster is not None:

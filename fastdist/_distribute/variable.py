@@ -99,6 +99,7 @@ class Variable:
             "_home": storage.originals()[0],
             "_arrays": storage.originals(),
             "_debias_weight": storage.debias_weight,
+            "_frozen": storage.frozen,
         }
         return object.__new__, (type(self),), state
 
@@ -107,7 +108,7 @@ class Variable:
         strategy, arrays = state.pop("_strategy"), state.pop("_arrays")
         options = state.pop("name"), state.pop("_on_read"), state.pop("_aggregation")
         storage = Storage(state.pop("_home"), strategy and cluster_of(strategy), *options)
-        storage.debias_weight = state.pop("_debias_weight")
+        storage.debias_weight, storage.frozen = state.pop("_debias_weight"), state.pop("_frozen", False)
         for own, saved in zip(storage.originals(), arrays if storage.on_read else (), strict=False):
             overwrite(own, saved)
         vars(self).update(state, _storage=storage)

@@ -1,14 +1,17 @@
 """Who gets which examples."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _core
+from fastdist import _core, _random
 from fastdist._arguments import flag, integer
-from fastdist._comm import resolve_group
+from fastdist._backend import CPU, move
+from fastdist._backend.arrays import as_floats
+from fastdist._comm import labelled, resolve_group
 
 _MAX_REPLICAS = 2**31 - 1
 
@@ -60,15 +63,19 @@ class ShardedSampler:
         The group that shares the batches: ``"auto"`` for the launch, None for this process alone.
     shuffle : bool
     seed : int
-        The same on every member.
+        The same on every member. If it is not, the group's next collective warns.
     drop_last : bool
         Leave out a last batch that is short.
+    weights : array, optional
+        One for each example. An epoch is then `num_examples` draws with replacement, in these proportions.
 
     Examples
     --------
     >>> list(fd.ShardedSampler(5, 3, comm=None, shuffle=False))
     [array([0, 1, 2]), array([3, 4])]
     """
+
+    _cumulative: NDArray[np.float64] | None = None  # of the weights
 
     def __init__(
         self,
@@ -79,6 +86,7 @@ class ShardedSampler:
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        weights: Any = None,
     ) -> None:
         self._examples = integer("num_examples", num_examples)
         self._batch_size = integer("global_batch_size", global_batch_size, 1)
@@ -86,7 +94,12 @@ class ShardedSampler:
         self._seed = integer("seed", seed, 0, 2**64 - 1)
         whole, rest = divmod(self._examples, self._batch_size)
         self._steps = whole + (not flag("drop_last", drop_last) and rest > 0)
+        if weights is not None:
+            self._cumulative = self._checked(weights)
         group = resolve_group(comm)
+        if self._shuffle:
+            order = zlib.crc32(b"" if self._cumulative is None else self._cumulative.data)
+            labelled.claim_order(group, (self._examples, self._batch_size), (self._seed, order))
         self._rank, self._size = group.rank, group.size
         self._epoch = self._start = 0
 
@@ -106,10 +119,33 @@ class ShardedSampler:
         return self._steps - self._start
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        if self._shuffle:
+        order: NDArray[np.int64]
+        if self._cumulative is not None:
+            draws = _random.words((self._seed, _random.SAMPLING, self._epoch, 0), 0, self._examples, 1)
+            order = np.searchsorted(self._cumulative, _random.unit_interval(draws.ravel()), "right")
+        elif self._shuffle:
             order = _core.permutation(self._examples, self._seed, self._epoch)
         else:
             order = np.arange(self._examples, dtype=np.int64)
         size = self._batch_size
         batches = (order[step * size : (step + 1) * size] for step in range(self._start, self._steps))
         return (batch[rows_of(self._rank, self._size, len(batch))] for batch in batches)
+
+    def _checked(self, weights: Any) -> NDArray[np.float64]:
+        values = move(as_floats("weights", weights), CPU).astype(np.float64)
+        if not self._shuffle:
+            raise ValueError(
+                "weights are for drawing at random, but shuffle is False. Leave out one of them."
+            )
+        if values.shape != (self._examples,):
+            raise ValueError(
+                f"weights has shape {values.shape}, but must be ({self._examples},): one for each example."
+            )
+        if (bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))).size:
+            raise ValueError(f"weights[{bad[0]}] is {values[bad[0]]}, but must be finite and not negative.")
+        if not values.any():
+            raise ValueError(
+                "weights are all zero, so no example could be drawn. Make at least one positive."
+            )
+        cumulative = np.cumsum(values / values.max())
+        return cumulative / cumulative[-1]

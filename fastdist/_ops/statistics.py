@@ -22,6 +22,22 @@ def merge(parts: Array, *, between: bool = True) -> Statistics:
     return backend_for(parts).merge(parts, between)
 
 
+def pooled(earlier: Statistics | None, later: Statistics) -> Statistics:
+    """Those of two batches as one."""
+    if earlier is None:
+        return later
+    return merge(backend_for(later.packed).xp.stack([earlier.packed, later.packed]))
+
+
+def without_bias(statistics: Statistics) -> Statistics:
+    """The variance gets the factor n / (n - 1)."""
+    backend = backend_for(statistics.packed)
+    with backend.activate():
+        corrected = Statistics(statistics.packed.copy())
+        corrected.variance[...] *= statistics.counts / backend.xp.maximum(statistics.counts - 1, 1)
+    return corrected
+
+
 def global_statistics(batch: Batch, group: Group, what: str) -> Statistics:
     """The statistics of all the members' batches as one, the same bits on every member."""
     local = batch.backend.forward(batch.operands, None, None)

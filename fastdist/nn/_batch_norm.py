@@ -7,8 +7,9 @@ import numpy as np
 
 from fastdist._arguments import choice, flag, integer, real
 from fastdist._averages.normalization import training_replica, update_statistics
+from fastdist._averages.remeasuring import measure, measuring
 from fastdist._backend import CPU, Array, Destinations, Statistics, backend_for, move
-from fastdist._backend.arrays import as_floats
+from fastdist._backend.arrays import as_array, as_floats
 from fastdist._comm import ALONE, Group
 from fastdist._distribute.cluster import created_once
 from fastdist._distribute.storage import storage_of
@@ -17,9 +18,9 @@ from fastdist._distribute.variable import Variable
 from fastdist._ops import pooled_norm
 from fastdist._ops.batch_norm import global_backward, normalize
 from fastdist._ops.operands import ACTIVATIONS, Batch
-from fastdist._ops.statistics import global_statistics, merge
+from fastdist._ops.statistics import global_statistics, merge, pooled, without_bias
 from fastdist.nn import _renorm
-from fastdist.nn._layer import Layer, layer_dtype
+from fastdist.nn._layer import UNSAID, Layer, layer_dtype
 
 _FORWARD = "BatchNorm forward"
 
@@ -38,6 +39,9 @@ class BatchNorm(Layer):
 
     In training, forward and backward are collectives. An empty or non-finite batch leaves the moving
     statistics as they were; a non-finite one warns.
+
+    A call may pass ``mask=``, shaped as `x` without its channel axis. False positions count for nothing, and
+    get ``y = 0`` and ``dx = 0``.
 
     Parameters
     ----------
@@ -71,7 +75,7 @@ class BatchNorm(Layer):
     (array([-1.,  1.]), array([1.]))
     """
 
-    _new_dx = True
+    _new_dx = _needs_a_batch = True
 
     def __init__(
         self,
@@ -120,12 +124,17 @@ class BatchNorm(Layer):
             "a BatchNorm", lambda: [None] * len(current_cluster().replicas)
         )
 
-    def forward(self, x: Any, training: bool) -> Array:
+    def __call__(self, x: Any, training: bool = UNSAID, *, mask: Any = None) -> Array:
+        return self._call(x, training) if mask is None else self._call(x, training, mask=mask)
+
+    def forward(self, x: Any, training: bool, mask: Any = None) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        batch = self._batch_of(x)
+        batch = self._batch_of(x, mask)
         y = batch.empty()
-        if training:
+        if training and self.trainable:
             self._train(batch, y)
+        elif self.trainable and measuring():
+            measure(batch, y, self.moving_mean, self.moving_variance, self._unbiased)
         else:
             statistics = normalize(batch, y, ALONE, _FORWARD, (self.moving_mean, self.moving_variance))
             self._saved = _Normalized(batch, statistics, ALONE)
@@ -136,16 +145,21 @@ class BatchNorm(Layer):
         return self._backward(dy, need_dx=flag("input_gradient", input_gradient))
 
     def _can_follow_pooling(self, x: Any) -> bool:
-        if self._renorm or backend_for(storage_of(self.moving_mean).current()) is not CPU:
+        if (
+            self._renorm
+            or not self.trainable
+            or backend_for(storage_of(self.moving_mean).current()) is not CPU
+        ):
             return False
         return pooled_norm.applies(
             x, self._axis, None if self.gamma is None else storage_of(self.gamma).current()
         )
 
-    def _batch_of(self, x: Any) -> Batch:
+    def _batch_of(self, x: Any, mask: Any = None) -> Batch:
         mean = storage_of(self.moving_mean).current()
         x = move(as_floats("x", x), backend_for(mean))
-        batch = Batch(x, self._axis, None, self.gamma, self.beta, self._epsilon, self._activation)
+        mask = None if mask is None else move(as_array("mask", mask), backend_for(mean))
+        batch = Batch(x, self._axis, mask, self.gamma, self.beta, self._epsilon, self._activation)
         batch.per_channel("moving_mean", mean)
         return batch
 
@@ -165,9 +179,8 @@ class BatchNorm(Layer):
         return dx
 
     def _destinations(self) -> Destinations:
-        dgamma, dbeta = (
-            None if p is None else storage_of(p).gradient().destination() for p in (self.gamma, self.beta)
-        )
+        storages = (None if p is None else storage_of(p) for p in (self.gamma, self.beta))
+        dgamma, dbeta = (None if s is None or s.frozen else s.gradient().destination() for s in storages)
         return dgamma, dbeta
 
     def apply_updates(self) -> None:
@@ -198,10 +211,10 @@ class BatchNorm(Layer):
         self._saved = _Normalized(batch, statistics, group, corrections)
 
         if self._deferred:
-            earlier, pooled = self._pending[replica.index], statistics.packed
-            if earlier is not None:
-                pooled = merge(batch.backend.xp.stack([earlier, pooled])).packed
-            self._pending[replica.index] = pooled
+            earlier = self._pending[replica.index]
+            self._pending[replica.index] = pooled(
+                None if earlier is None else Statistics(earlier), statistics
+            ).packed
         else:
             replica.once("BatchNorm's update", self.moving_mean, self._update, statistics)
 
@@ -217,10 +230,10 @@ class BatchNorm(Layer):
         assert cluster is not None
         if not self._synchronized and cluster.size > 1:
             what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
-            rows = [self._corrected(part).packed[None] for part in parts]
+            rows = [(without_bias(part) if unbiased else part).packed[None] for part in parts]
             statistics, unbiased = merge(cluster.join(rows, what), between=False), False
         if self._renorm:
-            self._update_renorm(self._corrected(statistics) if unbiased else statistics)
+            self._update_renorm(without_bias(statistics) if unbiased else statistics)
         else:
             update_statistics(statistics, self.moving_mean, self.moving_variance, self._decay, unbiased)
 
@@ -238,11 +251,6 @@ class BatchNorm(Layer):
             squared = xp.maximum(xp.square(deviation.value) - self._epsilon, 0)
             variance.set(xp.where(moved, squared, variance.value))
 
-    def _corrected(self, statistics: Statistics) -> Statistics:
-        if not self._unbiased:
-            return statistics
-        backend = backend_for(statistics.packed)
-        with backend.activate():
-            corrected = Statistics(statistics.packed.copy())
-            corrected.variance[...] *= statistics.counts / backend.xp.maximum(statistics.counts - 1, 1)
-        return corrected
+
+def defers_updates(layer: Layer) -> bool:
+    return isinstance(layer, BatchNorm) and layer._deferred

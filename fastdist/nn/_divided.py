@@ -84,10 +84,12 @@ class DividedOptimizer:
         with np.errstate(all="ignore"):
             for term in terms:
                 total = np.add(total, term, out=self._total)
+        moving = self._buffer.moving()
         with self._writing as homes:
             for number, part, place in self._own:
                 values, shared = homes[number].reshape(-1)[part], self._weights[place]
-                CPU.optimize(rule, [values], [shared], [list(self._slots[:, place])])
+                if moving[number]:
+                    CPU.optimize(rule, [values], [shared], [list(self._slots[:, place])])
                 shared[...] = values
             labelled.barrier(self._group, self._buffer.what)
             for number, part, place in self._others:

@@ -42,9 +42,18 @@ class FlatGradients:
             if gradient.array is not view:
                 gradient.move_into(view)
 
+    def moving(self) -> list[bool]:
+        """Which of the parameters a step changes."""
+        return [
+            p.trainable and not storage.frozen
+            for p, storage in zip(self.parameters, self.storages, strict=True)
+        ]
+
     def read(self) -> Array:
         self.claim()
-        for gradient in self.gradients:
+        for gradient, moves in zip(self.gradients, self.moving(), strict=True):
+            if not moves:
+                gradient.clear()
             gradient.read()
         return self.flat
 

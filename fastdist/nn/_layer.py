@@ -2,22 +2,34 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist import _random
 from fastdist._arguments import flag, integer, real
 from fastdist._backend import Array, Shape, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, as_floats, c_ordered
-from fastdist._distribute.cluster import current, current_replica, once_per_rank
+from fastdist._distribute.cluster import created_once, current, current_replica, once_per_rank
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.storage import State, storage_of
 from fastdist._distribute.variable import Variable
 from fastdist.nn._attributes import ReplicaLocal, attributes, call, finish_building
 
 _WEIGHT_SUFFIX = ":debias_weight"
+
+
+class _Unsaid:
+    """The default of `training`, which is True."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+UNSAID: Any = _Unsaid()
 
 
 class Layer(ReplicaLocal):
@@ -27,6 +39,12 @@ class Layer(ReplicaLocal):
     object serves all of a rank's replicas at once, so an attribute that is set inside a replica, such as what
     forward saves for backward, belongs to that replica. An object that `__init__` made stays shared: assign
     to the attribute rather than change such an object in place.
+
+    Attributes
+    ----------
+    trainable : bool
+        Set it to False to freeze the layer and all inside it: optimizers leave the weights alone, and batch
+        norm uses its moving statistics and keeps them. A layer inside can be set to True again afterwards.
 
     Examples
     --------
@@ -46,25 +64,45 @@ class Layer(ReplicaLocal):
     (array([6.]), array([2.]), array(3.))
     """
 
+    trainable = True
     _saved: Any
     # For the planner, as are `_is_chain` (it only calls its `layers` in turn) and `_new_dx` (nobody else
     # holds what its backward returns).
     _convolves = False
+    _needs_a_batch = False  # in training
 
-    def __call__(self, x: Any, training: bool = True) -> Array:
+    def __call__(self, x: Any, training: bool = UNSAID) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
-        training = flag("training", training)
+        return self._call(x, training)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable" and isinstance(value, bool | np.bool_):
+            for layer in layers_in(self):
+                vars(layer)["trainable"] = bool(value)
+            for variable in Layer.variables(self):
+                storage_of(variable).frozen = not value
+        elif name == "trainable" and type(self).__module__ == "fastdist.nn":
+            flag(name, value)  # a user's layer may mean something else by that name
+        else:
+            super().__setattr__(name, value)
+
+    def _call(self, x: Any, training: Any, **options: Any) -> Array:
         finish_building(self)
         outermost = call.network is None
+        if training is UNSAID and outermost:
+            _warn_of_one_example(self, x)
+        training = training is UNSAID or flag("training", training)
+        if self.trainable is False:
+            _freeze(self)
         if outermost:
             call.network = self
         try:
             if "cupy" not in sys.modules or current_replica():
-                return self.forward(x, training=training)
+                return self.forward(x, training=training, **options)
             # CuPy computes on the current GPU, and only a replica has chosen one already.
             homes = (storage_of(variable).value for variable in named_variables(self).values())
             with backend_for(next(homes, x)).activate():
-                return self.forward(x, training=training)
+                return self.forward(x, training=training, **options)
         finally:
             if outermost:
                 call.network = None
@@ -83,6 +121,8 @@ class Layer(ReplicaLocal):
 
     def parameters(self) -> list[Variable]:
         """Return the trainable variables, of the layers inside too, each once.
+
+        Those of frozen layers are among them, so that an optimizer takes them up when they are unfrozen.
 
         Examples
         --------
@@ -172,15 +212,46 @@ class Layer(ReplicaLocal):
             ) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_convolutional")}
+        return {
+            k: v
+            for k, v in super().__getstate__().items()
+            if k not in ("_saved", "_convolutional", "_warned")
+        }
+
+
+def _freeze(layer: Layer) -> None:
+    """What `trainable = False` did not reach: it may come from the class, or before the members."""
+    for _, member, parent in _members(layer):
+        if parent.trainable is not False:
+            continue
+        if isinstance(member, Variable):
+            storage_of(member).frozen = True
+        else:
+            vars(member).setdefault("trainable", False)
+
+
+def _warn_of_one_example(network: Layer, x: Any) -> None:
+    rows = (len(x),) if isinstance(x, list | tuple) else getattr(x, "shape", ())[:1]
+    if rows != (1,) or (current.frame and current.frame.cluster.size > 1) or "_warned" in vars(network):
+        return
+    vars(network)["_warned"] = True
+    if any(layer._needs_a_batch and layer.trainable for layer in layers_in(network)):
+        warnings.warn(
+            "A network with batch norm was called on one example, and training is True by default: the "
+            "example is normalised by its own statistics, and moves the stored ones. To predict, pass "
+            "training=False.",
+            stacklevel=4,
+        )
 
 
 def named_variables(layer: Layer, aliases: bool = False) -> dict[str, Variable]:
     return {path: member for path, member, _ in _members(layer, aliases) if isinstance(member, Variable)}
 
 
-def has_variables(layer: Layer) -> bool:
-    return any(isinstance(member, Variable) for _, member, _ in _members(layer))
+def has_trainable_variables(layer: Layer) -> bool:
+    return any(
+        isinstance(member, Variable) and not storage_of(member).frozen for _, member, _ in _members(layer)
+    )
 
 
 def layers_in(layer: Layer) -> list[Layer]:
@@ -237,7 +308,10 @@ def layer_dtype(dtype: Any) -> np.dtype[Any]:
 def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Variable:
     """Uniform within 1/√fan_in, as in PyTorch. The last axis is the output's."""
     bound = 1 / math.sqrt(math.prod(shape[:-1]))
-    generator = np.random.default_rng(None if seed is None else integer("seed", seed, 0, 2**128))
+    if seed is None:
+        generator = np.random.default_rng(created_once("a layer", lambda: _random.next_key(_random.WEIGHTS)))
+    else:
+        generator = np.random.default_rng(integer("seed", seed, 0, 2**128))
     return Variable(generator.uniform(-bound, bound, shape).astype(dtype), name="weight")
 
 
@@ -259,8 +333,3 @@ def upstream(dy: Any, shape: Shape, model: Array) -> Array:
             f"dy has shape {array.shape}, but must have the shape of the layer's output, {shape}."
         )
     return array
-
-
-def pair(name: str, value: Any) -> tuple[int, int]:
-    first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
-    return integer(name, first, 1, 2**31), integer(name, second, 1, 2**31)

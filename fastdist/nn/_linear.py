@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer
-from fastdist._backend import Array, Window, backend_for
+from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
 from fastdist.nn import _planner
-from fastdist.nn._layer import Layer, layer_dtype, like, pair, random_weight, upstream
+from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
+from fastdist.nn._windows import as_images, pair, require_channels_last
 
 
 class _Linear(Layer):
@@ -34,7 +35,7 @@ class _Linear(Layer):
         return y
 
     def _sum_for_bias(self, dy: Array) -> None:
-        if self.bias is not None:
+        if self.bias is not None and not storage_of(self.bias).frozen:
             storage_of(self.bias).gradient().add(dy.reshape(-1, dy.shape[-1]).sum(axis=0, dtype=np.float64))
 
 
@@ -87,7 +88,8 @@ class Dense(_Linear):
     def _backward(self, dy: Any, need_dx: bool) -> Array:
         (x, hint), weight = self._recall(), storage_of(self.weight).current()
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight).reshape(-1, weight.shape[1])
-        storage_of(self.weight).gradient().add_product(x.reshape(-1, len(weight)).T, dy, hint)
+        if not storage_of(self.weight).frozen:
+            storage_of(self.weight).gradient().add_product(x.reshape(-1, len(weight)).T, dy, hint)
         self._sum_for_bias(dy)
         return _product(dy, weight.T, hint).reshape(x.shape) if need_dx else None
 
@@ -99,7 +101,65 @@ def _product(a: Array, b: Array, beside_convolutions: bool) -> Array:
     return out
 
 
-class Conv2D(_Linear):
+class _Convolution(_Linear):
+    """A signal is an image of one row."""
+
+    _convolves = True
+    _stride: tuple[int, int]
+    _padding: str
+
+    def _create_kernel(
+        self,
+        size: Shape,
+        in_channels: int,
+        out_channels: int,
+        padding: str,
+        bias: bool,
+        dtype: Any,
+        seed: int | None,
+    ) -> None:
+        self._padding = choice("padding", padding, ("same", "valid"))
+        channels = (integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1))
+        self._create((*size, *channels), bias, dtype, seed)
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        weight = storage_of(self.weight).current()
+        x = like("x", x, weight)
+        window = self._window(x.shape)
+        self._saved = x, window
+        y = backend_for(weight).convolve(window, as_images(x), _as_kernel(weight))
+        return self._add_bias(y if x.ndim == 4 else y[:, 0])
+
+    def _backward(self, dy: Any, need_dx: bool) -> Array:
+        (x, window), weight = self._recall(), storage_of(self.weight).current()
+        backend, images = backend_for(weight), as_images(x)
+        dy = as_images(upstream(dy, (len(x), *window.output[4 - x.ndim :], weight.shape[-1]), weight))
+        if not storage_of(self.weight).frozen:
+            gradient = backend.weight_gradient(window, images, dy)
+            storage_of(self.weight).gradient().add(gradient.reshape(weight.shape))
+        self._sum_for_bias(dy)
+        if not need_dx:
+            return None
+        return backend.input_gradient(window, dy, _as_kernel(weight), images.shape).reshape(x.shape)
+
+    def _window(self, shape: Shape) -> Window:
+        *size, channels, _ = self.weight.shape
+        least = size if self._padding == "valid" else [1] * len(size)
+        require_channels_last(shape, least, channels)
+        outputs, pads = [], []
+        extents, size, least = ([1, *sides][-2:] for sides in (shape[1:-1], size, least))
+        for extent, side, stride, smallest in zip(extents, size, self._stride, least, strict=True):
+            outputs.append((extent - smallest) // stride + 1)
+            pads.append(max((outputs[-1] - 1) * stride + side - extent, 0) // 2)
+        return Window((size[0], size[1]), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
+
+
+def _as_kernel(weight: Array) -> Array:
+    return weight if weight.ndim == 4 else weight[None]
+
+
+class Conv2D(_Convolution):
     """A convolution over channels-last images, (batch, height, width, channels).
 
     Parameters
@@ -119,7 +179,7 @@ class Conv2D(_Linear):
     (5, 4, 4, 4)
     """
 
-    _convolves = _new_dx = True
+    _new_dx = True
 
     def __init__(
         self,
@@ -133,38 +193,39 @@ class Conv2D(_Linear):
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
-        self._stride, self._padding = pair("stride", stride), choice("padding", padding, ("same", "valid"))
-        channels = (integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1))
-        self._create((*pair("kernel_size", kernel_size), *channels), bias, dtype, seed)
+        self._stride = pair("stride", stride)
+        self._create_kernel(
+            pair("kernel_size", kernel_size), in_channels, out_channels, padding, bias, dtype, seed
+        )
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
-        weight = storage_of(self.weight).current()
-        x = like("x", x, weight)
-        window = self._window(x.shape)
-        self._saved = x, window
-        return self._add_bias(backend_for(weight).convolve(window, x, weight))
 
-    def _backward(self, dy: Any, need_dx: bool) -> Array:
-        (x, window), weight = self._recall(), storage_of(self.weight).current()
-        backend = backend_for(weight)
-        dy = upstream(dy, (len(x), *window.output, weight.shape[3]), weight)
-        storage_of(self.weight).gradient().add(backend.weight_gradient(window, x, dy))
-        self._sum_for_bias(dy)
-        return backend.input_gradient(window, dy, weight, x.shape) if need_dx else None
+class Conv1D(_Convolution):
+    """A convolution over channels-last signals, (batch, length, channels).
 
-    def _window(self, shape: tuple[int, ...]) -> Window:
-        height, width, channels, _ = self.weight.shape
-        least = (height, width) if self._padding == "valid" else (1, 1)
-        if len(shape) != 4 or shape[3] != channels or shape[1] < least[0] or shape[2] < least[1]:
-            raise ValueError(
-                f"x has shape {shape}, but must be (batch, height, width, {channels}), at least "
-                f"{least[0]}×{least[1]}. Images are channels-last."
-            )
-        outputs, pads = [], []
-        for extent, size, stride, smallest in zip(
-            shape[1:3], (height, width), self._stride, least, strict=True
-        ):
-            outputs.append((extent - smallest) // stride + 1)
-            pads.append(max((outputs[-1] - 1) * stride + size - extent, 0) // 2)
-        return Window((height, width), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
+    The parameters are those of `Conv2D`, and ``weight`` is (kernel_size, in_channels, out_channels).
+
+    Examples
+    --------
+    >>> nn.Conv1D(1, 4, 3, stride=2)(np.ones((5, 7, 1))).shape
+    (5, 4, 4)
+    """
+
+    _new_dx = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        *,
+        stride: int = 1,
+        padding: str = "same",
+        bias: bool = True,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        self._stride, size = (
+            (1, integer("stride", stride, 1, 2**31)),
+            integer("kernel_size", kernel_size, 1, 2**31),
+        )
+        self._create_kernel((size,), in_channels, out_channels, padding, bias, dtype, seed)

@@ -1,16 +1,21 @@
 """What every optimizer does: sum the gradients over the replicas, clip them, and update once."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
-from fastdist._backend.arrays import FLOAT32, FLOAT64
+from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of
+from fastdist._comm import launch_size
 from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.cluster import created_once
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.storage import Writing, storage_of
+from fastdist._distribute.strategy import DEFAULT
 from fastdist._distribute.variable import Variable
 from fastdist.nn._flat import FlatGradients
 
@@ -23,9 +28,9 @@ class _State:
         self.slots: dict[Variable, list[Array]] = {
             p: [_filled(p, v) for v in slots.values()] for p in parameters
         }
-        self.buffers = self._buffers()
+        self.buffers = self.make_buffers()
 
-    def _buffers(self) -> list[list[FlatGradients]]:
+    def make_buffers(self) -> list[list[FlatGradients]]:
         """For each dtype, for each local replica."""
         groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
         cluster = storage_of(next(iter(self.slots))).cluster
@@ -39,7 +44,7 @@ class _State:
 
     def __setstate__(self, state: tuple[int, Any]) -> None:
         self.steps, self.slots = state
-        self.buffers = self._buffers()
+        self.buffers = self.make_buffers()
 
 
 class Optimizer:
@@ -86,6 +91,17 @@ class Optimizer:
         """
         if closure is not None and not callable(closure):
             raise TypeError(f"closure is a {type(closure).__name__}, but must be a function.")
+        if (
+            self._state.steps == 0
+            and self._state.buffers[0][0].cluster.strategy is DEFAULT
+            and launch_size() > 1
+        ):
+            warnings.warn(
+                "These parameters were created outside every strategy, so each rank trains a "
+                "model of its own. Use fd.fit, or create them in the scope of a MultiWorkerMirroredStrategy; "
+                "if it is meant so, in that of a OneDeviceStrategy.",
+                stacklevel=2,
+            )
         result = None if closure is None else closure()
         self._once("optimizer.step", lambda: self._update(summed=False))
         return result
@@ -194,11 +210,40 @@ class Optimizer:
         for buffers, total in zip(state.buffers, totals, strict=True):
             first = buffers[0]
             gradients = first.views if total is first.flat else first.split(total)
+            slots, moving = [state.slots[p] for p in first.parameters], first.moving()
             with Writing(first.storages) as values:
-                cluster.home.optimize(rule, values, gradients, [state.slots[p] for p in first.parameters])
+                if any(moving):
+                    cluster.home.optimize(
+                        rule, *([*itertools.compress(a, moving)] for a in (values, gradients, slots))
+                    )
             for buffer in buffers:
                 buffer.clear()
         state.steps += 1
+
+
+def settings_of(optimizer: Optimizer) -> tuple[list[Variable], dict[str, Any]]:
+    """Its parameters, and what ranks that train together must agree on."""
+    rule = optimizer._rule(optimizer._state.steps + 1)
+    settings = {"optimizer": optimizer._kind().lower(), "weight_decay": optimizer._weight_decay}
+    return optimizer._parameters, settings | {"rule": f"{rule}, max_grad_norm={optimizer._max_norm}"}
+
+
+@contextlib.contextmanager
+def following_parameters(optimizer: Optimizer) -> Iterator[None]:
+    """For a while its state is beside its parameters, which have been lent to another strategy."""
+    state = optimizer._state
+    slots, buffers = state.slots, state.buffers
+    state.slots = {
+        p: [copy_of(move(slot, storage_of(p).backend)) for slot in own] for p, own in slots.items()
+    }
+    state.buffers = state.make_buffers()
+    try:
+        yield
+    finally:
+        for parameter, own in slots.items():
+            for slot, latest in zip(own, state.slots[parameter], strict=True):
+                overwrite(slot, latest)
+        state.slots, state.buffers = slots, buffers
 
 
 def _sum_of_squares(flat: Array) -> float:

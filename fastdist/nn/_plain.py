@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdist._arguments import flag
+from fastdist._arguments import flag, integer
 from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
-from fastdist.nn._layer import Layer, on_this_device, pair, upstream
+from fastdist.nn._layer import Layer, on_this_device, upstream
+from fastdist.nn._windows import as_images, pair, require_channels_last
 
 
 class ReLU(Layer):
@@ -62,7 +63,7 @@ class Flatten(Layer):
 
 
 class Pooled(NamedTuple):
-    """What `MaxPool2D` saves."""
+    """What max pooling saves."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -72,27 +73,16 @@ class Pooled(NamedTuple):
     before_norm: Any = None  # what the BatchNorm saved, if the planner ran the two as one
 
 
-class MaxPool2D(Layer):
-    """The maximum of each `size` × `size` window of channels-last images.
-
-    Windows do not overlap, and rows and columns that fill none are dropped. `size` may be a pair.
-
-    Examples
-    --------
-    >>> nn.MaxPool2D(2)(np.arange(8.0).reshape(1, 2, 4, 1)).ravel()
-    array([5., 7.])
-    """
-
-    _new_dx = True
-
-    def __init__(self, size: int | tuple[int, int]) -> None:
-        self._size = pair("size", size)
+class _MaxPool(Layer):
+    _size: tuple[int, int]
+    _axes: int
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         x = on_this_device("x", x)
         window = self._window(x.shape)
-        y, winners = backend_for(x).max_pool(window, c_ordered(x, compute_dtype(x.dtype)))
+        y, winners = backend_for(x).max_pool(window, as_images(c_ordered(x, compute_dtype(x.dtype))))
+        y = y if x.ndim == 4 else y[:, 0]
         self._saved = Pooled(x.shape, x.dtype, window, y, winners)
         return c_ordered(y, x.dtype)
 
@@ -103,17 +93,49 @@ class MaxPool2D(Layer):
             return None
         backend = backend_for(y)
         dx = backend.empty(shape, y.dtype)
-        backend.max_unpool(window, upstream(dy, y.shape, y), winners, dx)
+        backend.max_unpool(window, as_images(upstream(dy, y.shape, y)), winners, as_images(dx))
         return c_ordered(dx, dtype)
 
-    def _window(self, shape: tuple[int, ...]) -> Window:
-        height, width = self._size
-        _require_images(shape, height, width)
-        return Window(self._size, self._size, (0, 0), (shape[1] // height, shape[2] // width))
+    def _window(self, shape: Shape) -> Window:
+        require_channels_last(shape, self._size[-self._axes :])
+        height, width = (1, *shape[1:-1])[-2:]
+        return Window(self._size, self._size, (0, 0), (height // self._size[0], width // self._size[1]))
+
+
+class MaxPool2D(_MaxPool):
+    """The maximum of each `size` × `size` window of channels-last images.
+
+    Windows do not overlap, and rows and columns that fill none are dropped. `size` may be a pair.
+
+    Examples
+    --------
+    >>> nn.MaxPool2D(2)(np.arange(8.0).reshape(1, 2, 4, 1)).ravel()
+    array([5., 7.])
+    """
+
+    _axes, _new_dx = 2, True
+
+    def __init__(self, size: int | tuple[int, int]) -> None:
+        self._size = pair("size", size)
+
+
+class MaxPool1D(_MaxPool):
+    """The maximum of each run of `size` values of channels-last signals. A shorter last run is dropped.
+
+    Examples
+    --------
+    >>> nn.MaxPool1D(2)(np.arange(5.0).reshape(1, 5, 1)).ravel()
+    array([1., 3.])
+    """
+
+    _axes, _new_dx = 1, True
+
+    def __init__(self, size: int) -> None:
+        self._size = 1, integer("size", size, 1, 2**31)
 
 
 class GlobalAveragePool(Layer):
-    """The mean of each channel of each channels-last image.
+    """The mean of each channel of each channels-last image or signal.
 
     Examples
     --------
@@ -126,9 +148,9 @@ class GlobalAveragePool(Layer):
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         x = on_this_device("x", x)
-        _require_images(x.shape, 1, 1)
+        require_channels_last(x.shape, [1] if x.ndim == 3 else [1, 1])
         self._saved = x
-        return x.mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
+        return as_images(x).mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
 
     def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
         """Return the gradient of the last input."""
@@ -136,12 +158,5 @@ class GlobalAveragePool(Layer):
         if not flag("input_gradient", input_gradient):
             return None
         dx = backend_for(x).empty(x.shape, x.dtype)
-        dx[...] = upstream(dy, (len(x), x.shape[3]), x)[:, None, None] / (x.shape[1] * x.shape[2])
+        as_images(dx)[...] = upstream(dy, (len(x), x.shape[-1]), x)[:, None, None] / math.prod(x.shape[1:-1])
         return dx
-
-
-def _require_images(shape: tuple[int, ...], height: int, width: int) -> None:
-    if len(shape) != 4 or shape[1] < height or shape[2] < width:
-        raise ValueError(
-            f"x has shape {shape}, but must be (batch, height, width, channels), at least {height}×{width}."
-        )

@@ -3,7 +3,7 @@
 - A network with convolutions tells the back end so, which then chooses the matrix product to suit.
 - A BatchNorm and the MaxPool2D after it run as one.
 - A BatchNorm writes its gradient over a `dy` that nobody else holds.
-- Nothing before the first variable computes a gradient, unless the caller wants the input's.
+- Nothing before the first trainable variable computes a gradient, unless the caller wants the input's.
 - A trainer frees the last step's activations before the next.
 """
 
@@ -16,7 +16,7 @@ from fastdist._backend import Array
 from fastdist._ops import pooled_norm
 from fastdist.nn._attributes import call
 from fastdist.nn._batch_norm import BatchNorm
-from fastdist.nn._layer import Layer, has_variables, layers_in, upstream
+from fastdist.nn._layer import Layer, has_trainable_variables, layers_in, upstream
 from fastdist.nn._plain import Flatten, MaxPool2D, Pooled
 
 
@@ -44,7 +44,9 @@ def forward(layers: Sequence[Layer], x: Any, training: bool) -> Array:
 def backward(layers: Sequence[Layer], dy: Any, input_gradient: bool) -> Array:
     waiting: list[Any] = list(_flattened(layers))
     if not input_gradient:
-        del waiting[: next((i for i, layer in enumerate(waiting) if has_variables(layer)), len(waiting))]
+        del waiting[
+            : next((i for i, layer in enumerate(waiting) if has_trainable_variables(layer)), len(waiting))
+        ]
     spare = False  # whether dy is an array that nobody else holds
     while waiting:
         layer = waiting.pop()
@@ -71,7 +73,7 @@ def was_pooled_first(norm: Any, pool: Any) -> bool:
     return _are_norm_and_pool(norm, pool) and pool._recall().before_norm is norm._recall()
 
 
-def _flattened(layers: Sequence[Layer]) -> Iterator[Layer]:
+def _flattened(layers: Sequence[Any]) -> Iterator[Layer]:
     for layer in layers:
         if _has(layer, "_is_chain"):
             yield from _flattened(layer.layers)

@@ -104,7 +104,7 @@ class TorchGroup(Group):
 
     def _agree(self, what: str, inline: Bytes = _NOTHING, rows: int = 0) -> tuple[list[int], Bytes]:
         """Every collective starts with this message of one size, as gloo aborts when sizes differ."""
-        message = np.concatenate([np.frombuffer(header(what, rows), np.uint8), inline])
+        message = np.concatenate([np.frombuffer(header(self._with_claim(what), rows), np.uint8), inline])
         messages = self._exchange(what, message, HEADER_BYTES + _INLINE_BYTES)
         return agreed_rows([item[:HEADER_BYTES].tobytes() for item in messages]), messages[:, HEADER_BYTES:]
 

@@ -60,7 +60,7 @@ def test_running_statistics_match_torch(isa):
 )
 def test_one_update(options, values, mean, variance):
     layer = nn.BatchNorm(1, dtype="float64", **options)
-    layer(np.reshape(values, (-1, 1)))
+    layer(np.reshape(values, (-1, 1)), training=True)
     assert_allclose([layer.moving_mean.numpy()[0], layer.moving_variance.numpy()[0]], [mean, variance], 1e-12)
 
 

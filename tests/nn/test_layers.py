@@ -1,5 +1,7 @@
 """Every layer's output against a naive twin, and its gradients against central differences."""
 
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -22,6 +24,9 @@ LAYERS = {
     "dense over more axes": (lambda: nn.Dense(4, 3, bias=False, seed=0, **F64), (2, 3, 4)),
     "conv": (lambda: nn.Conv2D(2, 3, 3, seed=0, **F64), (2, 4, 5, 2)),
     "strided conv": (lambda: nn.Conv2D(2, 3, (2, 3), stride=2, padding="valid", seed=0, **F64), (2, 5, 6, 2)),
+    "conv 1d": (lambda: nn.Conv1D(2, 3, 4, stride=2, seed=0, **F64), (2, 7, 2)),
+    "max pool 1d": (lambda: nn.MaxPool1D(2), (2, 5, 3)),
+    "average pool 1d": (nn.GlobalAveragePool, (2, 5, 3)),
     "max pool": (lambda: nn.MaxPool2D(2), (2, 5, 4, 3)),
     "average pool": (nn.GlobalAveragePool, (2, 3, 2, 3)),
     "flatten": (nn.Flatten, (2, 3, 2)),
@@ -237,6 +242,9 @@ def backward_of(layer, x, dy):
         (lambda: nn.Conv2D(1, 4, 3, padding=1), "padding is 1"),
         (lambda: nn.MaxPool2D(2)(np.ones((2, 1, 8, 1))), "at least 2×2"),
         (lambda: nn.BatchNorm(3)(np.ones((2, 3, 8))), "channel_axis=1"),
+        (lambda: nn.Conv1D(3, 4, 3)(np.ones((2, 3, 8))), r"\(batch, length, 3\)"),
+        (lambda: nn.MaxPool1D(4)(np.ones((2, 3, 8))), "at least 4 long"),
+        (lambda: nn.Dropout(1), "rate is 1.0"),
         (lambda: nn.BatchNorm(3, decay=1.1), "decay is 1.1"),
         (lambda: nn.BatchNorm(3, renorm=True, renorm_clipping={"max": 3}), "renorm_clipping is 'max'"),
         (lambda: nn.Sequential(nn.ReLU), r"layers\[0\]"),
@@ -247,3 +255,38 @@ def backward_of(layer, x, dy):
 def test_bad_input_is_refused_by_name(call, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("padding", "stride"), [("same", 1), ("same", 2), ("valid", 3)])
+def test_a_1d_convolution_matches_its_definition(padding, stride):
+    layer = nn.Conv1D(2, 3, 3, stride=stride, padding=padding, **F64)
+    x = np.random.default_rng(0).normal(size=(4, 9, 2))
+    padded = np.pad(x, [(0, 0), (1, 1), (0, 0)]) if padding == "same" else x
+    windows = sliding_window_view(padded, 3, 1)[:, ::stride]
+    assert_allclose(layer(x), np.einsum("nlck,kco->nlo", windows, layer.weight.numpy()), atol=1e-12)
+
+
+def test_1d_pooling_matches_its_definition():
+    x = np.random.default_rng(0).normal(size=(4, 7, 2))
+    assert_array_equal(nn.MaxPool1D(3)(x), x[:, :6].reshape(4, 2, 3, 2).max(axis=2))
+    assert_allclose(nn.GlobalAveragePool()(x), x.mean(axis=1))
+
+
+def test_a_mask_leaves_padding_out_of_the_layer():
+    x, dy = np.random.default_rng(0).normal(size=(2, 3, 5, 4))
+    mask = np.arange(5) < [[2], [5], [1]]
+    x[~mask] = np.nan
+    layer, expected = nn.BatchNorm(4, **F64), oracle.batch_norm(x, dy, mask=mask)
+    assert_allclose([layer(x, mask=mask), layer.backward(dy)], [expected.y, expected.dx], atol=1e-12)
+    assert_allclose(layer.moving_mean.numpy(), 0.1 * expected.mean)
+    assert not layer(x, training=False, mask=mask)[~mask].any()
+
+
+def test_one_example_with_training_left_out_warns_once():
+    model, x = nn.Sequential(nn.Dense(2, 2), nn.BatchNorm(2)), np.ones((1, 2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for quiet in (model(x, True), model(x, training=False), model(np.ones((2, 2))), nn.Dense(2, 2)(x)):
+            assert quiet.shape[1] == 2 and not caught
+        model(x), model(x)
+    assert [("training=False" in str(w.message), w.filename) for w in caught] == [(True, __file__)]

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -59,3 +60,27 @@ def test_the_shuffle_never_changes():
         sampler = fd.ShardedSampler(50, 50, comm=None, seed=seed)
         sampler.set_epoch(epoch)
         assert next(iter(sampler)).tolist() == order
+
+
+def test_weights_set_how_often_an_example_is_drawn():
+    weights = np.tile([0, 1, 3], 4000)
+    sampler = fd.ShardedSampler(len(weights), 100, comm=None, weights=weights)
+    first = np.concatenate(list(sampler))
+    np.testing.assert_allclose(np.bincount(first % 3) / len(first), [0, 0.25, 0.75], rtol=0.06)
+    sampler.set_epoch(1)
+    assert (np.concatenate(list(sampler)) != first).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": [1, 2]}, r"weights has shape \(2,\)"),
+        ({"weights": [1, -1, 2]}, r"weights\[1\] is -1"),
+        ({"weights": [1, 1, np.nan]}, r"weights\[2\] is nan"),
+        ({"weights": [0, 0, 0]}, "all zero"),
+        ({"weights": [1, 1, 1], "shuffle": False}, "shuffle is False"),
+    ],
+)
+def test_bad_weights_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        fd.ShardedSampler(3, 2, comm=None, **options)

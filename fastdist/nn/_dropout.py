@@ -1,0 +1,63 @@
+"""Dropout."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastdist import _random
+from fastdist._arguments import flag, real
+from fastdist._backend import Array, backend_for
+from fastdist._distribute.strategy import require_replica
+from fastdist.nn._layer import Layer, on_this_device, upstream
+
+
+class Dropout(Layer):
+    """In training, sets each value to zero with probability `rate`, and scales the others to keep the mean.
+
+    An example's mask depends on its place in the global batch, so any split of the batch gets the same
+    masks. That makes forward a collective in training. `fd.set_seed` makes the masks repeat.
+
+    Examples
+    --------
+    >>> sorted(set(nn.Dropout(0.5)(np.ones((1, 100))).ravel().tolist()))
+    [0.0, 2.0]
+    """
+
+    def __init__(self, rate: float) -> None:
+        self._rate = real("rate", rate, 1)
+        if self._rate == 1:
+            raise ValueError("rate is 1.0, which would drop every value. Pass a probability under 1.")
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        x = on_this_device("x", x)
+        if x.ndim == 0:
+            raise ValueError("x is a scalar, but needs a batch axis.")
+        self._saved = x, self._draw(x) if training and self._rate else None
+        return self._apply(x)
+
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
+        """Return the gradient of the last input."""
+        x, _ = self._recall()
+        return self._apply(upstream(dy, x.shape, x)) if flag("input_gradient", input_gradient) else None
+
+    def _apply(self, values: Array) -> Array:
+        _, kept = self._recall()
+        if kept is None:
+            return values
+        result = values * kept
+        result *= values.dtype.type(1 / (1 - self._rate))
+        return result
+
+    def _draw(self, x: Array) -> Array:
+        replica, size = require_replica("Dropout in training"), math.prod(x.shape[1:])
+
+        def share(lengths: list[int]) -> Array:
+            key = _random.next_key(_random.DROPOUT)
+            return replica.cluster.join([np.array([[n, *key]], np.uint64) for n in lengths], "Dropout")
+
+        table = replica.once("Dropout", None, share, len(x))
+        first, key = int(table[: replica.rank, 0].sum()), tuple(table[0, 1:])
+        halves = _random.words(key, first, len(x), (size + 1) // 2).view(np.uint32)[:, :size]
+        return backend_for(x).put((halves >= int(self._rate * 2**32)).reshape(x.shape))
