@@ -19,6 +19,7 @@ from bench.processes import RunError
 from bench.tables import OURS, Table, Target
 from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
+from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.dataset import load_dataset
 from fastdist._training.learner import Learner
 
@@ -109,9 +110,14 @@ def kernel_tables(gpu: cuda.Gpu, options: Options, setting: str, finish: Call) -
 def training_steps(model: str, options: Options) -> dict[str, Contender]:
     from bench.contenders import train_torch
 
-    data = load_dataset(options.data and Path(options.data), fd.Communicator(None), images=model == "cnn")
-    learner = Learner(fd.OneDeviceStrategy("gpu:0"), data, model=model)
-    peer = train_torch.build(model, data, (parameter.numpy() for parameter in learner.model.parameters()))
+    data = load_dataset(
+        options.data and Path(options.data), fd.Communicator(None), form=NETWORKS[model].takes
+    )
+    strategy = fd.OneDeviceStrategy("gpu:0")
+    with strategy.scope():
+        network = build_network(model, data.inputs.shape, *data.targets.output_shape)
+        learner = Learner(strategy, network, fd.nn.Adam(network.parameters()), data, 256)
+    peer = train_torch.build(model, data, (parameter.numpy() for parameter in network.parameters()))
     steps = {OURS: learner.step, "torch": train_torch.stepper(peer.cuda(), data)}
     indices = np.arange(min(256, len(data.train)))
     return {name: Contender(partial(step, indices, 0), lambda loss: [loss]) for name, step in steps.items()}

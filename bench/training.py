@@ -19,12 +19,13 @@ from bench.timing import check_agreement
 from fastdist._data.dataset import load_dataset
 from fastdist._data.errors import DataError
 
-SECTIONS = ("throughput", "footprint")
+SECTIONS = ("throughput", "python", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 BATCH_SIZE = 256
 STEPS = {"mlp": 235, "cnn": 24}  # within the first epoch
 FOOTPRINT_STEPS = 4
 DDP, ALONE = "DDP over gloo", "torch in one process"
+FIT, LOOP, COMMAND = "fit", "loop", "train.py"
 # DDP normalises each rank's rows by themselves, so its loss is close and no more.
 LOSS_TOLERANCE = 0.05
 
@@ -44,6 +45,9 @@ class Job:
             if contender == OURS:
                 module, stepper = "train", "fastdist._training.learner:Learner"
                 flags += ["--epochs", 1]
+            elif contender in (FIT, LOOP):
+                module, stepper = "bench.contenders.train_python", ""
+                flags += ["--way", contender]
             else:
                 module, stepper = "bench.contenders.train_torch", "torch.optim:Adam"
                 flags += ["--weights", self.weights, "--ranks", 1 if contender == ALONE else ranks]
@@ -64,7 +68,7 @@ class Job:
     def rounds(
         self, contenders: Sequence[str], ranks: int, steps: int, options: Options, *, probe: bool = False
     ) -> dict[str, list[dict[str, Any]]]:
-        names = [name for name in contenders if name == OURS or "torch" in options.peers]
+        names = [name for name in contenders if name not in (DDP, ALONE) or "torch" in options.peers]
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
         for _ in range(options.rounds_or(3 if probe else 5, quick=1)):
             for name in names:
@@ -96,6 +100,21 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
         yield table
 
 
+def python(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
+    for ranks in options.ranks or ([2] if options.quick else [2, 4]):
+        rows = {
+            job.model: _row(
+                job.rounds([OURS, FIT, LOOP], ranks, STEPS[job.model], options), "samples_per_second"
+            )
+            for job in (jobs[:1] if options.quick else jobs)
+        }
+        for way, title, bound in ((FIT, "fd.fit", 0.95), (LOOP, "a hand-written loop", 0.85)):
+            pairs = {model: {OURS: row[way], COMMAND: row[OURS]} for model, row in rows.items()}
+            yield Table(
+                f"{title} against train.py", counted(ranks, "rank"), pairs, [Target(bound)], unit="samples/s"
+            )
+
+
 def footprint(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     # pip did this for torch when it installed it, but does not for an editable install.
     compileall.compile_dir(Path(fd.__file__).parent, quiet=1)
@@ -121,13 +140,13 @@ def _find_data(options: Options) -> Path | None:
 
 
 def _prepare(model: str, data: Path | None, folder: Path) -> Job:
-    from fastdist._training.models import build_model
+    from fastdist._cli.networks import NETWORKS, build_network
 
     try:
-        dataset = load_dataset(data, fd.Communicator(None), images=model == "cnn")
+        dataset = load_dataset(data, fd.Communicator(None), form=NETWORKS[model].takes)
     except DataError as error:
         raise RunError(f"--data: {error}") from error
-    network = build_model(model, dataset.example_shape, len(dataset.classes), dtype="float32", seed=0)
+    network = build_network(model, dataset.inputs.shape, *dataset.targets.output_shape)
     job = Job(model, data, folder / f"{model}.npz")
     np.savez(job.weights, *(parameter.numpy() for parameter in network.parameters()))
     return job
@@ -136,6 +155,6 @@ def _prepare(model: str, data: Path | None, folder: Path) -> Job:
 def run(options: Options) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         jobs = [_prepare(model, _find_data(options), Path(folder)) for model in options.models]
-        for section in (throughput, footprint):
+        for section in (throughput, python, footprint):
             if options.wants(section.__name__):
                 yield from section(jobs, options)

@@ -14,7 +14,7 @@ def signature(function: Any) -> str:
     """Without annotations, which differ between Python versions, and without `self`."""
     parameters = inspect.signature(function).parameters.values()
     plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(plain))
+    return re.sub(r"<function (\w+) at \w+>", r"nn.\1", str(inspect.Signature(plain)))
 
 
 def markdown(docstring: str) -> str:

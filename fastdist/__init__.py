@@ -38,6 +38,8 @@ from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
 from fastdist._random import set_seed
 from fastdist._threads import get_num_threads, set_num_threads
+from fastdist._training.fit import fit
+from fastdist._training.model import Model, load_model
 
 __all__ = [
     "CentralStorageStrategy",
@@ -46,6 +48,7 @@ __all__ = [
     "Communicator",
     "ExponentialMovingAverage",
     "MirroredStrategy",
+    "Model",
     "MultiWorkerMirroredStrategy",
     "OneDeviceStrategy",
     "PerReplica",
@@ -58,10 +61,12 @@ __all__ = [
     "batch_norm_with_global_normalization",
     "batch_normalize",
     "batch_sizes_for_worker",
+    "fit",
     "get_num_threads",
     "get_replica_context",
     "get_strategy",
     "load_checkpoint",
+    "load_model",
     "moments",
     "nn",
     "save_checkpoint",

@@ -1,11 +1,13 @@
-"""Replacing a file so that a reader, even after a crash, finds the old one or the new one; and failing to."""
+"""What readers and writers share: replacing a file atomically, and saying why a file cannot be used."""
 
+import importlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 _STAGING_PREFIX = ".fastdist-partial-"
 
@@ -47,3 +49,14 @@ def _flush(path: Path) -> None:
 def reason(error: BaseException) -> str:
     """The cause in words, without the number and file name that an OSError adds."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+class MissingPackageError(ImportError):
+    """An extra is not installed."""
+
+
+def needed(module: str, package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(f"{purpose} needs the package {package}: pip install {package}") from error

@@ -1,6 +1,8 @@
 """The public surface is a promise: names and parameters may be added, but none may change or go."""
 
 import inspect
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +76,14 @@ SIGNATURES = {
     "nn.MaxPool2D": "size",
     "nn.Dropout": "rate",
     "fd.set_seed": "seed",
+    "fd.fit": "network, data, *, validation=None, loss=softmax_cross_entropy, optimizer=None, epochs=10, "
+    "max_steps=None, batch_size=256, schedule=None, transform=None, on_epoch=None, seed=0, out=None, "
+    "resume=False, checkpoint_every=None, device='cpu', comm='auto'",
+    "fd.load_model": "path, network=None",
+    "fd.Model": "",
+    **{f"model.{name}": "x" for name in ("predict", "predict_proba")},
+    "model.evaluate": "x, y",
+    **{f"model.{name}": "path" for name in ("save", "export_onnx")},
     **{f"nn.{name}": "" for name in ("GlobalAveragePool", "Flatten", "ReLU", "Layer")},
     "nn.Sequential": "*layers",
     "nn.Residual": "body, shortcut=None",
@@ -110,6 +120,7 @@ OWNERS = {
     "context": fd.get_replica_context(),
     "variable": fd.Variable(1.0),
     "layer": nn.Layer(),
+    "model": fd.load_model(Path(__file__).parent / "released/format_1/model.safetensors"),
     "optimizer": nn.SGD([fd.Variable(1.0)], 1),
 }
 ATTRIBUTES = {
@@ -118,6 +129,7 @@ ATTRIBUTES = {
     "context": {"rank", "size"},
     "strategy": {"num_replicas_in_sync"},
     "variable": {"name", "trainable", "shape", "dtype", "value", "grad"},
+    "model": {"network", "classes", "history"},
     "layer": {"trainable"},
     "optimizer": {"learning_rate"},
 }
@@ -131,9 +143,8 @@ def public(item):
 def test_signature(name):
     owner, member = name.split(".")
     parameters = inspect.signature(getattr(OWNERS[owner], member)).parameters.values()
-    assert (
-        str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == f"({SIGNATURES[name]})"
-    )
+    text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    assert re.sub(r"<function (\w+) at \w+>", r"\1", text) == f"({SIGNATURES[name]})"
 
 
 @pytest.mark.parametrize("owner", OWNERS)

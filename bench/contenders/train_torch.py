@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 import fastdist as fd
+from fastdist._cli.networks import NETWORKS
 from fastdist._data.dataset import Dataset, load_dataset
 
 UNTIMED_STEPS = 3  # oneDNN builds its kernels, and DDP its buckets
@@ -50,7 +51,7 @@ def layers(model: str, shape: tuple[int, ...], classes: int) -> Iterator[nn.Modu
 
 
 def build(name: str, data: Dataset, weights: Iterable[NDArray[np.float32]]) -> nn.Module:
-    model = nn.Sequential(*layers(name, data.example_shape, len(data.classes)))
+    model = nn.Sequential(*layers(name, data.inputs.shape, *data.targets.output_shape))
     state = model.state_dict()
     for (key, _), array in zip(model.named_parameters(), weights, strict=True):
         state[key] = torch.from_numpy(array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T)
@@ -65,7 +66,7 @@ def stepper(network: nn.Module, data: Dataset) -> Callable[[NDArray[np.int64], i
     shadows, device = [tensor.clone() for tensor in averaged], averaged[0].device
 
     def step(indices: NDArray[np.int64], done: int) -> float:
-        arrays = data.train.examples.batch(indices, data.scaling, "float32"), data.train.targets[indices]
+        arrays = data.inputs.batch(data.train.examples, indices), data.train.targets[indices]
         x, targets = (torch.from_numpy(array).to(device, non_blocking=True) for array in arrays)
         loss = nn.functional.cross_entropy(network(x.movedim(-1, 1)), targets)
         torch.autograd.backward(loss)
@@ -114,7 +115,7 @@ def main() -> None:
     if options.ranks > 1:
         rank = int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])
         dist.init_process_group("gloo", (options.out / "store").as_uri(), rank=rank, world_size=options.ranks)
-    data = load_dataset(options.data, fd.Communicator(None), images=options.model == "cnn")
+    data = load_dataset(options.data, fd.Communicator(None), form=NETWORKS[options.model].takes)
     with np.load(options.weights) as weights:
         metrics = train(build(options.model, data, weights.values()), data, options, rank)
     if rank == 0:

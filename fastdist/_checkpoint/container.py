@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._files import reason, replacing
 
-FORMAT_VERSION = 1
 CHECKPOINT, MODEL = "fastdist checkpoint", "fastdist model"
+FORMAT_VERSIONS = {CHECKPOINT: 1, MODEL: 2}  # the latest; all earlier ones are read
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -44,7 +44,7 @@ def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any]) -> N
     # safetensors writes an array's memory as it lies, whatever the strides.
     dense = {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
     metadata = {name: json.dumps(value, allow_nan=False) for name, value in fields.items()}
-    metadata |= {"kind": kind, "format_version": str(FORMAT_VERSION)}
+    metadata |= {"kind": kind, "format_version": str(FORMAT_VERSIONS[kind])}
     metadata["checksum"] = _checksum(dense, metadata)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,9 +97,9 @@ def _check_kind(metadata: dict[str, str], path: Path, kind: str) -> None:
         raise CheckpointError(f"{path} is not a {kind}: it is a safetensors file from another program.")
     if found != kind:
         raise CheckpointError(f"{path} is a {found}, not a {kind}. A run's folder holds one of each.")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSIONS[kind] + 1)):
         raise CheckpointError(
-            f"{path} has format version {version}, and this fastdist reads up to {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this fastdist reads up to {FORMAT_VERSIONS[kind]}. "
             "Load it with a newer fastdist."
         )
 

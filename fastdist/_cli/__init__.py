@@ -1,24 +1,27 @@
 """The `fastdist` command."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.info import info
 from fastdist._cli.options import parse
-from fastdist._cli.predict import predict
 from fastdist._cli.train import train
+from fastdist._cli.use import evaluate, export, predict
 from fastdist._comm import resolve_group
 from fastdist._data.errors import DataError
+from fastdist._files import MissingPackageError
 from fastdist._threads import get_num_threads
-from fastdist._training.errors import CommandError
+from fastdist._training.errors import RunError, SettingError
 from fastdist._training.signals import StopSignals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command on every rank of the launch, and return the exit status."""
-    with StopSignals() as signals:
+    with StopSignals(command=True) as signals, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"fastdist: warning: {message}", file=sys.stderr)
         try:
             group = resolve_group("auto")
             get_num_threads()
@@ -32,11 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
                 train(options, group, signals)
             else:
                 signals.release()
-                {"predict": predict, "info": info}[options.command](options, group)
+                {"predict": predict, "evaluate": evaluate, "export": export, "info": info}[options.command](
+                    options, group
+                )
             return 0
         except HelpRequested as request:
             status, text = 0, str(request)
-        except (CommandError, CheckpointError, DataError) as error:
+        except (SettingError, RunError, CheckpointError, DataError, MissingPackageError) as error:
             status, text = 2 if isinstance(error, UsageError) else 1, f"fastdist: error: {error}"
         # These are raised on all ranks at once, so one can speak for all.
         if group.rank == 0:

@@ -1,9 +1,9 @@
 """How reading the command line ends early, on all ranks at once."""
 
-from fastdist._training.errors import CommandError
+from fastdist._training.errors import SettingError
 
 
-class UsageError(CommandError):
+class UsageError(SettingError):
     """The command line is wrong."""
 
 

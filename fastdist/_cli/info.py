@@ -10,7 +10,7 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import gather_json
 from fastdist._config import show_config
 from fastdist._threads import get_num_threads
-from fastdist._training.errors import CommandError
+from fastdist._training.errors import RunError
 
 # Small and large messages may take different paths.
 _CHECKED_LENGTHS = (1, 1 << 19)
@@ -40,8 +40,8 @@ def _check_ranks(group: Group) -> None:
     if group.rank == 0:
         print("", *(f"rank {rank}: {report['where']}" for rank, report in enumerate(ranks)), sep="\n")
     if len(versions := {report["version"] for report in ranks}) > 1:
-        raise CommandError(f"the ranks run fastdist {sorted(versions)}. Install one version on every host.")
+        raise RunError(f"the ranks run fastdist {sorted(versions)}. Install one version on every host.")
     if wrong := [rank for rank, report in enumerate(ranks) if not report["right"]]:
-        raise CommandError(f"ranks {wrong} received a wrong sum. Check the MPI library and the network.")
+        raise RunError(f"ranks {wrong} received a wrong sum. Check the MPI library and the network.")
     if group.rank == 0:
         print(f"All {group.size} ranks answered, and their sums are right.")

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from fastdist._cli.errors import HelpRequested, UsageError
-from fastdist._training.learner import LEARNING_RATE, OPTIMIZERS
-from fastdist._training.models import MODELS
+from fastdist._cli.networks import NETWORKS
+from fastdist._cli.train import LEARNING_RATE, OPTIMIZERS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,19 +22,41 @@ class _Parser(argparse.ArgumentParser):
         raise HelpRequested(self.format_help().rstrip())
 
 
+class _Version(argparse.Action):
+    def __call__(self, *arguments: object, **options: object) -> NoReturn:
+        from importlib.metadata import version  # slow to import
+
+        raise HelpRequested(f"fastdist {version('fastdist')}")
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="fastdist", description="Start any command with `mpirun -n N` to use N ranks.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{train,predict,info}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="{train,predict,evaluate,export,info}"
+    )
 
     def command(name: str, summary: str) -> _Parser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    train = command("train", "Train a classifier.")
+    train = command("train", "Train a classifier, or a regression.")
     _add_train_options(train)
     predict = command("predict", "Label examples with a trained model.")
-    predict.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
+    evaluate = command("evaluate", "Score a trained model on labelled examples.")
+    export = command("export", "Write a trained model as an ONNX graph.")
+    for user in (predict, evaluate, export):
+        user.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
     predict.add_argument("data", type=_path, metavar="DATA", help="an .npy file of examples")
-    predict.add_argument("--out", type=_path, metavar="FILE.npy", required=True, help="receives the labels")
+    evaluate.add_argument(
+        "data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one"
+    )
+    predict.add_argument("--out", type=_path, metavar="FILE", required=True, help="a .csv, or else an .npy")
+    predict.add_argument("--probabilities", action="store_true", help="write each class's probability")
+    export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
+    for user in (predict, evaluate):
+        user.add_argument(
+            "--network", type=_function, metavar="FILE.py:FUNCTION", help="for a model with your own layers"
+        )
     command("info", "Show the configuration and, under a launcher, check the ranks.")
 
     options = parser.parse_args(argv)
@@ -51,7 +74,14 @@ def _add_train_options(parser: _Parser) -> None:
         help="a folder of IDX files; or an .npz, or a folder of .npy, with x_train, y_train and optionally "
         "x_test, y_test (default: the built-in digits)",
     )
-    add("--model", choices=MODELS, default="mlp", help="(default: %(default)s)")
+    add("--task", choices=("classification", "regression"), help="(default: inferred from the targets)")
+    add(
+        "--model",
+        type=lambda text: text if text in NETWORKS else _function(text, f"{', '.join(NETWORKS)} or "),
+        default="mlp",
+        help="; ".join(f"{name}: {network.summary}" for name, network in NETWORKS.items())
+        + "; or FILE.py:FUNCTION, where FUNCTION(example_shape, outputs) gives a layer (default: mlp)",
+    )
     add("--epochs", type=count, default=10, metavar="N", help="in all, across resumes (default: %(default)s)")
     add("--max-steps", type=count, metavar="N", help="stop at this step if --epochs has not been reached")
     add("--batch-size", type=count, default=256, metavar="N", help="over all ranks (default: %(default)s)")
@@ -61,6 +91,13 @@ def _add_train_options(parser: _Parser) -> None:
         type=_rate,
         metavar="RATE",
         help=f"(default: {LEARNING_RATE}, or that of the resumed run)",
+    )
+    add("--weight-decay", type=_decay, metavar="W", help="(default: 0.01 for adamw, otherwise 0)")
+    add(
+        "--schedule",
+        choices=("constant", "cosine"),
+        default="constant",
+        help="of the learning rate (default: %(default)s)",
     )
     add("--seed", type=_whole_number(0), default=0, metavar="N", help="for weights and order (default: 0)")
     add("--dtype", choices=("float32", "float64"), default="float32", help="(default: %(default)s)")
@@ -86,6 +123,19 @@ def _rate(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text!r}")
+
+
+def _decay(text: str) -> float:
+    try:
+        return _rate(text) if float(text) else 0.0
+    except (ValueError, argparse.ArgumentTypeError):
+        raise argparse.ArgumentTypeError(f"must be a finite number, at least 0, not {text!r}") from None
+
+
+def _function(text: str, others: str = "") -> str:
+    if not re.fullmatch(r".+\.py:\w+", text):
+        raise argparse.ArgumentTypeError(f"invalid choice: {text!r} (choose {others}FILE.py:FUNCTION)")
+    return text
 
 
 def _path(text: str) -> Path:

@@ -56,7 +56,7 @@ class Group(abc.ABC):
     def _barrier(self, what: str) -> None: ...
 
     def _shared_zeros(self, size: int, willing: bool) -> Array:
-        """Bytes that all the members see, for as long as the process lasts. A collective.
+        """Bytes that all the members see, until the next call reuses them. A collective.
 
         None unless there are several, and all are willing and able.
         """

@@ -49,6 +49,7 @@ class SharedMemory:
         self.rank, self.size = host.rank, host.size
         self._host, self._ranks, self._timeout = host, ranks, timeout
         self._windows: list[MPI.Win] = []
+        self._block: Buffer = np.empty(0, np.uint8)
         memory = self._allocate(window_bytes(self.size))
         mailboxes, slots, self._has_left = np.split(memory, [self.size * _core.MAILBOX_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
@@ -94,11 +95,13 @@ class SharedMemory:
                 piece[...] = slots[root][: piece.size]
 
     def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None:
-        able = np.array([willing and has_room(size)])
+        able = np.array([willing and (size <= self._block.size or has_room(size))])
         self.reduce(able, able, "min", what)
         if not able[0]:
             return None
-        memory = self._allocate(size)
+        if size > self._block.size:
+            self._block = self._allocate(size)
+        memory = self._block[:size]
         np.array_split(memory, self.size)[self.rank].fill(0)
         self._meet(what)
         return memory

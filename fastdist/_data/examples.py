@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._backend import CPU, move
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
+from fastdist._core import permutation
 from fastdist._data.errors import DataError
 from fastdist._data.formats import release_pages
 
@@ -19,12 +21,18 @@ _BLOCK_VALUES = 1 << 20
 
 @dataclass(frozen=True)
 class Scaling:
-    """Takes the training set's smallest value to 0 and its largest to 1."""
+    """Takes the training set's smallest value to 0 and its largest to 1, or else standardises each column."""
 
     low: float
     high: float
+    means: list[float] | None = None
+    deviations: list[float] | None = None
 
     def apply(self, values: NDArray[Any], dtype: str) -> NDArray[Any]:
+        if self.means is not None:
+            return (
+                (values.reshape(len(values), len(self.means)) - np.array(self.means)) / self.deviations
+            ).astype(dtype)
         # Where the subtraction is exact, float32 gives the bits that rounding from float64 would.
         exact = np.can_cast(values.dtype, np.float32) and (self.low == 0 or values.dtype.kind != "f")
         work = np.dtype(dtype if exact else np.float64)
@@ -53,11 +61,25 @@ class Examples:
     rows: NDArray[np.int64] | None = None
 
     @classmethod
-    def of(cls, stored: NDArray[Any], name: str) -> "Examples":
+    def as_given(cls, x: Any, name: str) -> "Examples":
+        stored = host_array(x, name)
         if stored.dtype.kind not in "biuf":
             raise DataError(f"{name} has dtype {stored.dtype}; examples must be real numbers.")
         if stored.ndim == 0 or 0 in stored.shape[1:]:
             raise DataError(f"{name} has shape {stored.shape}; it needs a row of values for each example.")
+        return cls(name, stored, stored.shape[1:])
+
+    @classmethod
+    def of(cls, x: Any, name: str, *, signals: bool = False) -> "Examples":
+        """As rows of features or as images, unless they are to be `signals`: (length, channels)."""
+        stored = cls.as_given(x, name).stored
+        if signals and stored.ndim not in (2, 3):
+            raise DataError(
+                f"{name} has shape {stored.shape}, but signals are (examples, length) or (examples, length, "
+                "channels). Save it so, or use another --model."
+            )
+        if signals:
+            return cls(name, stored, (*stored.shape[1:], 1)[:2])
         shape = stored.shape[1:] or (1,)
         if len(shape) == 3 and _channel_axis(shape) == 0:
             return cls(name, stored, (*shape[1:], shape[0]), channels_first=True)
@@ -85,23 +107,50 @@ class Examples:
 
     def shaped_as(self, shape: tuple[int, ...], owner: str) -> "Examples":
         """Presented with another set's shape, where there is only one way to do so."""
-        if self.shape == shape:
-            return self
         flat, other = sorted((self.shape, shape), key=len)
         if flat == (math.prod(other),) and other[2:] == (1,):
             return replace(self, shape=shape)
-        raise DataError(
-            f"{self.name} has shape {self.stored.shape}, but {owner} examples of shape {shape}. "
-            f"Save it with the shape (examples, {', '.join(map(str, shape))})."
-        )
+        return self.exactly(shape, owner)
 
-    def batch(self, indices: NDArray[np.int64] | slice, scaling: Scaling, dtype: str) -> NDArray[Any]:
+    def exactly(self, shape: tuple[int, ...], owner: str) -> "Examples":
+        if self.shape != shape:
+            raise DataError(
+                f"{self.name} has shape {self.stored.shape}, but {owner} examples of shape {shape}. "
+                f"Give it the shape ({', '.join(['examples', *map(str, shape)])})."
+            )
+        return self
+
+    def batch(self, indices: NDArray[np.int64] | slice, scaling: Scaling, dtype: str | None) -> NDArray[Any]:
+        """A new array. Without a dtype, its values are as they were stored."""
         values = self._take(indices)
+        if dtype is None:
+            return values.copy() if isinstance(indices, slice) else values
         return scaling.apply(values, dtype).reshape(len(values), *self.shape)
+
+    def sample(self, most: int) -> NDArray[np.int64]:
+        """Always the same rows, in order."""
+        if len(self) <= most:
+            return np.arange(len(self))
+        # One from each stretch, at random so as to miss no period of the data.
+        bounds = np.arange(most + 1) * len(self) // most
+        return bounds[:-1] + permutation(most, 0, 0) % np.diff(bounds)
+
+    def digest(self, most_values: int) -> int:
+        """Of a sample, so that ranks can compare their copies."""
+        rows, step = self.sample(max(1, most_values // math.prod(self.shape))), self._block_rows()
+        digest = 0
+        for start in range(0, len(rows), step):
+            digest = zlib.crc32(np.ascontiguousarray(self._take(rows[start : start + step])).data, digest)
+            release_pages(self.stored)
+        return digest
+
+    def place_of(self, row: int) -> int:
+        """In the stored array."""
+        return int(row if self.rows is None else self.rows[row])
 
     def survey(self, group: Group) -> Survey:
         """One pass, shared among the members, that refuses NaN and infinity."""
-        step = max(1, _BLOCK_VALUES // math.prod(self.shape))
+        step = self._block_rows()
         blocks = np.zeros((-(-len(self) // step), 3))
         with failing_together(group, DataError):
             for block in range(group.rank, len(blocks), group.size):
@@ -114,6 +163,9 @@ class Examples:
         low, high = float(lows.min(initial=np.inf)), float(highs.max(initial=-np.inf))
         return Survey(low, high, zlib.crc32(checksums.tobytes()))
 
+    def _block_rows(self) -> int:
+        return max(1, _BLOCK_VALUES // math.prod(self.shape))
+
     def _take(self, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
         values = self.stored[indices if self.rows is None else self.rows[indices]]
         return values.transpose(0, 2, 3, 1) if self.channels_first else values
@@ -124,9 +176,19 @@ class Examples:
         row, column = np.argwhere(~np.isfinite(values))[0]
         return DataError(
             f"{self.name} has {'NaN' if np.isnan(values[row, column]) else 'an infinity'} in example "
-            f"{start + row if self.rows is None else self.rows[start + row]}. "
+            f"{self.place_of(start + row)}. "
             "Every value must be finite: fill it in, or remove the example."
         )
+
+
+def host_array(value: Any, name: str) -> NDArray[Any]:
+    """No copy is made of a NumPy array."""
+    if type(value).__name__ == "MaskedArray":
+        raise DataError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+    try:
+        return np.asarray(move(value, CPU))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{name} cannot be read as an array: {error}") from error
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:

@@ -106,7 +106,7 @@ def read_npz_member(path: Path, member: str) -> NDArray[Any]:
 
 def release_pages(array: NDArray[Any]) -> None:
     """Hand a mapped file's pages back to the system's cache, so that a pass over it holds none."""
-    if isinstance(array.base, mmap.mmap):
+    if isinstance(array.base, mmap.mmap) and not array.flags.writeable:  # a private copy would be lost
         array.base.madvise(mmap.MADV_DONTNEED)
 
 

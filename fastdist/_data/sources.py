@@ -18,11 +18,24 @@ _IDX_NAME = re.compile(
 )
 
 
-def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+def read_examples(path: Path) -> NDArray[Any]:
+    return formats.read_npy(path)
+
+
+def read_scored(path: Path) -> tuple[str, NDArray[Any], NDArray[Any]]:
+    """The test split, or else the training split: which it is, its examples and its targets."""
+    arrays = read_arrays(path, to_train=False)
+    split = "test" if "x_test" in arrays else "train"
+    return split, arrays[f"x_{split}"], arrays[f"y_{split}"]
+
+
+def read_arrays(path: Path, *, to_train: bool = True) -> dict[str, NDArray[Any]]:
     """The training arrays, and the test arrays if there are any, as they were stored."""
     if not path.is_dir():
         names = formats.npz_members(path)
-        return _read(path, names, _npy_names(names), lambda name: formats.read_npz_member(path, name))
+        return _read(
+            path, names, _npy_names(names), lambda name: formats.read_npz_member(path, name), to_train
+        )
     try:
         names = sorted(entry.name + "/" * entry.is_dir() for entry in path.iterdir())
     except OSError as error:
@@ -31,7 +44,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     if npy and idx:
         raise DataError(f"{path} holds both .npy and IDX data. Give each its own folder.")
     reader = formats.read_npy if npy else formats.read_idx
-    return _read(path, names, npy or idx, lambda name: reader(path / name))
+    return _read(path, names, npy or idx, lambda name: reader(path / name), to_train)
 
 
 def _npy_names(names: list[str]) -> dict[str, list[str]]:
@@ -53,9 +66,14 @@ def _idx_names(names: list[str]) -> dict[str, list[str]]:
 
 
 def _read(
-    path: Path, names: list[str], found: dict[str, list[str]], read: Callable[[str], NDArray[Any]]
+    path: Path,
+    names: list[str],
+    found: dict[str, list[str]],
+    read: Callable[[str], NDArray[Any]],
+    to_train: bool,
 ) -> dict[str, NDArray[Any]]:
-    wanted = ["x_train", "y_train"] + (["x_test", "y_test"] if found.keys() & {"x_test", "y_test"} else [])
+    test = ["x_test", "y_test"] if found.keys() & {"x_test", "y_test"} else []
+    wanted = (["x_train", "y_train"] if to_train or not test else []) + test
     for key in wanted:
         if key not in found:
             raise DataError(

@@ -122,7 +122,7 @@ current = _Current()
 
 
 @contextlib.contextmanager
-def entered(frame: Frame) -> Iterator[None]:
+def entered(frame: Frame | None) -> Iterator[None]:
     before, current.frame = current.frame, frame
     try:
         yield

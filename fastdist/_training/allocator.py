@@ -18,5 +18,9 @@ def reusing_freed_memory() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    yield
-    libc.malloc_trim(0)
+    try:
+        yield
+    finally:
+        # The settings cannot be read or undone. These are the values to which glibc would raise them itself.
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)

@@ -1,93 +1,138 @@
 """The training step and the evaluation, free of files and of the command line."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import nn
+from fastdist import _random, nn
 from fastdist._averages.ema import ExponentialMovingAverage
-from fastdist._backend import CPU, move
-from fastdist._comm import Group
+from fastdist._averages.remeasuring import remeasured
+from fastdist._backend import CPU, Array, move
+from fastdist._backend.arrays import is_float
 from fastdist._data.dataset import Dataset
-from fastdist._data.examples import Examples, Scaling
-from fastdist._distribute.strategy import Strategy
+from fastdist._distribute.storage import storage_of
+from fastdist._distribute.strategy import Strategy, cluster_of
 from fastdist._ops.partition import rows_of
-from fastdist._training.models import build_model
+from fastdist._training import scores
+from fastdist._training.losses import Loss, global_loss
 from fastdist.nn import _planner
+from fastdist.nn._batch_norm import defers_updates
 from fastdist.nn._divided import divided
-from fastdist.nn._layer import layers_in
+from fastdist.nn._layer import layers_in, variables_of
+from fastdist.nn._optimizer import Optimizer, following_parameters
 
-OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
-LEARNING_RATE = 1e-3
+Transform: TypeAlias = Callable[[NDArray[Any], _random.Draws], Any]
+
 AVERAGE_DECAY = 0.99
-_INFERENCE_BATCH = 64
+# The statistics are measured on at most this many examples, in batches of at least this many values.
+_MEASURED_EXAMPLES, _MEASURED_VALUES = 2048, 1 << 17
+
+
+@contextlib.contextmanager
+def adopted(network: nn.Layer, optimizer: Optimizer, strategy: Strategy) -> Iterator[None]:
+    """For a block, both belong to the strategy, and start from rank 0's weights. Entering is a collective."""
+    with contextlib.ExitStack() as stack:
+        for variable in variables_of(network):
+            stack.enter_context(storage_of(variable).lent_to(cluster_of(strategy)))
+        stack.enter_context(following_parameters(optimizer))
+        stack.callback(_planner.forget, layers_in(network))
+        yield
 
 
 class Learner:
-    """A model with its optimizer and its moving average, on one replica per rank."""
+    """A strategy's network and optimizer, with their moving average, on one replica per rank."""
 
     def __init__(
         self,
         strategy: Strategy,
+        network: nn.Layer,
+        optimizer: Optimizer,
         data: Dataset,
-        *,
-        model: str = "mlp",
-        optimizer: str = "adam",
-        learning_rate: float = LEARNING_RATE,
-        dtype: str = "float32",
+        batch_size: int,
+        loss: Loss = nn.softmax_cross_entropy,
+        transform: Transform | None = None,
         seed: int = 0,
     ) -> None:
-        self.strategy, self.data, self.dtype = strategy, data, dtype
-        with strategy.scope():
-            self.model = build_model(model, data.example_shape, len(data.classes), dtype=dtype, seed=seed)
-            self.optimizer = divided(OPTIMIZERS[optimizer](self.model.parameters(), learning_rate))
-            self.average = ExponentialMovingAverage(AVERAGE_DECAY)
-        self._variables, self._layers = self.model.variables(), layers_in(self.model)
-        self.average.apply(self._variables)  # it starts from the first weights
+        self.network, self.data, self.loss, self.group = network, data, loss, cluster_of(strategy).comm
+        self._strategy, self._batch_size, self._transform, self._seed = strategy, batch_size, transform, seed
+        self.optimizer = divided(optimizer)
+        self._layers = layers_in(network)
+        self._deferred = any(map(defers_updates, self._layers))
+        self._averaged = [v for v in variables_of(network) if is_float(v.dtype) and not storage_of(v).on_read]
+        self.average = ExponentialMovingAverage(AVERAGE_DECAY)
+        self.average.apply(self._averaged)  # it starts from the first weights
 
-    def step(self, indices: NDArray[np.int64], steps_done: int) -> float:
-        """Learn from one global batch, of which `indices` is this rank's part; give the batch's mean loss."""
-        train = self.data.train
-        batch = train.examples.batch(indices, self.data.scaling, self.dtype), train.targets[indices]
-        (loss,) = self.strategy.local_results(self.strategy.run(self._replica_step, batch))
-        self.average.apply(self._variables, num_updates=steps_done)  # across replicas this sends nothing
+    def step(self, batch: NDArray[np.int64], steps_done: int) -> float:
+        """Learn from the examples of one global batch, and give its loss."""
+        own = rows_of(self.group.rank, self.group.size, len(batch))
+        x, y = self._training_inputs(batch, own, steps_done), self.data.train.targets[batch[own]]
+        with _random.at_step(self._seed, steps_done):
+            loss = self._run(self._learn, x, y, own)
+        self.average.apply(self._averaged, num_updates=steps_done)  # across replicas this sends nothing
         return float(loss)
 
-    def _replica_step(self, x: NDArray[Any], targets: NDArray[np.int64]) -> Any:
+    def infer(self, x: NDArray[Any]) -> Array:
+        _planner.forget(self._layers)
+        return self._run(self.network, cluster_of(self._strategy).home.put(x), False)
+
+    @contextlib.contextmanager
+    def measured(self, *, averaged: bool) -> Iterator[None]:
+        """For a block, the latest or the averaged weights have statistics to match. A collective."""
+        with self.average.swapped() if averaged else contextlib.nullcontext(), remeasured(self._see_sample):
+            yield
+
+    def evaluate(self) -> scores.Evaluation:
+        """On the whole test set. A collective."""
+        data = self.data
+        assert data.test is not None
+        return scores.evaluate(self.infer, data.inputs, data.targets, self.loss, data.test, self.group)
+
+    def is_sound(self) -> bool:
+        """Whether the state is finite, and not so large that the network overflows. A collective."""
+        outputs = move(self.infer(self.data.inputs.batch(self.data.train.examples, slice(2))), CPU)
+        arrays = [outputs, *map(np.asarray, self._averaged), *self.optimizer.state_dict()["slots"].values()]
+        return bool(self.group.all_reduce(np.array([all(np.isfinite(a).all() for a in arrays)]), "min")[0])
+
+    def _training_inputs(self, batch: NDArray[np.int64], own: slice, steps_done: int) -> Array:
+        inputs, examples, rows = self.data.inputs, self.data.train.examples, own.stop - own.start
+        if self._transform is None:
+            return inputs.batch(examples, batch[own])
+        # A transform never sees an empty batch: a rank without examples learns the shape from another's.
+        x = inputs.batch(examples, batch[own] if rows else batch[:1])
+        return transformed(self._transform, x, _random.Draws(self._seed, steps_done, own.start, len(x)))[
+            :rows
+        ]
+
+    def _learn(self, x: Array, y: NDArray[Any], own: slice) -> Any:
         _planner.forget(self._layers)  # or the last step's activations would lie beside this one's
-        loss, dlogits = nn.softmax_cross_entropy(self.model(x, training=True), targets)
-        self.model.backward(dlogits, input_gradient=False)
+        outputs = self.network(cluster_of(self._strategy).home.put(x), training=True)
+        loss, gradient = global_loss(self.loss, outputs, y, own, self.group)
+        _planner.backward([self.network], gradient, input_gradient=False)
+        if self._deferred:
+            self.network.apply_updates()
         self.optimizer.step()
         return loss
 
-    def evaluate(self, group: Group) -> tuple[float, float]:
-        """The mean loss and the accuracy on the whole test set. A collective."""
-        test, totals = self.data.test, np.zeros(2)
-        for rows, logits in logits_of(self._infer, test.examples, self.data.scaling, self.dtype, group):
-            targets = test.targets[rows]
-            loss, _ = nn.softmax_cross_entropy(logits, targets, reduction="sum")
-            totals += np.array([loss, np.count_nonzero(logits.argmax(axis=1) == targets)])
-        mean_loss, accuracy = group.all_reduce(totals) / len(test)
-        return float(mean_loss), float(accuracy)
+    def _see_sample(self) -> None:
+        """The same examples in the same batches, whatever the ranks."""
+        inputs, examples = self.data.inputs, self.data.train.examples
+        sample = examples.sample(_MEASURED_EXAMPLES)
+        size = max(self._batch_size, 32, _MEASURED_VALUES // math.prod(inputs.shape))
+        count = -(-len(sample) // size)
+        for batch in (sample[start::count] for start in range(count)):  # mixed, even if the data is sorted
+            self.infer(inputs.batch(examples, batch[rows_of(self.group.rank, self.group.size, len(batch))]))
 
-    def _infer(self, x: NDArray[Any]) -> Any:
-        (logits,) = self.strategy.local_results(self.strategy.run(self.model, (x,), {"training": False}))
-        return move(logits, CPU)
-
-    def is_sound(self, group: Group) -> bool:
-        """Whether the state is finite, and not so large that the model overflows. A collective."""
-        logits = self._infer(self.data.train.examples.batch(slice(2), self.data.scaling, self.dtype))
-        arrays = [logits, *map(np.asarray, self._variables), *self.optimizer.state_dict()["slots"].values()]
-        return bool(group.all_reduce(np.array([all(np.isfinite(a).all() for a in arrays)]), "min")[0])
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return cluster_of(self._strategy).replicas[0].call(function, args, {})
 
 
-def logits_of(
-    infer: Callable[[NDArray[Any]], Any], examples: Examples, scaling: Scaling, dtype: str, group: Group
-) -> Iterator[tuple[slice, NDArray[Any]]]:
-    """This rank's run of the examples, a batch at a time, with their logits."""
-    own = rows_of(group.rank, group.size, len(examples))
-    for start in range(own.start, own.stop, _INFERENCE_BATCH):
-        rows = slice(start, min(start + _INFERENCE_BATCH, own.stop))
-        yield rows, infer(examples.batch(rows, scaling, dtype))
+def transformed(transform: Transform, x: NDArray[Any], random: _random.Draws) -> NDArray[Any]:
+    result = transform(x, random)
+    if getattr(result, "shape", ())[:1] != (len(x),):
+        found = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)[:50]
+        raise ValueError(f"transform returned {found}, but must return an array with x's {len(x)} examples.")
+    return result

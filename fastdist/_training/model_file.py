@@ -1,47 +1,109 @@
-"""A trained model with all that is needed to use it: architecture, input scaling and class labels."""
+"""A trained network with all that is needed to use it, and its file."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from fastdist import nn
+from fastdist._checkpoint import CheckpointError, container
+from fastdist._data.dataset import Inputs, inputs_from_json
+from fastdist._data.targets import Targets, targets_from_json
+from fastdist._distribute.cluster import entered
+from fastdist._training import losses
+from fastdist.nn._description import OwnLayerError, build, describe
 
-from fastdist._checkpoint import container
-from fastdist._data.examples import Scaling
 
-
-@dataclass(frozen=True)
-class ModelFile:
-    name: str
-    dtype: str
-    example_shape: tuple[int, ...]
-    scaling: Scaling
-    classes: NDArray[Any]
-    weights: container.Arrays
+@dataclass
+class Trained:
+    network: nn.Layer
+    inputs: Inputs
+    targets: Targets
+    loss: losses.Loss | None  # None for a user's own, once it has been through a file
+    history: list[dict[str, Any]]
 
     def save(self, path: Path) -> None:
-        # Latin-1 gives every byte a character of its own.
-        labels = [c.decode("latin-1") if isinstance(c, bytes) else c for c in self.classes.tolist()]
-        fields = {
-            "architecture": {"name": self.name, "dtype": self.dtype, "example_shape": self.example_shape},
-            "scaling": asdict(self.scaling),
-            "classes": {"labels": labels, "dtype": self.classes.dtype.str},
-        }
-        container.write(path, container.MODEL, self.weights, fields)
+        try:
+            network = describe(self.network)
+        except OwnLayerError as error:
+            network = {"own_layer": str(error)}
+        with entered(None):
+            weights = self.network.state_dict()
+        container.write(path, container.MODEL, weights, {"network": network, **self.fields()})
+
+    def fields(self) -> dict[str, Any]:
+        encodings = {"inputs": self.inputs.as_json(), "targets": self.targets.as_json()}
+        return encodings | {"loss": losses.name_of(self.loss), "history": self.history}
 
     @classmethod
-    def load(cls, path: Path) -> "ModelFile":
-        weights, fields = container.parse(container.read(path, container.MODEL), path)
-        architecture, labels = fields["architecture"], fields["classes"]["labels"]
-        label_dtype = np.dtype(fields["classes"]["dtype"])
-        if label_dtype.kind == "S":
-            labels = [label.encode("latin-1") for label in labels]
-        return cls(
-            name=architecture["name"],
-            dtype=architecture["dtype"],
-            example_shape=tuple(architecture["example_shape"]),
-            scaling=Scaling(**fields["scaling"]),
-            classes=np.array(labels, label_dtype),
-            weights=weights,
+    def of(cls, network: nn.Layer, fields: dict[str, Any]) -> "Trained":
+        encodings = inputs_from_json(fields["inputs"]), targets_from_json(fields["targets"])
+        return cls(network, *encodings, losses.BUILT_IN.get(fields["loss"]), fields["history"])
+
+
+def read_model(path: Path) -> tuple[container.Arrays, dict[str, Any]]:
+    """The weights, and the fields of the current format."""
+    weights, fields = container.parse(container.read(path, container.MODEL), path)
+    return weights, _from_format_1(fields, weights) if "architecture" in fields else fields
+
+
+def assemble(
+    path: Path, weights: container.Arrays, fields: dict[str, Any], network: nn.Layer | None, how: str
+) -> Trained:
+    """`how` tells the user how to supply a network."""
+    if network is None and "own_layer" in fields["network"]:
+        raise CheckpointError(
+            f"{path} has a layer of your own, {fields['network']['own_layer']}, and a model file holds no "
+            f"code. Build the same network, and pass it as {how}."
         )
+    with entered(None):
+        network = network or build(fields["network"])
+        trained = Trained.of(network, fields)
+        try:
+            network.load_state_dict(weights)
+        except ValueError as error:
+            raise CheckpointError(f"{path} does not fit the network: {error}") from error
+    return trained
+
+
+def _from_format_1(fields: dict[str, Any], weights: container.Arrays) -> dict[str, Any]:
+    """It named one of two networks, whose sizes the weights give."""
+    dtype, shape = fields["architecture"]["dtype"], fields["architecture"]["example_shape"]
+    hidden = ["Conv2D", "BatchNorm", "MaxPool2D"] * 2 + ["Flatten", "Dense", "BatchNorm"]
+    if fields["architecture"]["name"] == "mlp":
+        hidden = ["Flatten", *["Dense", "BatchNorm"] * 2]
+    shapes = {name: array.shape for name, array in weights.items()}
+    layers: list[dict[str, Any]] = []
+    for place, kind in enumerate([*hidden, "Dense"]):
+        sizes = shapes.get(f"layers.{place}.{'gamma' if kind == 'BatchNorm' else 'weight'}", ())
+        arguments: dict[str, Any] = {"size": 2} if kind == "MaxPool2D" else {}
+        if kind == "BatchNorm":
+            arguments = {"channels": sizes[0], "activation": "relu", "dtype": dtype}
+        elif kind == "Dense":
+            arguments = {
+                "in_features": sizes[0],
+                "out_features": sizes[1],
+                "bias": place == len(hidden),
+                "dtype": dtype,
+            }
+        elif kind == "Conv2D":
+            arguments = {
+                "in_channels": sizes[2],
+                "out_channels": sizes[3],
+                "kernel_size": 3,
+                "bias": False,
+                "dtype": dtype,
+            }
+        layers.append({"layer": kind, **arguments})
+    return {
+        "network": {"layer": "Sequential", "layers": layers},
+        "inputs": {
+            "kind": "array",
+            "shape": shape,
+            "stored_shape": shape,
+            "scaling": fields["scaling"],
+            "dtype": dtype,
+        },
+        "targets": {"kind": "classes", "name": "label", **fields["classes"]},
+        "loss": "softmax_cross_entropy",
+        "history": [],
+    }

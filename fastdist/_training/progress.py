@@ -5,6 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 _QUIET_SECONDS = 10
+_FIGURES = {
+    "train_loss": "loss {:.4f}",
+    "test_loss": "test loss {:.4f}",
+    "test_accuracy": "accuracy {:.2%}",
+    "test_rmse": "RMSE {:.4g}",
+    "test_r2": "R² {:.4f}",
+    "ema_test_loss": "averaged {:.4f}",
+    "ema_test_accuracy": "averaged {:.2%}",
+    "ema_test_r2": "averaged {:.4f}",
+    "samples_per_second": "{:,.0f} samples/s",
+}
 
 
 class Progress:
@@ -30,11 +41,8 @@ class Progress:
             self._bar(epoch, step, f"loss {train_loss:.4f}")
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
-        figures = (
-            "loss {train_loss:.4f}  test loss {test_loss:.4f}  accuracy {test_accuracy:.2%}  "
-            "averaged {ema_test_accuracy:.2%}  {samples_per_second:,.0f} samples/s"
-        )
-        self._bar(metrics["epoch"], metrics["step"], figures.format_map(metrics))
+        figures = (form.format(metrics[name]) for name, form in _FIGURES.items() if name in metrics)
+        self._bar(metrics["epoch"], metrics["step"], "  ".join(figures))
 
     def _bar(self, epoch: int, step: int, figures: str) -> None:
         if not self._speaks:

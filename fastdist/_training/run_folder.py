@@ -15,8 +15,8 @@ from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._files import remove_leftovers, replacing
-from fastdist._training.errors import CommandError, writing
-from fastdist._training.model_file import ModelFile
+from fastdist._training.errors import RunError, SettingError, Words, writing
+from fastdist._training.model_file import Trained
 
 CHECKPOINT, MODEL, METRICS, CURVES = (
     "checkpoint.safetensors",
@@ -24,6 +24,7 @@ CHECKPOINT, MODEL, METRICS, CURVES = (
     "metrics.jsonl",
     "curves.png",
 )
+NEW_FOLDER = Path("runs")  # this very object stands for a new folder in there
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
 
 
@@ -49,11 +50,11 @@ class RunFolder:
 
         self._on_first_rank(METRICS, append)
 
-    def write_model(self, model: ModelFile) -> None:
+    def write_model(self, model: Trained) -> None:
         self._on_first_rank(MODEL, model.save)
 
     def _on_first_rank(self, name: str, write: Callable[[Path], None]) -> None:
-        with failing_together(self.group, CommandError, CheckpointError), writing(self.path / name):
+        with failing_together(self.group, RunError, CheckpointError), writing(self.path / name):
             if self.group.rank == 0:
                 write(self.path / name)
 
@@ -63,18 +64,18 @@ def _line(metrics: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def claim_folder(out: Path | None, resume: bool, group: Group) -> Iterator[RunFolder]:
+def claim_folder(out: Path, resume: bool, group: Group, words: Words) -> Iterator[RunFolder]:
     """Create or reopen the folder, and keep other jobs out of it. A collective."""
     with ExitStack() as held:
         claim = None
-        with failing_together(group, CommandError), writing(out or Path("runs")):
+        with failing_together(group, SettingError, RunError), writing(out):
             if group.rank == 0:
-                path = out or _new_folder(Path("runs"))
+                path = _new_folder(out) if out is NEW_FOLDER else out
                 if path.exists() and not path.is_dir():
-                    raise CommandError(f"--out {path} is a file. Name a folder.")
+                    raise SettingError(f"{words('out')} {path} is a file. Name a folder.")
                 path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(_locked(path))
-                _refuse_to_overwrite(path, resume)
+                held.enter_context(_locked(path, words))
+                _refuse_to_overwrite(path, resume, words)
                 remove_leftovers(path)
                 claim = str(path), (path / CHECKPOINT).exists()
         name, had_checkpoint = gather_json(group, claim)[0]
@@ -92,27 +93,27 @@ def _new_folder(parent: Path) -> Path:
         path = parent / f"{stamp}-{next(attempts)}"
 
 
-def _refuse_to_overwrite(path: Path, resume: bool) -> None:
+def _refuse_to_overwrite(path: Path, resume: bool, words: Words) -> None:
     found = [name for name in (CHECKPOINT, MODEL, METRICS, CURVES) if (path / name).exists()]
     if found and not resume:
-        raise CommandError(
-            f"--out {path} already holds a run ({found[0]}). Pass --resume to continue it, "
+        raise SettingError(
+            f"{words('out')} {path} already holds a run ({found[0]}). Pass {words('resume')} to continue it, "
             "or name another folder."
         )
     if MODEL in found and CHECKPOINT not in found:
-        raise CommandError(
-            f"--out {path} holds {MODEL} but no {CHECKPOINT}, so --resume would start afresh and "
-            "overwrite it. Name another folder."
+        raise SettingError(
+            f"{words('out')} {path} holds {MODEL} but no {CHECKPOINT}, so {words('resume')} "
+            "would start afresh and overwrite it. Name another folder."
         )
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, words: Words) -> Iterator[None]:
     descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
     try:
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
-                raise CommandError(f"another job is training in {path}. Stop it, or name another --out.")
+                raise RunError(f"another job is training in {path}. Stop it, or name another {words('out')}.")
             time.sleep(0.05)
         yield
     finally:

@@ -1,6 +1,7 @@
 """Turning a signal on any rank into a stop at the same step on all."""
 
 import signal
+import threading
 import time
 from typing import Any, Self
 
@@ -13,17 +14,28 @@ _POLL_SECONDS = 0.03  # Open MPI kills its ranks 0.25 s after SIGTERM
 
 
 class StopSignals:
-    """While entered, SIGUSR1 and SIGTERM are only noted, and Ctrl-C ends the process at once."""
+    """While entered, SIGUSR1 and SIGTERM are only noted. Only the main thread can listen for them.
 
-    def __init__(self) -> None:
+    In a `command`, Ctrl-C also ends the process at once.
+    """
+
+    def __init__(self, *, listening: bool = True, command: bool = False) -> None:
+        self._listening = listening and threading.current_thread() is threading.main_thread()
+        self._command = command
         self._received = 0
         self._previous: dict[int, Any] = {}
         self._interval = self._steps_to_poll = 1
         self._polled_at = time.perf_counter()
 
     def __enter__(self) -> Self:
-        self._previous = {number: signal.signal(number, self._note) for number in _STOP_SIGNALS}
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if not self._listening:
+            return self
+        # A handler that Python did not install could not be put back.
+        numbers = [
+            number for number in _STOP_SIGNALS if self._command or signal.getsignal(number) is not None
+        ]
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        if self._command and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             # Python's handler would wait for a kernel to return, and there is nothing to tidy up.
             self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_DFL)
         return self
@@ -34,7 +46,7 @@ class StopSignals:
 
     def release(self) -> None:
         """For a command with nothing to save: the signals act as usual, one that has already come too."""
-        for number in _STOP_SIGNALS:
+        for number in self._previous:
             signal.signal(number, signal.SIG_DFL)
         if self._received:
             signal.raise_signal(self._received)

@@ -79,7 +79,7 @@ class Layer(ReplicaLocal):
         if name == "trainable" and isinstance(value, bool | np.bool_):
             for layer in layers_in(self):
                 vars(layer)["trainable"] = bool(value)
-            for variable in Layer.variables(self):
+            for variable in variables_of(self):
                 storage_of(variable).frozen = not value
         elif name == "trainable" and type(self).__module__ == "fastdist.nn":
             flag(name, value)  # a user's layer may mean something else by that name
@@ -129,7 +129,7 @@ class Layer(ReplicaLocal):
         >>> [p.shape for p in nn.Dense(3, 2).parameters()]
         [(3, 2), (2,)]
         """
-        return [variable for variable in Layer.variables(self) if variable.trainable]
+        return [variable for variable in variables_of(self) if variable.trainable]
 
     def variables(self) -> list[Variable]:
         """Return all the variables, trainable or not, of the layers inside too, each once.
@@ -139,7 +139,7 @@ class Layer(ReplicaLocal):
         >>> [v.name for v in nn.BatchNorm(3).variables()]
         ['gamma', 'beta', 'moving_mean', 'moving_variance']
         """
-        return list(dict.fromkeys(named_variables(self).values()))
+        return variables_of(self)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of every variable, trainable or not, by name. It never communicates.
@@ -242,6 +242,11 @@ def _warn_of_one_example(network: Layer, x: Any) -> None:
             "training=False.",
             stacklevel=4,
         )
+
+
+def variables_of(layer: Layer) -> list[Variable]:
+    """A user's layer may have an attribute of its own by the name `variables`."""
+    return list(dict.fromkeys(named_variables(layer).values()))
 
 
 def named_variables(layer: Layer, aliases: bool = False) -> dict[str, Variable]:

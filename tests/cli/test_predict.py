@@ -1,6 +1,9 @@
+import csv
+
 import numpy as np
 import pytest
 
+import fastdist as fd
 from tests.cli.commands import run_here, run_on
 from tests.io.files import changed, clean_arrays, write_npz
 
@@ -95,3 +98,40 @@ def test_mixed_up_files_are_refused(tmp_path, capsys, model):
     assert run_here("predict", model, tmp_path / "x.npy", "--out", tmp_path / "x.npy") == 1
     assert "is one of the inputs" in capsys.readouterr().err
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), X)
+
+
+def test_examples_in_other_units_get_a_warning_with_both_ranges(tmp_path, capsys, model):
+    largest = DATA["x_train"].max()
+    for examples in (X, X / 255, X * 255.0):
+        assert run_here(*command_for(model, examples, tmp_path)) == 0
+        ranges = (
+            f"to {examples.max():g}, but the model was trained on values from 0 to {DATA['x_train'].max()}"
+        )
+        assert (ranges in capsys.readouterr().err) == (examples is not X)
+
+
+def test_a_csv_is_text_that_a_spreadsheet_will_not_run(tmp_path):
+    classes = np.array(["-2", "=1+1", "@a,b", "zèbre"])
+    model = trained(tmp_path, write_npz(tmp_path / "data", changed(DATA, y=lambda y: classes[y])))
+    words, out = command_for(model, X, tmp_path)[:-1], tmp_path / "p.csv"
+    cells = np.array(["-2", "'=1+1", "'@a,b", "zèbre"])[Y].tolist()
+    assert run_here(*words, out) == 0
+    assert list(csv.reader(out.read_text().splitlines())) == [["label"], *([cell] for cell in cells)]
+    assert run_here(*words, out, "--probabilities") == 0
+    header, *rows = csv.reader(out.read_text().splitlines())
+    assert (header, [row[0] for row in rows]) == (["label", *(f"p({name})" for name in classes)], cells)
+    probabilities = np.array([row[1:] for row in rows], float)
+    np.testing.assert_allclose(probabilities, fd.load_model(model).predict_proba(X), 1e-6)
+
+
+def test_evaluate_prints_the_scores_on_any_number_of_ranks(tmp_path, model):
+    wrong = np.where(np.arange(len(Y)) < 3, (Y + 1) % 4, Y)
+    data = write_npz(tmp_path / "data", {"x_test": X, "y_test": wrong})
+    score, header, *rows = run_on(2, ["evaluate", model, data]).stdout.splitlines()[2:]
+    assert score.startswith("accuracy 75.00%, loss ") and header.split()[:3] == [
+        "class",
+        "precision",
+        "recall",
+    ]
+    confusion = [[np.sum((wrong == true) & (found == Y)) for found in range(4)] for true in range(4)]
+    assert [list(map(int, row.split()[3:])) for row in rows] == confusion

@@ -93,6 +93,8 @@ def test_resuming_with_other_options_is_refused_by_name(tmp_path, small_data, ca
         "--optimizer": "adamw",
         "--dtype": "float64",
         "--seed": 1,
+        "--schedule": "cosine",
+        "--weight-decay": 0.1,
     }.items():
         assert run_here(*command(small_data, out, flag, value)) == 1
         assert f"cannot resume the run in {out}: {flag} " in capsys.readouterr().err

@@ -69,14 +69,17 @@ def test_the_models_have_the_documented_layers(runs_by_ranks, model, shapes):
     assert {array.dtype.name for array in weights.values()} == {"float64"}
 
 
-def mlp_logits(weights, x):
-    x = x.reshape(len(x), -1)
+def mlp_logits(weights, x, x_train):
+    """With the statistics of the whole training set, which are returned too."""
+    x, statistics = np.concatenate([x_train, x]).reshape(len(x_train) + len(x), -1), {}
     weights = {name.removeprefix("layers."): array for name, array in weights.items()}
     for dense, norm in ((1, 2), (3, 4)):
-        x = x @ weights[f"{dense}.weight"] - weights[f"{norm}.moving_mean"]
-        x = x / np.sqrt(weights[f"{norm}.moving_variance"] + 1e-5)
+        x = x @ weights[f"{dense}.weight"]
+        mean, variance = x[: len(x_train)].mean(axis=0), x[: len(x_train)].var(axis=0)
+        statistics |= {f"layers.{norm}.moving_mean": mean, f"layers.{norm}.moving_variance": variance}
+        x = (x - mean) / np.sqrt(variance + 1e-5)
         x = np.maximum(x * weights[f"{norm}.gamma"] + weights[f"{norm}.beta"], 0)
-    return x @ weights["5.weight"] + weights["5.bias"]
+    return x[len(x_train) :] @ weights["5.weight"] + weights["5.bias"], statistics
 
 
 def test_the_average_and_the_metrics_follow_their_formulas(tmp_path, small_data):
@@ -89,16 +92,17 @@ def test_the_average_and_the_metrics_follow_their_formulas(tmp_path, small_data)
             average = arrays_in(tmp_path)
             continue
         average = {name: decay * average[name] + (1 - decay) * latest[name] for name in latest}
-    for name, array in arrays_in(tmp_path).items():
-        np.testing.assert_allclose(array, average[name], rtol=0, atol=1e-12)
-
     data, (metrics,) = clean_arrays(), metrics_in(tmp_path)
-    x, y = data["x_test"] / data["x_train"].max(), data["y_test"]
-    logits = mlp_logits(latest, x)
+    x, x_train, y = *(data[key] / data["x_train"].max() for key in ("x_test", "x_train")), data["y_test"]
+    averaged_logits, statistics = mlp_logits(average, x, x_train)
+    for name, array in arrays_in(tmp_path).items():
+        np.testing.assert_allclose(array, (average | statistics)[name], rtol=0, atol=1e-12)
+
+    logits, _ = mlp_logits(latest, x, x_train)
     losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(y)), y]
     assert metrics["test_loss"] == pytest.approx(losses.mean(), abs=1e-12)
     assert metrics["test_accuracy"] == np.mean(logits.argmax(axis=1) == y)
-    assert metrics["ema_test_accuracy"] == np.mean(mlp_logits(average, x).argmax(axis=1) == y)
+    assert metrics["ema_test_accuracy"] == np.mean(averaged_logits.argmax(axis=1) == y)
 
 
 def test_the_training_loss_weighs_a_short_batch_by_its_size(tmp_path, small_data, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend import backend_for
+from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
 from fastdist._data.dataset import load_dataset
 from fastdist._training.learner import Learner
@@ -63,7 +64,10 @@ def test_merging_the_ranks_statistics(emulated):
 
 
 def test_a_step_of_the_mlp(emulated):
-    learner = Learner(fd.OneDeviceStrategy("gpu:0"), load_dataset(None, ALONE))
+    strategy = fd.OneDeviceStrategy("gpu:0")
+    with strategy.scope():
+        network = build_network("mlp", (8, 8, 1), 10)
+        learner = Learner(strategy, network, nn.Adam(network.parameters()), load_dataset(None, ALONE), 16)
     emulated.cuda.launches.clear()
     emulated.cuda.waits.clear()
     learner.step(np.arange(16), 0)

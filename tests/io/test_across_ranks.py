@@ -59,7 +59,7 @@ def check_the_shared_scan_of_the_data_misses_nothing():
     arrays = {"x_train": x[:5], "y_train": np.arange(5) % 2, "x_test": x[5:], "y_test": np.arange(2)}
     with own_folder() as folder:
         data = load_dataset(write_npy(folder / "good", arrays), fd.world())
-        assert (data.scaling.low, data.scaling.high) == (-3, 9)
+        assert (data.inputs.scaling.low, data.inputs.scaling.high) == (-3, 9)
         assert data.fingerprint == load_dataset(folder / "good", ALONE).fingerprint
         x[4, 0] = np.nan
         with pytest.raises(DataError, match="NaN in example 4"):

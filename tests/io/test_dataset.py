@@ -16,19 +16,19 @@ COLOUR = clean_arrays((6, 5, 3))
 
 
 def everything(split, data, dtype="float32"):
-    return split.examples.batch(np.arange(len(split)), data.scaling, dtype)
+    return split.examples.batch(np.arange(len(split)), data.inputs.scaling, dtype)
 
 
 def assert_gives(path, clean, classes=(0, 1, 2, 3)):
-    data = load_dataset(path, ALONE, images=True)
+    data = load_dataset(path, ALONE, form="images")
     low, high = float(clean["x_train"].min()), float(clean["x_train"].max())
     for split, name in ((data.train, "train"), (data.test, "test")):
         for dtype in ("float32", "float64"):
             expected = ((clean[f"x_{name}"] - low) / (high - low)).astype(dtype)
             np.testing.assert_array_equal(everything(split, data, dtype), expected, strict=True)
         np.testing.assert_array_equal(split.targets, clean[f"y_{name}"])
-    assert data.classes.tolist() == list(classes)
-    assert not data.test_is_held_out
+    assert data.targets.labels.tolist() == list(classes)
+    assert data.test.examples.rows is None
 
 
 def idx_beside_its_archive(path, arrays):
@@ -105,19 +105,19 @@ def test_a_missing_test_split_is_held_out_and_plays_no_part_in_scaling(tmp_path)
     x, y = np.arange(50.0), np.arange(50) % 2
     data = load_dataset(write_npy(tmp_path / "a", {"x_train": x, "y_train": y}), ALONE)
     train, test = data.train.examples.rows, data.test.examples.rows
-    assert data.test_is_held_out
+    assert "held out" in data.notes[1]
     assert (len(test), sorted([*train, *test])) == (10, list(range(50)))
     np.testing.assert_array_equal(data.test.targets, test % 2)
 
     x[test[0]] = 1e6
     data = load_dataset(write_npy(tmp_path / "b", {"x_train": x, "y_train": y}), ALONE)
-    expected = (x[test] - train.min()) / np.ptp(train)
-    np.testing.assert_array_equal(everything(data.test, data, "float64")[:, 0], expected)
+    expected = (x[test] - train.mean()) / train.std()
+    np.testing.assert_allclose(everything(data.test, data, "float64")[:, 0], expected, 1e-14)
 
 
 def test_the_digits_are_whole_and_their_split_never_moves():
     data = load_dataset(None, ALONE)
-    assert (len(data.train), len(data.test), data.example_shape) == (1438, 359, (8, 8, 1))
+    assert (len(data.train), len(data.test), data.inputs.shape) == (1438, 359, (8, 8, 1))
     # The class counts and the total ink of scikit-learn's digits.csv.
     counts = np.bincount(np.concatenate([data.train.targets, data.test.targets]))
     assert counts.tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
@@ -140,7 +140,7 @@ def spoiled(key, at, value):
         (spoiled("x_train", ([0, 1], 0, 0, 0), [-1e308, 1e308]), "beyond float64"),
         (spoiled("y_train", 5, np.nan), r"y_train\[5\] is NaN"),
         (spoiled("y_train", 5, 0.5), r"y_train\[5\] is 0.5"),
-        (spoiled("y_test", 2, 9), r"y_test\[2\] is the label 9.0, which y_train never has"),
+        (spoiled("y_test", 2, 9), r"y_test\[2\] is the label 9.0, which training never has"),
         ({"y_train": CLEAN["y_train"][:-1]}, r"y_train has shape \(39,\), but x_train has 40"),
         ({"x_test": CLEAN["x_test"][:0]}, r"y_test has shape \(12,\), but x_test has 0"),
         ({"y_train": np.array(1)}, r"y_train has shape \(\)"),
@@ -166,7 +166,7 @@ def spoiled(key, at, value):
 def test_bad_data_is_refused_with_the_cause(tmp_path, changes, message):
     arrays = {key: array for key, array in (CLEAN | changes).items() if array is not None}
     with pytest.raises(DataError, match=message):
-        load_dataset(write_npz(tmp_path / "data", arrays), ALONE, images=True)
+        load_dataset(write_npz(tmp_path / "data", arrays), ALONE, form="images")
 
 
 def test_a_wrong_path_is_explained(tmp_path):
@@ -209,8 +209,8 @@ from fastdist._data.dataset import load_dataset
 def peak(): return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 before = peak()
 data = load_dataset(Path({str(write_large(tmp_path / "data"))!r}), ALONE)
-data.train.examples.batch(slice(0, 64), data.scaling, "float32")
-print(data.scaling.high, peak() - before)
+data.train.examples.batch(slice(0, 64), data.inputs.scaling, "float32")
+print(data.inputs.scaling.high, peak() - before)
 """
     job = launch(None, "-c", script)
     assert job.returncode == 0, job.stderr
@@ -226,7 +226,7 @@ def test_bytes_stay_bytes_whatever_their_order(tmp_path, write):
     tracemalloc.start()
     try:
         data = load_dataset(path, ALONE)
-        data.train.examples.batch(np.arange(16), data.scaling, "float32")
+        data.train.examples.batch(np.arange(16), data.inputs.scaling, "float32")
         assert tracemalloc.get_traced_memory()[1] < x.nbytes * (0.3 if write is write_npy else 1.4)
     finally:
         tracemalloc.stop()

@@ -6,12 +6,14 @@ import pickle
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fastdist as fd
 from fastdist import nn
+from fastdist._checkpoint import container
 from tests.cli.commands import metrics_in, run_here, run_on
 from tests.released import objects
 from tests.support.launch import launch
@@ -63,7 +65,7 @@ def test_a_run_of_format_1_resumes_as_it_did_then(tmp_path, ranks):
     run_on(ranks, ["train", *options, "--resume", "--out", tmp_path / "run"])
     then = map(json.loads, (FOLDER / "resumed_metrics.jsonl").read_text().splitlines())
     for found, wanted in zip(metrics_in(tmp_path / "run"), then, strict=True):
-        for key in ("step", "train_loss", "test_loss"):
+        for key in ("step", "train_loss"):  # the test scores are now of statistics that are measured anew
             assert found[key] == pytest.approx(wanted[key], rel=1e-3)
 
 
@@ -117,3 +119,43 @@ def test_a_converted_torch_model_of_the_release_loads():
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
     torch.testing.assert_close(model(torch_objects.X), plain(torch_objects.X))
     assert set(re.findall(rb"fastdist[\w.]*", pickle.dumps((model, ema), 2))) == {b"fastdist.torch"}
+
+
+def test_a_model_file_of_format_1_loads_as_a_model_and_saves_as_format_2(tmp_path):
+    model, data = fd.load_model(FOLDER / "run" / "model.safetensors"), np.load(FOLDER / "data.npz")
+    logged = json.loads((FOLDER / "run" / "metrics.jsonl").read_text().splitlines()[-1])["ema_test_accuracy"]
+    model.save(tmp_path / "model")
+    for each in (model, fd.load_model(tmp_path / "model")):
+        assert each.evaluate(data["x_test"], data["y_test"])["accuracy"] == logged
+
+
+def test_the_mlp_of_format_1_loads_too(tmp_path):
+    """Its file is too large to keep, so this writes one by the format's description."""
+    layers = [nn.Flatten(), nn.Dense(3, 512, bias=False), nn.BatchNorm(512, activation="relu")]
+    layers += [nn.Dense(512, 256, bias=False), nn.BatchNorm(256, activation="relu"), nn.Dense(256, 2)]
+    network, x = nn.Sequential(*layers), np.random.default_rng(0).uniform(2, 6, (9, 3))
+    fields = {
+        "architecture": {"name": "mlp", "dtype": "float32", "example_shape": [3]},
+        "scaling": {"low": 2, "high": 6},
+        "classes": {"labels": ["a", "b"], "dtype": "|S1"},
+    }
+    with mock.patch.dict(container.FORMAT_VERSIONS, {container.MODEL: 1}):
+        container.write(tmp_path / "model", container.MODEL, network.state_dict(), fields)
+    weights = np.exp(network((x - 2) / 4, training=False))
+    found = fd.load_model(tmp_path / "model").predict_proba(x)
+    np.testing.assert_allclose(found, weights / weights.sum(axis=1, keepdims=True), 1e-5)
+
+
+def test_a_run_of_format_1_keeps_its_one_scale_for_all_columns(tmp_path):
+    x = np.random.default_rng(0).uniform(size=(30, 2)) * [1, 1000]
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=x[:, 0] > 0.5, x_test=x, y_test=x[:, 0] > 0.5)
+    command = ["train", "--data", tmp_path / "data.npz", "--resume", "--out", tmp_path / "run", "--epochs"]
+    assert run_here(*command, 1) == 0
+    state = fd.load_checkpoint(path := tmp_path / "run" / "checkpoint.safetensors")
+    del state["inputs"], state["rate"], state["settings"]["schedule"], state["settings"]["weight-decay"]
+    fd.save_checkpoint(path, state)
+    for epochs in (2, 3):
+        assert run_here(*command, epochs) == 0
+        model = fd.load_model(tmp_path / "run" / "model.safetensors")
+        weights = np.exp(model.network((x - x.min()) / np.ptp(x), training=False))
+        np.testing.assert_allclose(model.predict_proba(x), weights / weights.sum(axis=1, keepdims=True), 1e-4)

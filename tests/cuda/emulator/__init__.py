@@ -49,6 +49,7 @@ def installed():
     try:
         with mock.patch.object(sys, "path", [str(HERE), *sys.path]):
             cupy = importlib.import_module("cupy")
+        cupy.cuda.Device(0).use()  # or this thread would keep whichever GPU a test selects first
         with mock.patch.object(cuda, "_backends", _backends):
             yield cupy
     finally:

@@ -1,0 +1,129 @@
+"""The command's networks. Checkpoints depend on the order of their layers."""
+
+import importlib.util
+import itertools
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastdist import nn
+from fastdist._random import set_seed
+from fastdist._training.errors import SettingError
+
+Shape = tuple[int, ...]
+
+
+class _Maker:
+    """Layers of one dtype, with a seed each. None has a bias before a batch norm."""
+
+    def __init__(self, dtype: str, seed: int) -> None:
+        self._dtype, self._seeds = dtype, itertools.count(100 * seed)
+
+    def __call__(self, kind: Any, *sizes: int, bias: bool = False, **options: Any) -> nn.Layer:
+        return kind(*sizes, bias=bias, dtype=self._dtype, seed=next(self._seeds), **options)
+
+    def norm(self, channels: int, activation: str | None = "relu") -> nn.Layer:
+        return nn.BatchNorm(channels, activation=activation, dtype=self._dtype)
+
+
+def _mlp(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+    yield from _dense_layers((math.prod(shape), 512, 256), outputs, make)
+
+
+def _cnn(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+    height, width, channels = shape
+    if min(height, width) < 4:
+        raise SettingError(
+            f"--model cnn needs images of at least 4x4, not {height}x{width}. Use --model mlp."
+        )
+    for before, after in itertools.pairwise((channels, 32, 64)):
+        yield from (make(nn.Conv2D, before, after, 3), make.norm(after), nn.MaxPool2D(2))
+    yield from _dense_layers(((height // 4) * (width // 4) * 64, 128), outputs, make)
+
+
+def _cnn1d(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+    length, channels = shape
+    if length < 4:
+        raise SettingError(
+            f"--model cnn1d needs signals of at least 4 values, not {length}. Use --model mlp."
+        )
+    for before, after in itertools.pairwise((channels, 32, 64)):
+        yield from (make(nn.Conv1D, before, after, 7), make.norm(after), nn.MaxPool1D(2))
+    yield from (make(nn.Conv1D, 64, 64, 7), make.norm(64), nn.GlobalAveragePool())
+    yield make(nn.Dense, 64, outputs, bias=True)
+
+
+def _resnet(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+    yield from (make(nn.Conv2D, shape[2], 16, 3), make.norm(16))
+    for before, after in itertools.pairwise([16] * 4 + [32] * 3 + [64] * 3):
+        stride = after // before
+        first = make(nn.Conv2D, before, after, 3, stride=stride), make.norm(after)
+        body = nn.Sequential(*first, make(nn.Conv2D, after, after, 3), make.norm(after, None))
+        shortcut = None
+        if stride > 1:
+            shortcut = nn.Sequential(make(nn.Conv2D, before, after, 1, stride=stride), make.norm(after, None))
+        yield from (nn.Residual(body, shortcut), nn.ReLU())
+    yield from (nn.GlobalAveragePool(), make(nn.Dense, 64, outputs, bias=True))
+
+
+def _dense_layers(widths: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+    yield nn.Flatten()
+    for before, after in itertools.pairwise(widths):
+        yield from (make(nn.Dense, before, after), make.norm(after))
+    yield make(nn.Dense, widths[-1], outputs, bias=True)
+
+
+class Network(NamedTuple):
+    layers: Callable[[Shape, int, _Maker], Iterator[nn.Layer]]
+    takes: str | None  # "images" or "signals"
+    summary: str
+
+
+NETWORKS = {
+    "mlp": Network(_mlp, None, "dense layers of 512 and 256, for any data"),
+    "cnn": Network(_cnn, "images", "two convolutions and a dense layer, for images"),
+    "cnn1d": Network(_cnn1d, "signals", "three 1-D convolutions, for signals"),
+    "resnet": Network(_resnet, "images", "ResNet-20, for images"),
+}
+
+
+def build_network(
+    name: str, shape: Shape, outputs: int, *, dtype: str = "float32", seed: int = 0
+) -> nn.Layer:
+    """`name` is one of NETWORKS, or FILE.py:FUNCTION."""
+    if name in NETWORKS:
+        return nn.Sequential(*NETWORKS[name].layers(shape, outputs, _Maker(dtype, seed)))
+    file, _, function = name.rpartition(":")
+    set_seed(seed)
+    try:
+        network = _function_in(Path(file), function)(shape, outputs)
+    except SettingError:
+        raise
+    except Exception as error:
+        lines = [
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(Path(file).absolute())
+        ]
+        where = f"line {lines[-1]} of {file}" if lines else name
+        raise SettingError(f"{where} raised {type(error).__name__}: {error}") from error
+    if not isinstance(network, nn.Layer):
+        raise SettingError(
+            f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer."
+        )
+    return network
+
+
+def _function_in(path: Path, name: str) -> Callable[[Shape, int], Any]:
+    spec = importlib.util.spec_from_file_location("_fastdist_network", path.absolute())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise SettingError(f"there is no file {path}, in which to find the function {name}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.absolute().parent))  # it may import its neighbours
+    spec.loader.exec_module(module)
+    if not callable(function := getattr(module, name, None)):
+        raise SettingError(f"{path} has no function {name}. It needs `def {name}(example_shape, outputs):`.")
+    return function

@@ -1,0 +1,124 @@
+"""`fastdist predict`, `evaluate` and `export`: what is done with a trained model."""
+
+import csv
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._checkpoint import CheckpointError
+from fastdist._cli.networks import build_network
+from fastdist._comm import Group
+from fastdist._comm.agreement import failing_together
+from fastdist._data.errors import DataError
+from fastdist._data.sources import read_examples, read_scored
+from fastdist._data.targets import Classes, targets_from_json
+from fastdist._files import MissingPackageError, replacing
+from fastdist._training import inference, scores
+from fastdist._training.errors import RunError, SettingError, writing
+from fastdist._training.model_file import Trained, assemble, read_model
+
+_ERRORS = (SettingError, RunError, CheckpointError, DataError, MissingPackageError)
+_MOST_CLASSES_SHOWN = 30
+
+
+def predict(options: Namespace, group: Group) -> None:
+    with failing_together(group, *_ERRORS):
+        trained, x = _model(options), read_examples(options.data)
+        _refuse_to_overwrite(options.out, options.model, options.data)
+    examples = inference.checked_examples(trained, x, str(options.data), group)
+    results = inference.predictions(trained, examples, group, probabilities=options.probabilities)
+    with failing_together(group, RunError), writing(options.out):
+        if group.rank == 0:
+            options.out.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(options.out) as staged:
+                if options.out.suffix.lower() == ".csv":
+                    _write_csv(staged, trained, results, options.probabilities)
+                else:
+                    with staged.open("wb") as file:
+                        np.save(file, results, allow_pickle=False)
+            kind = "labels" if isinstance(trained.targets, Classes) else "predictions"
+            kind = "rows of probabilities" if options.probabilities else kind
+            print(f"Saved {len(results):,} {kind} in {options.out}")
+
+
+def evaluate(options: Namespace, group: Group) -> None:
+    with failing_together(group, *_ERRORS):
+        trained, (split, x, y) = _model(options), read_scored(options.data)
+    examples = inference.checked_examples(trained, x, f"x_{split}", group)
+    found = inference.evaluation(trained, examples, y, f"y_{split}", group)
+    if group.rank > 0:
+        return
+    score = f"{scores.summary(found)}, loss {found['loss']:.4f}"
+    print(f"{score} on the {len(examples):,} examples of {examples.name}")
+    if isinstance(trained.targets, Classes):
+        names, confusion = trained.targets.texts(), found["confusion_matrix"]
+        shown = len(names) <= _MOST_CLASSES_SHOWN
+        rows = [["class", "precision", "recall", *(f"as {name}" for name in names if shown)]]
+        for name, precision, recall, counts in zip(
+            names, found["precision"], found["recall"], confusion, strict=True
+        ):
+            rows.append([name, f"{precision:.2%}", f"{recall:.2%}", *map(str, counts if shown else ())])
+        _print_table(rows)
+    elif "r2_by_target" in found:
+        each = zip(trained.targets.names, found["rmse_by_target"], found["r2_by_target"], strict=True)
+        _print_table(
+            [["target", "RMSE", "R²"], *([name, f"{rmse:.4g}", f"{r2:.4f}"] for name, rmse, r2 in each)]
+        )
+
+
+def export(options: Namespace, group: Group) -> None:
+    with failing_together(group, *_ERRORS):
+        if group.rank == 0:
+            from fastdist._training.export import export
+
+            _refuse_to_overwrite(options.out, options.model)
+            export(_model(options), options.out)
+            print(f"Saved {options.out}")
+
+
+def _model(options: Namespace) -> Trained:
+    weights, fields = read_model(options.model)
+    network = None
+    if getattr(options, "network", None):
+        (outputs,) = targets_from_json(fields["targets"]).output_shape or (1,)
+        network = build_network(options.network, tuple(fields["inputs"]["shape"]), outputs)
+    return assemble(
+        options.model, weights, fields, network, "--network FILE.py:FUNCTION to predict or evaluate"
+    )
+
+
+def _refuse_to_overwrite(out: Path, *inputs: Path) -> None:
+    with writing(out):
+        if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+            raise SettingError(f"--out {out} is one of the inputs. Name another file.")
+
+
+def _write_csv(path: Path, trained: Trained, results: NDArray[Any], probabilities: bool) -> None:
+    targets = trained.targets
+    if isinstance(targets, Classes):
+        names = np.array([_as_text(name) for name in targets.texts()], object)
+        header = [targets.name, *(f"p({name})" for name in targets.texts() if probabilities)]
+        labels = names[results.argmax(axis=1)] if probabilities else names[targets.numbers(results, "labels")]
+        columns = [labels, *(results.T if probabilities else ())]
+    else:
+        columns = list(results.reshape(len(results), -1).T) if len(results) else []
+        header = targets.names or [f"prediction{number}" for number in range(len(columns))]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([map(_as_text, header), *zip(*columns, strict=True)])
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_number = re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell)
+    return f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) and not is_number else cell
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *others in rows:
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")

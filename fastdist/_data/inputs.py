@@ -1,0 +1,69 @@
+"""From examples in the user's units to what a network takes. It is learned from the training rows alone."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._data.examples import Examples, Scaling, Survey
+
+_SAMPLED_VALUES = 1 << 22
+_FEWEST_PIXELS = 16
+
+
+@dataclass(frozen=True)
+class ArrayInputs:
+    shape: tuple[int, ...]  # of an example, as the network takes it
+    stored_shape: tuple[int, ...]  # as training was given it
+    scaling: Scaling
+    dtype: str | None  # None if the network takes the values as they are
+
+    @classmethod
+    def learned(cls, examples: Examples, survey: Survey, dtype: str | None) -> "ArrayInputs":
+        scaling = Scaling(survey.low, survey.high)
+        if dtype is not None and len(examples.shape) == 1:
+            scaling = _by_column_if_needed(examples, scaling)
+        return cls(examples.shape, examples.stored.shape[1:], scaling, dtype)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ArrayInputs":
+        shapes = tuple(fields["shape"]), tuple(fields["stored_shape"])
+        return cls(*shapes, Scaling(**fields["scaling"]), fields["dtype"])
+
+    def as_json(self) -> dict[str, Any]:
+        return {"kind": "array", **asdict(self)}
+
+    def examples(self, x: Any, name: str, owner: str = "the model takes") -> Examples:
+        if self.dtype is not None:
+            return Examples.of(x, name, signals=len(self.shape) == 2).shaped_as(self.shape, owner)
+        return Examples.as_given(x, name).exactly(self.shape, owner)
+
+    def batch(self, examples: Examples, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
+        return examples.batch(indices, self.scaling, self.dtype)
+
+    def doubt(self, examples: Examples, survey: Survey) -> str | None:
+        """A warning, if these examples seem to be in other units than training's."""
+        low, high = self.scaling.low, self.scaling.high
+        span, own = high - low, survey.high - survey.low
+        far = survey.low < low - 10 * span or survey.high > high + 10 * span
+        if span > 0 and (far or (0 < own < span / 50 and len(examples) * math.prod(self.shape) >= 16)):
+            return (
+                f"{examples.name} runs from {survey.low:g} to {survey.high:g}, but the model was trained on "
+                f"values from {low:g} to {high:g}. Give it examples in the units of the training data."
+            )
+        return None
+
+
+def _by_column_if_needed(examples: Examples, shared: Scaling) -> Scaling:
+    """Pixels share a unit: each spans much of the range, or is nearly always background. Columns may not."""
+    rows = examples.sample(max(32, _SAMPLED_VALUES // examples.shape[0]))
+    values = examples.batch(rows, shared, "float64")  # from 0 to 1, so that nothing overflows
+    means, deviations, spans = values.mean(axis=0), values.std(axis=0), np.ptp(values, axis=0)
+    background = np.minimum(means, 1 - means) <= spans / 20
+    if len(spans) >= _FEWEST_PIXELS and ((spans >= 1 / 8) | (spans == 0) | background).all():
+        return shared
+    whole = (shared.high - shared.low) or 1
+    deviations = np.where(spans > 0, deviations, 1) * whole
+    return replace(shared, means=(shared.low + means * whole).tolist(), deviations=deviations.tolist())

@@ -1,0 +1,231 @@
+"""What a network is to predict: labels in the user's terms, or values in the user's units."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._data.errors import DataError
+from fastdist._data.examples import Examples, host_array
+
+_BLOCK_VALUES = 1 << 20
+_FEW = 20  # so many different numbers may well be classes
+_REGRESSION = " For values, use --task regression, or in Python loss=nn.mean_squared_error."
+
+
+@dataclass(frozen=True)
+class Classes:
+    labels: NDArray[Any]
+    name: str = "label"
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (len(self.labels),)
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self.labels):,} classes"
+
+    def as_json(self) -> dict[str, Any]:
+        labels = self.texts() if self.labels.dtype.kind == "S" else self.labels.tolist()
+        return {"kind": "classes", "name": self.name, "labels": labels, "dtype": self.labels.dtype.str}
+
+    def texts(self) -> list[str]:
+        """Latin-1 gives every byte a character of its own."""
+        return [c.decode("latin-1") if isinstance(c, bytes) else str(c) for c in self.labels.tolist()]
+
+    def encode(self, y: Any, name: str, examples: Examples) -> NDArray[np.int64]:
+        return self.numbers(as_labels(y, name, examples, fractions=True), name)
+
+    def decode(self, numbers: NDArray[np.int64]) -> NDArray[Any]:
+        return self.labels[numbers]
+
+    def numbers(self, labels: NDArray[Any], name: str) -> NDArray[np.int64]:
+        classes = self.labels
+        kinds = {array.dtype.kind if array.dtype.kind in "SU" else "number" for array in (labels, classes)}
+        if len(kinds) > 1:
+            raise DataError(
+                f"{name} holds {labels.dtype}, but training had {classes.dtype}. Use one kind of label."
+            )
+        order = np.argsort(classes)
+        numbers = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
+        if (unknown := np.flatnonzero(classes[numbers] != labels)).size:
+            raise DataError(
+                f"{name}[{unknown[0]}] is the label {labels[unknown[0]].item()!r}, which training never has "
+                f"(its classes are {np.array2string(classes, threshold=12)}). "
+                "Correct it, or remove the example."
+            )
+        return numbers
+
+
+@dataclass(frozen=True)
+class Values:
+    """With `means`, the network learns them standardised. Without, they reach the loss as they are."""
+
+    shape: tuple[int, ...]  # of one example's
+    names: list[str]
+    means: list[float] | None = None
+    deviations: list[float] | None = None
+
+    @classmethod
+    def learned(cls, values: NDArray[Any], names: list[str]) -> "Values":
+        columns = values.reshape(len(values), -1).astype(np.float64)
+        with np.errstate(all="ignore"):
+            means, deviations = columns.mean(axis=0), columns.std(axis=0)
+        if (bad := np.flatnonzero(~np.isfinite(deviations) | (np.ptp(columns, axis=0) == 0))).size:
+            raise DataError(
+                f"the target {names[bad[0]]} is constant, or beyond float64's range. It cannot be learned."
+            )
+        return cls(values.shape[1:], names, means.tolist(), deviations.tolist())
+
+    @property
+    def output_shape(self) -> tuple[int, ...] | None:
+        return None if self.means is None else (len(self.means),)
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"targets of shape {self.shape}"
+            if self.means is None
+            else f"{len(self.means):,} value{'s' * (len(self.means) > 1)}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {"kind": "values", **asdict(self)}
+
+    def encode(self, y: Any, name: str, examples: Examples) -> NDArray[Any]:
+        values = as_values(y, name, examples)
+        if values.shape[1:] != self.shape and (self.means is None or values[:1].size != len(self.means)):
+            raise DataError(
+                f"{name} has shape {values.shape}, but training had targets of shape {self.shape}."
+            )
+        if self.means is None:
+            return values
+        return (values.reshape(len(values), len(self.means)) - np.array(self.means)) / self.deviations
+
+    def in_units(self, columns: NDArray[Any]) -> NDArray[Any]:
+        return columns if self.means is None else columns * np.array(self.deviations) + self.means
+
+    def decode(self, outputs: NDArray[Any]) -> NDArray[Any]:
+        return outputs if self.means is None else self.in_units(outputs).reshape(len(outputs), *self.shape)
+
+
+Targets: TypeAlias = Classes | Values
+
+
+def targets_from_json(fields: dict[str, Any]) -> Targets:
+    if fields["kind"] == "values":
+        return Values(tuple(fields["shape"]), fields["names"], fields["means"], fields["deviations"])
+    dtype, labels = np.dtype(fields["dtype"]), fields["labels"]
+    return Classes(
+        np.array([c.encode("latin-1") for c in labels] if dtype.kind == "S" else labels, dtype),
+        fields["name"],
+    )
+
+
+def are_measurements(y: NDArray[Any]) -> bool:
+    """Whether it is clear that they are: they have fractions and many values, and are no probabilities."""
+    if y.dtype.kind != "f" or y.ndim not in (1, 2) or y.size == 0:
+        return False
+    some = y[:: max(1, y.size // _BLOCK_VALUES)]
+    with np.errstate(all="ignore"):
+        soft = (
+            y.ndim == 2 and y.shape[1] > 1 and (some >= 0).all() and np.allclose(some.sum(axis=1), 1, 0, 1e-2)
+        )
+    return (
+        not soft
+        and bool((np.mod(some[np.isfinite(some)], 1) != 0).any())
+        and len(np.unique(some)) > min(_FEW, len(y) / 2)
+    )
+
+
+def look_like_measurements(classes: NDArray[Any], examples: int) -> bool:
+    """Many whole numbers, of which each is rare or which have gaps."""
+    if classes.dtype.kind not in "iuf" or len(classes) <= _FEW:
+        return False
+    return examples < 10 * len(classes) or classes[0] not in (0, 1) or int(classes[-1]) > 1.1 * len(classes)
+
+
+def doubt_about(classes: NDArray[Any], examples: int, name: str) -> str | None:
+    hint = " If they are measurements, pass --task regression." * (classes.dtype.kind in "iuf")
+    if len(classes) == examples > 4:
+        return f"the labels of {name} are all different, like identifiers, so none can be learned.{hint}"
+    if look_like_measurements(classes, examples):
+        return f"{name} is taken as {len(classes):,} classes, from {classes[0]:g} to {classes[-1]:g}.{hint}"
+    return None
+
+
+def as_values(y: Any, name: str, examples: Examples) -> NDArray[Any]:
+    array = host_array(y, name)
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"{name} has dtype {array.dtype}; targets that are no classes must be real numbers.")
+    _require_one_each(array, name, examples)
+    return array
+
+
+def _require_one_each(array: NDArray[Any], name: str, examples: Examples) -> None:
+    if array.shape[:1] != (len(examples),):
+        raise DataError(
+            f"{name} has shape {array.shape}, but {examples.name} has {len(examples)} examples. "
+            "Their lengths must be equal."
+        )
+
+
+def as_labels(y: Any, name: str, examples: Examples, *, fractions: bool = False) -> NDArray[Any]:
+    """One label per example, from a vector, a column, a row or one-hot rows."""
+    array = host_array(y, name)
+    if array.dtype.kind in "OT" and all(
+        isinstance(label, str) for label in array.flat
+    ):  # as pandas holds them
+        array = np.array(array.tolist(), str)
+    if array.dtype.kind not in "biufSU":
+        raise DataError(f"{name} has dtype {array.dtype}; labels must be whole numbers or strings.")
+    if array.ndim and array.size == len(examples) == max(array.shape):
+        array = array.reshape(-1)
+    _require_one_each(array, name, examples)
+    if array.ndim > 1:
+        return _from_one_hot(array, name)
+    if array.dtype.kind == "f":
+        bad = np.flatnonzero(~np.isfinite(array) | ((array != np.floor(array)) & (not fractions)))
+        if bad.size:
+            value, hint = ("NaN", "") if np.isnan(array[bad[0]]) else (array[bad[0]], _REGRESSION)
+            raise DataError(f"{name}[{bad[0]}] is {value}; labels must be whole numbers or strings.{hint}")
+        if array.dtype.itemsize > 8:
+            return array.astype(np.float64)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _from_one_hot(array: NDArray[Any], name: str) -> NDArray[Any]:
+    if array.ndim > 2 or array.dtype.kind in "SU" or not array.size:
+        raise DataError(f"{name} has shape {array.shape}; give one label, or one one-hot row, per example.")
+    labels = np.empty(len(array), np.int64)
+    step = max(1, _BLOCK_VALUES // array.shape[1])
+    for start in range(0, len(array), step):
+        block = array[start : start + step]
+        bad = np.flatnonzero(((block == 1).sum(axis=1) != 1) | ((block != 0).sum(axis=1) != 1))
+        if bad.size:
+            raise DataError(
+                f"{name} has shape {array.shape}, but row {start + bad[0]} is not one-hot: "
+                f"{np.array2string(block[bad[0]], threshold=12)}. "
+                f"Each example needs exactly one class.{_REGRESSION}"
+            )
+        labels[start : start + step] = block.argmax(axis=1)
+    return labels
+
+
+def classes_of(labels: NDArray[Any], name: str) -> NDArray[Any]:
+    """The distinct labels, in order. Digits in strings count by value: "9" comes before "10"."""
+    ordered = np.sort(labels)
+    classes = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    if len(classes) < 2:
+        raise DataError(f"every label in {name} is {classes[0].item()!r}; training needs two classes.")
+    if classes.dtype.kind in "SU":
+        classes = np.array(sorted(classes.tolist(), key=_natural_order), classes.dtype)
+    return classes
+
+
+def _natural_order(label: str | bytes) -> str:
+    text = label.decode("latin-1") if isinstance(label, bytes) else label
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)

@@ -1,0 +1,92 @@
+"""Using a trained network on examples in the user's units. A group's ranks share the work."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._backend import CPU, move
+from fastdist._comm import Group
+from fastdist._comm.agreement import failing_together
+from fastdist._data.dataset import Split
+from fastdist._data.errors import DataError
+from fastdist._data.examples import Examples
+from fastdist._data.targets import Classes
+from fastdist._distribute.cluster import entered
+from fastdist._training import scores
+from fastdist._training.errors import SettingError
+from fastdist._training.model_file import Trained
+from fastdist.nn import _planner
+from fastdist.nn._layer import layers_in
+
+
+def checked_examples(trained: Trained, x: Any, name: str, group: Group) -> Examples:
+    with failing_together(group, DataError):
+        examples = trained.inputs.examples(x, name)
+    if (doubt := trained.inputs.doubt(examples, examples.survey(group))) and group.rank == 0:
+        warnings.warn(doubt, stacklevel=3)
+    return examples
+
+
+def predictions(
+    trained: Trained, examples: Examples, group: Group, *, probabilities: bool = False
+) -> NDArray[Any]:
+    """Labels or values, or else each class's probability."""
+    targets = trained.targets
+    if probabilities and not isinstance(targets, Classes):
+        raise SettingError("This model predicts values, not classes, so it has no probabilities.")
+
+    def kept(outputs: NDArray[Any]) -> NDArray[Any]:
+        if not isinstance(targets, Classes):
+            return outputs
+        if not probabilities:
+            return outputs.argmax(axis=1)
+        weights = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    infer = _inference_with(trained)
+    # An example of zeros gives the shape, which no batch may show.
+    parts = [
+        kept(
+            infer(np.zeros_like(trained.inputs.batch(examples, slice(0)), shape=(1, *trained.inputs.shape)))
+        )[:0]
+    ]
+    with failing_together(group, DataError):
+        for rows, outputs in scores.outputs_of(infer, trained.inputs, examples, group):
+            if (overflowed := np.flatnonzero(scores.overflows(outputs))).size:
+                raise scores.overflow_error(examples, rows.start + overflowed[0])
+            parts.append(kept(outputs))
+    joined = group.all_gather(np.concatenate(parts))
+    return joined if probabilities else targets.decode(joined)
+
+
+def evaluation(trained: Trained, examples: Examples, y: Any, name: str, group: Group) -> dict[str, Any]:
+    targets, loss = trained.targets, trained.loss
+    if loss is None and not isinstance(targets, Classes):
+        raise SettingError(
+            "This model was trained with a loss of your own, which its file cannot hold. "
+            "Apply that to the result of predict."
+        )
+    with failing_together(group, DataError):
+        if len(examples) == 0:
+            raise DataError(f"{examples.name} has no examples, so there is nothing to score.")
+        split = Split(examples, targets.encode(y, name, examples))
+    found, overflowed = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
+    if overflowed.size:
+        raise scores.overflow_error(examples, overflowed[0])
+    if isinstance(targets, Classes):
+        found |= scores.by_class(split.targets, found.pop("predicted"), len(targets.labels))
+    return found
+
+
+def _inference_with(trained: Trained) -> scores.Infer:
+    layers = layers_in(trained.network)
+
+    def infer(x: NDArray[Any]) -> NDArray[Any]:
+        with entered(None), np.errstate(all="ignore"):
+            outputs = move(trained.network(x, training=False), CPU)
+        _planner.forget(layers)
+        return outputs
+
+    return infer

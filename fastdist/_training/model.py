@@ -1,0 +1,129 @@
+"""A trained model, as users hold it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastdist import nn
+from fastdist._comm import ALONE
+from fastdist._data.targets import Classes
+from fastdist._training import inference
+from fastdist._training.model_file import Trained, assemble, read_model
+
+
+class Model:
+    """A trained network, with the encoding of its inputs and its targets. `fit` and `load_model` make one.
+
+    It takes examples in the units and the form of its training data, and computes on the CPU. None of its
+    methods communicates.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100).reshape(100, 1)
+    >>> model = fd.fit(nn.Dense(1, 2), (x, np.where(x[:, 0] > 0, "right", "left")))  # doctest: +ELLIPSIS
+    Model: ...
+    >>> model.classes.tolist(), model.predict_proba(x).shape
+    (['left', 'right'], (100, 2))
+    """
+
+    _trained: Trained
+
+    def __init__(self) -> None:
+        raise TypeError("A Model comes from fd.fit or fd.load_model.")
+
+    def __repr__(self) -> str:
+        inputs, targets = self._trained.inputs, self._trained.targets
+        return f"<fastdist.Model from examples of shape {inputs.shape} to {targets.summary}>"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.network, self._trained.fields(), self._trained.loss
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._trained = Trained.of(*state[:2])
+        self._trained.loss = state[2]
+
+    @property
+    def network(self) -> nn.Layer:
+        """The network with the averaged weights. That of `fastdist train` takes scaled inputs."""
+        return self._trained.network
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """The labels, in the order of the network's outputs; None unless the model classifies."""
+        targets = self._trained.targets
+        return targets.labels.copy() if isinstance(targets, Classes) else None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The metrics of each epoch: the lines of ``metrics.jsonl``."""
+        return self._trained.history
+
+    def predict(self, x: Any) -> NDArray[Any]:
+        """Return each example's label or, if the model does not classify, its predicted values."""
+        return inference.predictions(
+            self._trained, inference.checked_examples(self._trained, x, "x", ALONE), ALONE
+        )
+
+    def predict_proba(self, x: Any) -> NDArray[Any]:
+        """Return each example's probabilities, with a column for each of `classes`."""
+        examples = inference.checked_examples(self._trained, x, "x", ALONE)
+        return inference.predictions(self._trained, examples, ALONE, probabilities=True)
+
+    def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
+        """Return the ``loss`` on these examples, and further scores.
+
+        A classifier has ``accuracy``, each class's ``precision`` and ``recall``, and the
+        ``confusion_matrix``, whose rows are the true classes. A model of the squared error has ``rmse`` and
+        ``r2``; with several targets also ``rmse_by_target`` and ``r2_by_target``.
+        """
+        return inference.evaluation(
+            self._trained, inference.checked_examples(self._trained, x, "x", ALONE), y, "y", ALONE
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one safetensors file, for `load_model` and the command line."""
+        self._trained.save(Path(path))
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX graph that takes what `predict` takes, in float32. It needs the ``onnx`` package.
+
+        Its outputs are ``label`` and ``probabilities``, or ``prediction``. Every layer must be built in.
+        """
+        from fastdist._training.export import export
+
+        export(self._trained, Path(path))
+
+
+def model_of(trained: Trained) -> Model:
+    model = object.__new__(Model)
+    model._trained = trained
+    return model
+
+
+def load_model(path: str | os.PathLike[str], network: nn.Layer | None = None) -> Model:
+    """Read a model that `fit`, `Model.save` or ``fastdist train`` wrote. It never communicates.
+
+    Parameters
+    ----------
+    path : str or path-like
+    network : nn.Layer, optional
+        Receives the weights. It is needed if the model has layers of your own, since the file holds no code.
+
+    Raises
+    ------
+    CheckpointError
+        The file is missing, damaged or too new, or needs another `network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100).reshape(100, 1)
+    >>> _ = fd.fit(nn.Dense(1, 2), (x, x[:, 0] > 0), out="run")  # doctest: +ELLIPSIS
+    Model: ...
+    >>> fd.load_model("run/model.safetensors")
+    <fastdist.Model from examples of shape (1,) to 2 classes>
+    """
+    if network is not None and not isinstance(network, nn.Layer):
+        raise TypeError(f"network is a {type(network).__name__}, but must be a fastdist.nn.Layer.")
+    return model_of(assemble(Path(path), *read_model(Path(path)), network, "network="))
