@@ -104,9 +104,7 @@ def test_examples_in_other_units_get_a_warning_with_both_ranges(tmp_path, capsys
     largest = DATA["x_train"].max()
     for examples in (X, X / 255, X * 255.0):
         assert run_here(*command_for(model, examples, tmp_path)) == 0
-        ranges = (
-            f"to {examples.max():g}, but the model was trained on values from 0 to {DATA['x_train'].max()}"
-        )
+        ranges = f"to {examples.max():g}, but the model was trained on values from 0 to {largest}"
         assert (ranges in capsys.readouterr().err) == (examples is not X)
 
 

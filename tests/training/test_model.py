@@ -5,11 +5,8 @@ import re
 import sys
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import metrics
 
 import fastdist as fd
 from fastdist import nn
@@ -19,6 +16,7 @@ from tests.cli.commands import run_here
 from tests.support.launch import launch
 from tests.training.networks import X, Y, plain_mean_loss, residual_network
 
+onnx, onnxruntime, metrics = map(pytest.importorskip, ("onnx", "onnxruntime", "sklearn.metrics"))
 NAMES = np.array(["ant", "bee", "élan"])
 
 
