@@ -39,7 +39,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/built: $(KERNELS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[mpich,plot]"
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,plot,tables,hdf5,images,onnx]"
 	touch $@
 
 # An extra's packages alone: asking pip for ".[extra]" would compile the kernels again.

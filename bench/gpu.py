@@ -20,7 +20,7 @@ from bench.tables import OURS, Table, Target
 from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
 from fastdist._cli.networks import NETWORKS, build_network
-from fastdist._data.dataset import load_dataset
+from fastdist._data.loading import load_dataset
 from fastdist._training.learner import Learner
 
 CUDNN, COPY = "cuDNN", "copy"

@@ -16,8 +16,8 @@ from bench.options import Options
 from bench.processes import RunError, output_of
 from bench.tables import OURS, Measurement, Table, Target, counted
 from bench.timing import check_agreement
-from fastdist._data.dataset import load_dataset
 from fastdist._data.errors import DataError
+from fastdist._data.loading import load_dataset
 
 SECTIONS = ("throughput", "python", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

@@ -14,7 +14,7 @@ from typing import Any
 import fastdist as fd
 from fastdist import nn
 from fastdist._cli.networks import NETWORKS, build_network
-from fastdist._data.dataset import load_dataset
+from fastdist._data.loading import load_dataset
 
 
 def with_fit(make: Any, x: Any, y: Any, options: argparse.Namespace) -> dict[str, float]:

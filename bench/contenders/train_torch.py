@@ -23,7 +23,8 @@ from torch import nn
 
 import fastdist as fd
 from fastdist._cli.networks import NETWORKS
-from fastdist._data.dataset import Dataset, load_dataset
+from fastdist._data.dataset import Dataset
+from fastdist._data.loading import load_dataset
 
 UNTIMED_STEPS = 3  # oneDNN builds its kernels, and DDP its buckets
 AVERAGE_DECAY = 0.99

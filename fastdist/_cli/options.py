@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.networks import NETWORKS
@@ -46,7 +46,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     export = command("export", "Write a trained model as an ONNX graph.")
     for user in (predict, evaluate, export):
         user.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
-    predict.add_argument("data", type=_path, metavar="DATA", help="an .npy file of examples")
+    predict.add_argument(
+        "data", type=_path, metavar="DATA", help="a table, an .npy of examples, or a folder of pictures"
+    )
     evaluate.add_argument(
         "data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one"
     )
@@ -71,8 +73,24 @@ def _add_train_options(parser: _Parser) -> None:
         "--data",
         type=_path,
         metavar="PATH",
-        help="a folder of IDX files; or an .npz, or a folder of .npy, with x_train, y_train and optionally "
-        "x_test, y_test (default: the built-in digits)",
+        help="a .csv, .tsv or .parquet table; an .npz, an .h5 or a folder of .npy, with x_train, y_train and "
+        "optionally x_test, y_test; a folder of IDX files; or a folder of pictures, with a folder for each "
+        "class (default: the built-in digits)",
+    )
+    add(
+        "--test-data",
+        type=_path,
+        metavar="PATH",
+        help="(default: the data's test split, or else a fifth of it)",
+    )
+    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+    add("--target", **columns, help="of a table: what to predict")
+    add("--ignore", **columns, help="of a table: what not to learn from")
+    add(
+        "--image-size",
+        type=count,
+        metavar="N",
+        help="pictures become N by N (default: their usual size, up to 64)",
     )
     add("--task", choices=("classification", "regression"), help="(default: inferred from the targets)")
     add(

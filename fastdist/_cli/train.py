@@ -7,7 +7,7 @@ from fastdist import nn
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
-from fastdist._data.dataset import load_dataset
+from fastdist._data.loading import load_dataset
 from fastdist._data.targets import Classes
 from fastdist._training.checks import dtype_of
 from fastdist._training.errors import SettingError
@@ -20,7 +20,8 @@ LEARNING_RATE = 1e-3
 
 def train(options: Namespace, group: Group, signals: StopSignals) -> None:
     built_in, dtype = NETWORKS.get(options.model), options.dtype
-    data = load_dataset(options.data, group, form=built_in and built_in.takes, dtype=dtype, task=options.task)
+    flags = {name: getattr(options, name) for name in ("task", "test_data", "target", "ignore", "image_size")}
+    data = load_dataset(options.data, group, form=built_in and built_in.takes, dtype=dtype, **flags)
     with failing_together(group, SettingError):
         assert data.targets.output_shape is not None
         network = build_network(

@@ -14,7 +14,7 @@ from fastdist._cli.networks import build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
-from fastdist._data.sources import read_examples, read_scored
+from fastdist._data.loading import load_examples, load_split
 from fastdist._data.targets import Classes, targets_from_json
 from fastdist._files import MissingPackageError, replacing
 from fastdist._training import inference, scores
@@ -27,16 +27,16 @@ _MOST_CLASSES_SHOWN = 30
 
 def predict(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
-        trained, x = _model(options), read_examples(options.data)
+        trained = _model(options)
         _refuse_to_overwrite(options.out, options.model, options.data)
-    examples = inference.checked_examples(trained, x, str(options.data), group)
+    examples, files = load_examples(options.data, trained.inputs, group)
     results = inference.predictions(trained, examples, group, probabilities=options.probabilities)
     with failing_together(group, RunError), writing(options.out):
         if group.rank == 0:
             options.out.parent.mkdir(parents=True, exist_ok=True)
             with replacing(options.out) as staged:
                 if options.out.suffix.lower() == ".csv":
-                    _write_csv(staged, trained, results, options.probabilities)
+                    _write_csv(staged, trained, results, options.probabilities, files)
                 else:
                     with staged.open("wb") as file:
                         np.save(file, results, allow_pickle=False)
@@ -47,9 +47,9 @@ def predict(options: Namespace, group: Group) -> None:
 
 def evaluate(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
-        trained, (split, x, y) = _model(options), read_scored(options.data)
-    examples = inference.checked_examples(trained, x, f"x_{split}", group)
-    found = inference.evaluation(trained, examples, y, f"y_{split}", group)
+        trained = _model(options)
+    split = load_split(options.data, trained.inputs, trained.targets, group)
+    found, examples = inference.evaluation(trained, split, group), split.examples
     if group.rank > 0:
         return
     score = f"{scores.summary(found)}, loss {found['loss']:.4f}"
@@ -97,7 +97,9 @@ def _refuse_to_overwrite(out: Path, *inputs: Path) -> None:
             raise SettingError(f"--out {out} is one of the inputs. Name another file.")
 
 
-def _write_csv(path: Path, trained: Trained, results: NDArray[Any], probabilities: bool) -> None:
+def _write_csv(
+    path: Path, trained: Trained, results: NDArray[Any], probabilities: bool, files: list[str] | None
+) -> None:
     targets = trained.targets
     if isinstance(targets, Classes):
         names = np.array([_as_text(name) for name in targets.texts()], object)
@@ -107,7 +109,9 @@ def _write_csv(path: Path, trained: Trained, results: NDArray[Any], probabilitie
     else:
         columns = list(results.reshape(len(results), -1).T) if len(results) else []
         header = targets.names or [f"prediction{number}" for number in range(len(columns))]
-    with path.open("w", encoding="utf-8", newline="") as file:
+    if files:
+        header, columns = ["file", *header], [list(map(_as_text, files)), *columns]
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         csv.writer(file).writerows([map(_as_text, header), *zip(*columns, strict=True)])
 
 

@@ -121,9 +121,9 @@ class Examples:
         return self
 
     def batch(self, indices: NDArray[np.int64] | slice, scaling: Scaling, dtype: str | None) -> NDArray[Any]:
-        """A new array. Without a dtype, its values are as they were stored."""
-        values = self._take(indices)
-        if dtype is None:
+        """Without a dtype, its values are as they were stored."""
+        values = self.take(indices)
+        if dtype is None:  # a user's layer may write to its input
             return values.copy() if isinstance(indices, slice) else values
         return scaling.apply(values, dtype).reshape(len(values), *self.shape)
 
@@ -140,7 +140,7 @@ class Examples:
         rows, step = self.sample(max(1, most_values // math.prod(self.shape))), self._block_rows()
         digest = 0
         for start in range(0, len(rows), step):
-            digest = zlib.crc32(np.ascontiguousarray(self._take(rows[start : start + step])).data, digest)
+            digest = zlib.crc32(np.ascontiguousarray(self.take(rows[start : start + step])).data, digest)
             release_pages(self.stored)
         return digest
 
@@ -154,7 +154,7 @@ class Examples:
         blocks = np.zeros((-(-len(self) // step), 3))
         with failing_together(group, DataError):
             for block in range(group.rank, len(blocks), group.size):
-                values = np.ascontiguousarray(self._take(slice(block * step, (block + 1) * step)))
+                values = np.ascontiguousarray(self.take(slice(block * step, (block + 1) * step)))
                 blocks[block] = float(values.min()), float(values.max()), zlib.crc32(values.data)
                 if not np.isfinite(blocks[block]).all():
                     raise self._not_finite(values, block * step)
@@ -166,7 +166,8 @@ class Examples:
     def _block_rows(self) -> int:
         return max(1, _BLOCK_VALUES // math.prod(self.shape))
 
-    def _take(self, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
+    def take(self, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
+        """As they were stored, but with the channels last. Only a slice may give a view."""
         values = self.stored[indices if self.rows is None else self.rows[indices]]
         return values.transpose(0, 2, 3, 1) if self.channels_first else values
 
@@ -179,6 +180,12 @@ class Examples:
             f"{self.place_of(start + row)}. "
             "Every value must be finite: fill it in, or remove the example."
         )
+
+
+def held_out_rows(count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Those to train on, and the fifth to test on. Runs with different seeds must share one test set."""
+    order, held = permutation(count, 0, 0), max(1, count // 5)
+    return np.sort(order[held:]), np.sort(order[:held])
 
 
 def host_array(value: Any, name: str) -> NDArray[Any]:

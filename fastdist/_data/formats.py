@@ -1,4 +1,4 @@
-"""IDX, .npy and .npz files as arrays. No header is trusted with an allocation."""
+"""IDX, .npy and .npz files: mapped, or ready to be decoded. A header's claim alone costs no memory."""
 
 import gzip
 import io
@@ -10,8 +10,8 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
+from fastdist._data.sharing import Pending
 from fastdist._files import reason
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -54,23 +55,25 @@ class _Header:
             raise DataError(f"{name} is damaged: no array has the shape {self.shape}.") from error
 
 
-def read_idx(path: Path) -> NDArray[Any]:
+def read_idx(path: Path) -> NDArray[Any] | Pending:
     """An IDX file: mapped, or if it is gzipped (whatever its name), read."""
     with _reading(path), path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             return _map(file, _idx_header(file, path), path)
-        return _read_gzipped_idx(file, path)
+        limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
+    with _gunzipped(path) as stream:
+        header = _idx_header(stream, path)
+    if header.nbytes > limit:
+        raise header.mismatch(path, f"at most {limit}")
+    return _pending(lambda: _gunzipped(path), header, str(path))
 
 
-def _read_gzipped_idx(file: IO[bytes], path: Path) -> NDArray[Any]:
+@contextmanager
+def _gunzipped(path: Path) -> Iterator[Any]:
     from zlib_ng import gzip_ng, zlib_ng  # twice as fast as gzip, and every rank waits for it
 
-    with _reading(path, zlib_ng.error), gzip_ng.GzipFile(fileobj=file) as stream:
-        header = _idx_header(stream, path)
-        limit = os.fstat(file.fileno()).st_size * _LARGEST_DEFLATE_RATIO
-        if header.nbytes > limit:
-            raise header.mismatch(path, f"at most {limit}")
-        return _read(stream, header, path)
+    with _reading(path, zlib_ng.error), gzip_ng.GzipFile(path) as stream:
+        yield stream
 
 
 def read_npy(path: Path) -> NDArray[Any]:
@@ -85,23 +88,27 @@ def npz_members(path: Path) -> list[str]:
         if not zipfile.is_zipfile(path):
             raise DataError(
                 f"{path} is not an .npz file, or is truncated. "
-                "For IDX or .npy files, pass the folder that holds them."
+                "For IDX or .npy files, pass the folder that holds them; a table must end in .csv, .tsv or "
+                ".parquet, and HDF5 in .h5."
             )
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
 
 
-def read_npz_member(path: Path, member: str) -> NDArray[Any]:
+def read_npz_member(path: Path, member: str) -> Pending:
     name = f"{member.removesuffix('.npy')} in {path}"
-    with _reading(name), zipfile.ZipFile(path) as archive:
-        with archive.open(member) as stream:
-            header = _npy_header(stream, name)
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with _reading(name), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+            yield stream
+
+    with opened() as stream, zipfile.ZipFile(path) as archive:
+        header = _npy_header(stream, name)
         held = archive.getinfo(member).file_size - header.size
-        if held != header.nbytes:
-            raise header.mismatch(name, held)
-        with archive.open(member) as stream:
-            stream.read(header.size)
-            return _read(stream, header, name)
+    if held != header.nbytes:
+        raise header.mismatch(name, held)
+    return _pending(opened, header, name)
 
 
 def release_pages(array: NDArray[Any]) -> None:
@@ -165,16 +172,20 @@ def _map(file: IO[bytes], header: _Header, name: object) -> NDArray[Any]:
     return header.array(name, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), header.size)
 
 
-def _read(stream: IO[bytes] | gzip.GzipFile, header: _Header, name: object) -> NDArray[Any]:
-    """Memory grows with what arrives. Reading on to the end makes the stream verify its checksum."""
-    buffer, filled = np.empty(0, np.uint8), 0
-    while chunk := stream.read(_CHUNK):
-        stop = filled + len(chunk)
-        if stop > header.nbytes:
-            raise header.mismatch(name, "more")
-        if stop > len(buffer):
-            # Each step leaves a hole in the heap, so they get long once the header has earned some trust.
-            larger = np.empty(min(header.nbytes, (4 if stop < 1 << 20 else 64) * stop), np.uint8)
-            larger[:filled], buffer = buffer[:filled], larger
-        buffer[filled:stop], filled = np.frombuffer(chunk, np.uint8), stop
-    return header.array(name, buffer[:filled], 0)
+def _pending(opened: Callable[[], AbstractContextManager[Any]], header: _Header, name: str) -> Pending:
+    def fill(array: NDArray[Any], part: int, parts: int) -> None:
+        """A stream cannot be divided. Reading on to its end makes it verify its checksum."""
+        if part > 0:
+            return
+        with opened() as stream:
+            buffer, filled = array.reshape(-1, order="A").view(np.uint8), 0
+            stream.read(header.size)
+            while chunk := stream.read(_CHUNK):
+                if filled + len(chunk) > header.nbytes:
+                    raise header.mismatch(name, "more")
+                buffer[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                filled += len(chunk)
+        if filled != header.nbytes:
+            raise header.mismatch(name, filled)
+
+    return Pending(name, header.shape, header.dtype, fill, header.order)

@@ -35,7 +35,8 @@ class ArrayInputs:
     def as_json(self) -> dict[str, Any]:
         return {"kind": "array", **asdict(self)}
 
-    def examples(self, x: Any, name: str, owner: str = "the model takes") -> Examples:
+    def examples(self, x: Any, name: str) -> Examples:
+        owner = "the model takes"
         if self.dtype is not None:
             return Examples.of(x, name, signals=len(self.shape) == 2).shaped_as(self.shape, owner)
         return Examples.as_given(x, name).exactly(self.shape, owner)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, host_array
 
@@ -101,6 +102,9 @@ class Values:
             raise DataError(
                 f"{name} has shape {values.shape}, but training had targets of shape {self.shape}."
             )
+        return self.standardised(values)
+
+    def standardised(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.means is None:
             return values
         return (values.reshape(len(values), len(self.means)) - np.array(self.means)) / self.deviations
@@ -162,6 +166,7 @@ def as_values(y: Any, name: str, examples: Examples) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name} has dtype {array.dtype}; targets that are no classes must be real numbers.")
     _require_one_each(array, name, examples)
+    Examples.as_given(array, name).survey(ALONE)  # refuses NaN and infinity
     return array
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fastdist._data.columns import TableInputs
 from fastdist._data.examples import Examples
 from fastdist._data.inputs import ArrayInputs
+from fastdist._data.tables import MISSING
 from fastdist._data.targets import Classes, Targets
 from fastdist._files import needed, replacing
 from fastdist._training.errors import SettingError, writing
@@ -15,7 +17,7 @@ from fastdist._training.model_file import Trained
 from fastdist.nn._description import OwnLayerError, describe
 
 onnx = needed("onnx", "onnx", "Exporting a model")
-_OPSET, _IR_VERSION = 17, 8  # what runtimes have read since 2022
+_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 3}, 8  # what runtimes have read since 2022
 Shape = tuple[int, ...]
 
 
@@ -59,10 +61,15 @@ def export(trained: Trained, path: Path) -> None:
     except OwnLayerError as error:
         raise SettingError(f"The model has a layer of your own, {error}, which ONNX cannot hold.") from None
     graph, weights = Graph(), {name: a.astype(np.float32) for name, a in trained.network.state_dict().items()}
-    x = _encoded(graph, trained.inputs)
+    inputs = trained.inputs
+    x = _encoded_table(graph, inputs) if isinstance(inputs, TableInputs) else _encoded(graph, inputs)
     _decode(graph, trained.targets, *_layer(graph, network, weights, x, trained.inputs.shape))
     body = onnx.helper.make_graph(graph.nodes, "fastdist", graph.inputs, graph.outputs, graph.constants)
-    versions = {"opset_imports": [onnx.helper.make_opsetid("", _OPSET)], "ir_version": _IR_VERSION}
+    opsets = [
+        onnx.helper.make_opsetid(domain, _OPSETS[domain])
+        for domain in sorted({n.domain for n in graph.nodes})
+    ]
+    versions = {"opset_imports": opsets, "ir_version": _IR_VERSION}
     content = onnx.helper.make_model(body, producer_name="fastdist", **versions).SerializeToString()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +86,29 @@ def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
     x = graph("Reshape", x, [-1, *inputs.shape])
     offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
     return graph("Div", graph("Sub", x, np.array(offset, np.float32)), np.array(scale, np.float32))
+
+
+def _encoded_table(graph: Graph, inputs: TableInputs) -> str:
+    parts = []
+    for feature in inputs.features:
+        name = feature.name + "_input" * (feature.name in ("label", "probabilities", "prediction", ""))
+        x = graph("Reshape", graph.input(name, object if feature.categories else np.float32, ()), [-1, 1])
+        if feature.categories is None:
+            x = graph("Div", graph("Sub", x, np.float32(feature.mean)), np.float32(feature.deviation))
+            parts.append(graph("Where", graph("IsNaN", x), np.float32(0), x))
+            continue
+        spellings = {"": MISSING, "true": ("true", "True", "TRUE"), "false": ("false", "False", "FALSE")}
+        places = {
+            key: place for place, text in enumerate(feature.categories) for key in spellings.get(text, [text])
+        }
+        table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": -1}
+        matches = graph(
+            "Equal",
+            graph("LabelEncoder", x, domain="ai.onnx.ml", **table),
+            np.arange(len(feature.categories)),
+        )
+        parts.append(graph("Cast", matches, to=onnx.TensorProto.FLOAT))
+    return graph("Concat", *parts, axis=1)
 
 
 def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:

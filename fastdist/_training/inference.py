@@ -21,12 +21,9 @@ from fastdist.nn import _planner
 from fastdist.nn._layer import layers_in
 
 
-def checked_examples(trained: Trained, x: Any, name: str, group: Group) -> Examples:
-    with failing_together(group, DataError):
-        examples = trained.inputs.examples(x, name)
+def _check(trained: Trained, examples: Examples, group: Group) -> None:
     if (doubt := trained.inputs.doubt(examples, examples.survey(group))) and group.rank == 0:
-        warnings.warn(doubt, stacklevel=3)
-    return examples
+        warnings.warn(doubt, stacklevel=4)
 
 
 def predictions(
@@ -36,6 +33,8 @@ def predictions(
     targets = trained.targets
     if probabilities and not isinstance(targets, Classes):
         raise SettingError("This model predicts values, not classes, so it has no probabilities.")
+
+    _check(trained, examples, group)
 
     def kept(outputs: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(targets, Classes):
@@ -61,17 +60,17 @@ def predictions(
     return joined if probabilities else targets.decode(joined)
 
 
-def evaluation(trained: Trained, examples: Examples, y: Any, name: str, group: Group) -> dict[str, Any]:
+def evaluation(trained: Trained, split: Split, group: Group) -> dict[str, Any]:
     targets, loss = trained.targets, trained.loss
     if loss is None and not isinstance(targets, Classes):
         raise SettingError(
             "This model was trained with a loss of your own, which its file cannot hold. "
             "Apply that to the result of predict."
         )
-    with failing_together(group, DataError):
-        if len(examples) == 0:
-            raise DataError(f"{examples.name} has no examples, so there is nothing to score.")
-        split = Split(examples, targets.encode(y, name, examples))
+    examples = split.examples
+    if len(examples) == 0:
+        raise DataError(f"{examples.name} has no examples, so there is nothing to score.")
+    _check(trained, examples, group)
     found, overflowed = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
     if overflowed.size:
         raise scores.overflow_error(examples, overflowed[0])

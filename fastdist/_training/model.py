@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastdist import nn
 from fastdist._comm import ALONE
+from fastdist._data.dataset import Split
 from fastdist._data.targets import Classes
 from fastdist._training import inference
 from fastdist._training.model_file import Trained, assemble, read_model
@@ -17,7 +18,8 @@ class Model:
     """A trained network, with the encoding of its inputs and its targets. `fit` and `load_model` make one.
 
     It takes examples in the units and the form of its training data, and computes on the CPU. None of its
-    methods communicates.
+    methods communicates. A model of a table takes a file's path, a DataFrame, a dict of columns or a list of
+    dicts.
 
     Examples
     --------
@@ -62,13 +64,11 @@ class Model:
 
     def predict(self, x: Any) -> NDArray[Any]:
         """Return each example's label or, if the model does not classify, its predicted values."""
-        return inference.predictions(
-            self._trained, inference.checked_examples(self._trained, x, "x", ALONE), ALONE
-        )
+        return inference.predictions(self._trained, self._trained.inputs.examples(x, "x"), ALONE)
 
     def predict_proba(self, x: Any) -> NDArray[Any]:
         """Return each example's probabilities, with a column for each of `classes`."""
-        examples = inference.checked_examples(self._trained, x, "x", ALONE)
+        examples = self._trained.inputs.examples(x, "x")
         return inference.predictions(self._trained, examples, ALONE, probabilities=True)
 
     def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
@@ -78,8 +78,9 @@ class Model:
         ``confusion_matrix``, whose rows are the true classes. A model of the squared error has ``rmse`` and
         ``r2``; with several targets also ``rmse_by_target`` and ``r2_by_target``.
         """
+        examples = self._trained.inputs.examples(x, "x")
         return inference.evaluation(
-            self._trained, inference.checked_examples(self._trained, x, "x", ALONE), y, "y", ALONE
+            self._trained, Split(examples, self._trained.targets.encode(y, "y", examples)), ALONE
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

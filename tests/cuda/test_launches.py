@@ -10,7 +10,7 @@ from fastdist import nn
 from fastdist._backend import backend_for
 from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
-from fastdist._data.dataset import load_dataset
+from fastdist._data.loading import load_dataset
 from fastdist._training.learner import Learner
 from tests.cuda import emulator
 from tests.support.launch import launch

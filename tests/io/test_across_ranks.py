@@ -8,8 +8,8 @@ import pytest
 
 import fastdist as fd
 from fastdist._comm import ALONE
-from fastdist._data.dataset import load_dataset
 from fastdist._data.errors import DataError
+from fastdist._data.loading import load_dataset
 from tests.io.files import clean_arrays, write_npy
 from tests.support.launch import assert_check_passes, checks_in
 

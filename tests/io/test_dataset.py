@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fastdist._comm import ALONE
-from fastdist._data.dataset import load_dataset
 from fastdist._data.errors import DataError
+from fastdist._data.loading import load_dataset
 from tests.io.files import changed, clean_arrays, write_idx, write_npy, write_npz
 from tests.support.launch import launch
 
@@ -205,7 +205,7 @@ def test_mapped_data_is_scanned_to_its_end_but_never_held(tmp_path):
     script = f"""
 from pathlib import Path
 from fastdist._comm import ALONE
-from fastdist._data.dataset import load_dataset
+from fastdist._data.loading import load_dataset
 def peak(): return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 before = peak()
 data = load_dataset(Path({str(write_large(tmp_path / "data"))!r}), ALONE)

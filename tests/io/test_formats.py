@@ -10,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from fastdist._comm import ALONE
+from fastdist._data import formats
 from fastdist._data.errors import DataError
-from fastdist._data.formats import npz_members, read_idx, read_npy, read_npz_member
+from fastdist._data.formats import npz_members, read_npy
+from fastdist._data.sharing import Host
 from tests.io.files import IDX_CODES, idx_bytes
 
 idx_arrays = hnp.arrays(st.sampled_from(list(IDX_CODES)), hnp.array_shapes(min_dims=0, min_side=0))
@@ -37,6 +40,18 @@ def npz_bytes(member, compression=zipfile.ZIP_STORED):
     with zipfile.ZipFile(file, "w", compression) as archive:
         archive.writestr(zipfile.ZipInfo("x.npy"), member, compression)
     return file.getvalue()
+
+
+def decoded(planned):
+    return Host(ALONE, None, [0]).decode({"array": planned})["array"]
+
+
+def read_idx(path):
+    return decoded(formats.read_idx(path))
+
+
+def read_npz_member(path, member):
+    return decoded(formats.read_npz_member(path, member))
 
 
 def read_npz(path):
