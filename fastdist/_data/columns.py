@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -119,6 +120,7 @@ def learn_inputs(
             read["Left out"].append(f"{column.name} ({found})")
         elif isinstance(content, Cells):
             encoded.append((found, found.numbered(content).astype(dtype)))
+            doubts += lookalikes(column.name, found.categories or [])
             read["Categories"].append(f"{column.name} ({len(found.categories or ()):,})")
         elif isinstance(content, np.ndarray):
             encoded.append((found, found.standardised(content).astype(dtype)))
@@ -177,6 +179,16 @@ def content_of(
         )
     doubts.append(f"{problem}, so its {len(cells.texts)} values are taken as categories.")
     return cells
+
+
+def lookalikes(name: str, texts: list[str]) -> list[str]:
+    """A warning at most. They are not merged, as "a" and "A" may well differ."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        other = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text and len(text) > 1:
+            return [f"the column {name!r} has {other!r} and {text!r}. If they are one, spell them alike."]
+    return []
 
 
 def numbers_in(column: Column, table: Table) -> NDArray[np.float64]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import os
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +56,7 @@ class Table:
 
     def column(self, name: str, purpose: str) -> Column:
         """Padding and letter case do not count."""
-        found = [c for c in self.columns if c.name.casefold() == name.strip().casefold()]
+        found = [c for c in self.columns if c.name.casefold() == _plain(name).casefold()]
         exact = [column for column in found if column.name == name]
         if len(found) == 1 or len(exact) == 1:
             return (exact or found)[0]
@@ -95,7 +96,7 @@ def read_table(path: Path) -> Iterator[Table]:
     except (duckdb.Error, UnicodeError) as error:
         lines = filter(None, str(error).partition("Possible")[0].splitlines())
         cause = " ".join([line for line in lines if "Original Line" not in line][:2])[:200].rstrip(". ")
-        fix = " Save it as UTF-8 text, with one header line and as many cells in each row."
+        fix = " Save it as UTF-8, with one header line, one kind of line end and as many cells in each row."
         raise DataError(f"cannot read {path}: {cause}.{fix if reader is _CSV else ''}") from error
 
 
@@ -126,7 +127,7 @@ def _table_in(database: Any, name: str) -> Table:
 
     columns = [
         Column(
-            field[0].strip(_PADDING),
+            _plain(field[0]),
             functools.partial(cells, number),
             functools.partial(plain_numbers, number, field[1]),
         )
@@ -159,7 +160,11 @@ def as_table(x: Any, name: str) -> Iterator[Table]:
 
 def column_of(name: str, array: NDArray[Any]) -> Column:
     numbers = array.astype(np.float64) if array.dtype.kind in "iuf" else None
-    return Column(name.strip(_PADDING), lambda: Cells.of(array.tolist()), lambda: numbers)
+    return Column(_plain(name), lambda: Cells.of(array.tolist()), lambda: numbers)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip(_PADDING))
 
 
 def _text(value: Any) -> str:
@@ -168,5 +173,5 @@ def _text(value: Any) -> str:
         value = int(value)
     elif isinstance(value, bytes):
         value = value.decode("latin-1")
-    text = "" if value is None else str(value).strip(_PADDING)
+    text = "" if value is None else _plain(str(value))
     return "" if text in MISSING else text.lower() if text.lower() in ("true", "false") else text

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns import TableInputs, content_of, learn_inputs, numbers_in
+from fastdist._data.columns import TableInputs, content_of, learn_inputs, lookalikes, numbers_in
 from fastdist._data.errors import DataError
 from fastdist._data.examples import held_out_rows
 from fastdist._data.sharing import Arrays
@@ -40,6 +40,7 @@ def read_for_training(
             raise DataError(f"{path} has a target in only {len(rows)} rows; training needs at least three.")
         kept, held = held_out_rows(len(rows)) if test_path is None else (np.arange(len(rows)), None)
         targets = _learned_targets(y[rows], kept, [column.name for column in wanted], task, doubts)
+        doubts += _odd_targets(y[rows], targets, wanted[0].name)
         others = [column for column in table.columns if column not in unused]
         inputs, matrix, notes, more = learn_inputs(table, others, rows[kept], dtype)
     encoded = _encoded(targets, y[rows], wanted[0].name)
@@ -121,6 +122,17 @@ def _learned_targets(
     if task is None and (doubt := doubt_about(classes, len(y), f"the column {names[0]!r}")):
         doubts.append(doubt)
     return Classes(classes, names[0])
+
+
+def _odd_targets(y: NDArray[Any], targets: Targets, name: str) -> list[str]:
+    """Warnings for a slip of the hand, or a row of totals."""
+    if isinstance(targets, Values):
+        total = len(y) > 10 and (y >= 0).all() and np.allclose(y[-1], y[:-1].sum(axis=0), 1e-3, 0)
+        return [f"the last value of {name!r} is the sum of the others. Remove a row of totals."] * bool(total)
+    labels, counts = np.unique(y, return_counts=True)
+    if counts.min() == 1 and np.median(counts) >= 5:
+        return [f"the column {name!r} has {labels[counts.argmin()].item()!r} only once. Is that a class?"]
+    return lookalikes(name, targets.texts())
 
 
 def _encoded(targets: Targets, y: NDArray[Any], name: str) -> NDArray[Any]:

@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import numpy as np
+import pytest
 
 IDX_CODES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
 
@@ -44,6 +45,21 @@ def write_npz(path, arrays, compressed=False):
     path = path.with_suffix(".npz")
     (np.savez_compressed if compressed else np.savez)(path, **arrays)
     return path
+
+
+def write_hdf5(path, arrays, group="", **options):
+    with pytest.importorskip("h5py").File(path, "w") as file:
+        for key, array in arrays.items():
+            file.create_dataset(group + key, data=array, **options)
+    return path
+
+
+def write_pictures(folder, arrays):
+    for split in ("train", "test"):
+        for row, (x, y) in enumerate(zip(arrays[f"x_{split}"], arrays[f"y_{split}"], strict=True)):
+            (folder / split / str(y)).mkdir(parents=True, exist_ok=True)
+            pytest.importorskip("PIL.Image").fromarray(x[..., 0]).save(folder / split / str(y) / f"{row}.png")
+    return folder
 
 
 def changed(arrays, x=None, y=None):

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import sys
 import tempfile
 from pathlib import Path
@@ -8,9 +9,10 @@ import pytest
 
 import fastdist as fd
 from fastdist._comm import ALONE
+from fastdist._comm.agreement import gather_json
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from tests.io.files import clean_arrays, write_npy
+from tests.io.files import clean_arrays, write_hdf5, write_idx, write_npy, write_npz, write_pictures
 from tests.support.launch import assert_check_passes, checks_in
 
 
@@ -19,6 +21,52 @@ def own_folder():
     """As on hosts with no shared file system."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@contextlib.contextmanager
+def common_path(write):
+    with own_folder() as folder:
+        yield Path(gather_json(fd.world(), str(write(folder)) if fd.world().rank == 0 else None)[0])
+        fd.world().barrier()
+
+
+def write_csv(folder):
+    (folder / "data.csv").write_text(
+        "a,b,y\n" + "".join(f"{n % 7},{'uvw'[n % 3]},{n % 2}\n" for n in range(40))
+    )
+    return folder / "data.csv"
+
+
+def check_the_ranks_of_a_host_hold_one_copy_of_what_one_rank_would_read():
+    writers = {
+        "numpy": lambda folder: write_npz(folder / "data", clean_arrays(), compressed=True),
+        "gzip": lambda folder: write_idx(folder, clean_arrays(), "{split}-{kind}-idx{rank}.gz", gzipped=True),
+        "h5py": lambda folder: write_hdf5(folder / "data.h5", clean_arrays()),
+        "PIL": lambda folder: write_pictures(folder, clean_arrays()),
+        "duckdb": write_csv,
+    }
+    for package in filter(importlib.util.find_spec, writers):
+        with common_path(writers[package]) as path:
+            flags = {"target": ["y"]} if package == "duckdb" else {}
+            data, alone = load_dataset(path, fd.world(), **flags), load_dataset(path, ALONE, **flags)
+        stored = data.train.examples.stored
+        np.testing.assert_array_equal(stored, alone.train.examples.stored)
+        assert (data.fingerprint, data.inputs) == (alone.fingerprint, alone.inputs)
+        fd.world().barrier()
+        if fd.world().rank == 2:
+            stored[0] = 77
+        fd.world().barrier()
+        assert (stored[0] == 77).all() or sys.platform != "linux", package
+
+
+def check_a_fault_that_one_rank_decodes_is_raised_on_all():
+    def write(folder):
+        path = write_npz(folder / "data", clean_arrays(train=4000))
+        path.write_bytes(path.read_bytes()[:70_000] + b"damage" + path.read_bytes()[70_006:])
+        return path
+
+    with common_path(write) as path, pytest.raises(DataError, match="x_train"):
+        load_dataset(path, fd.world())
 
 
 def check_rank_0_alone_touches_the_file_and_all_get_its_values():
