@@ -22,11 +22,16 @@ def train(options: Namespace, group: Group, signals: StopSignals) -> None:
     built_in, dtype = NETWORKS.get(options.model), options.dtype
     flags = {name: getattr(options, name) for name in ("task", "test_data", "target", "ignore", "image_size")}
     data = load_dataset(options.data, group, form=built_in and built_in.takes, dtype=dtype, **flags)
+    classifies = isinstance(data.targets, Classes)
     with failing_together(group, SettingError):
         assert data.targets.output_shape is not None
         network = build_network(
             options.model, data.inputs.shape, *data.targets.output_shape, dtype=dtype, seed=options.seed
         )
+        if built_in and not classifies:
+            # Start near the mean: the few steps of a small table would not undo a noisier start.
+            weight, _ = network.parameters()[-2:]
+            weight.assign(weight.value / 4)
         if not network.parameters():
             raise SettingError(f"--model {options.model} has no parameters to train.")
         if (own := dtype_of(network)) != dtype:
@@ -35,7 +40,7 @@ def train(options: Namespace, group: Group, signals: StopSignals) -> None:
     fit(
         network,
         Command(data, Path(options.model).name, options.learning_rate, signals),
-        loss=nn.softmax_cross_entropy if isinstance(data.targets, Classes) else nn.mean_squared_error,
+        loss=nn.softmax_cross_entropy if classifies else nn.mean_squared_error,
         optimizer=OPTIMIZERS[options.optimizer](
             network.parameters(), options.learning_rate or LEARNING_RATE, **decay
         ),

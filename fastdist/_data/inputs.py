@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.examples import Examples, Scaling, Survey
 
-_SAMPLED_VALUES = 1 << 22
+_SAMPLED_VALUES, _BLOCKS = 1 << 22, 16
 _FEWEST_PIXELS = 16
 
 
@@ -60,8 +60,15 @@ class ArrayInputs:
 def _by_column_if_needed(examples: Examples, shared: Scaling) -> Scaling:
     """Pixels share a unit: each spans much of the range, or is nearly always background. Columns may not."""
     rows = examples.sample(max(32, _SAMPLED_VALUES // examples.shape[0]))
-    values = examples.batch(rows, shared, "float64")  # from 0 to 1, so that nothing overflows
-    means, deviations, spans = values.mean(axis=0), values.std(axis=0), np.ptp(values, axis=0)
+    first, found = examples.batch(rows[:1], shared, "float64")[0], []  # from 0 to 1, so nothing overflows
+    for block in np.array_split(rows, min(len(rows), _BLOCKS)):
+        values = examples.batch(block, shared, "float64") - first
+        found.append(
+            (values.sum(axis=0), np.square(values).sum(axis=0), values.min(axis=0), values.max(axis=0))
+        )
+    sums, squares, lows, highs = zip(*found, strict=True)
+    shift, spans = sum(sums) / len(rows), np.max(highs, axis=0) - np.min(lows, axis=0)
+    means, deviations = first + shift, np.sqrt(sum(squares) / len(rows) - shift**2)
     background = np.minimum(means, 1 - means) <= spans / 20
     if len(spans) >= _FEWEST_PIXELS and ((spans >= 1 / 8) | (spans == 0) | background).all():
         return shared

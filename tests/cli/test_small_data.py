@@ -47,6 +47,21 @@ def test_whole_numbers_that_look_like_measurements_get_a_warning_that_names_the_
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+def test_regression_on_a_small_table_matches_scikit_learns_network(tmp_path):
+    from sklearn.neural_network import MLPRegressor
+
+    x, y = datasets.load_diabetes(return_X_y=True)
+    x, y, gaps = x / x.std(axis=0), (y - y.mean()) / y.std(), []
+    for fold in range(5):
+        held, path = np.arange(len(y)) % 5 == fold, tmp_path / "data.npz"
+        np.savez(path, x_train=x[~held], y_train=y[~held], x_test=x[held], y_test=y[held])
+        assert run_here("train", "--data", path, "--out", tmp_path / str(fold)) == 0
+        peer = MLPRegressor(early_stopping=True, random_state=0).fit(x[~held], y[~held])
+        gaps.append(peer.score(x[held], y[held]) - metrics_in(tmp_path / str(fold))[-1]["ema_test_r2"])
+    assert np.mean(gaps) < 0.03
+
+
 def test_labels_that_are_all_different_get_a_warning(tmp_path, capsys):
     train_on(tmp_path, np.eye(10), np.array([f"id{n}" for n in range(10)]), "--epochs", 1)
     assert "all different, like identifiers" in capsys.readouterr().err
