@@ -19,6 +19,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     code = "\n".join(BLOCK.findall(page.read_text()))
     if "import torch" in code:
         pytest.importorskip("torch")
+    if ".csv" in code:
+        pytest.importorskip("duckdb")
     monkeypatch.chdir(tmp_path)
     exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
 

@@ -57,7 +57,8 @@ def test_imports_go_one_way():
 def test_importing_and_using_one_process_loads_no_heavy_package():
     code = (
         "import sys, fastdist as fd; fd.moments([[1.0]], comm='auto'); fd.MultiWorkerMirroredStrategy();"
-        "print(sorted({'mpi4py', 'torch', 'cupy', 'matplotlib', 'ml_dtypes'} & set(sys.modules)))"
+        "optional = 'mpi4py torch cupy matplotlib ml_dtypes duckdb h5py PIL onnx'.split();"
+        "print(sorted(set(optional) & set(sys.modules)))"
     )
     job = launch(None, "-c", code)
     assert job.stdout == "[]\n", job.stderr
