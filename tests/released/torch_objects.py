@@ -1,4 +1,4 @@
-"""What format_1/torch.pickle holds."""
+"""What each release's torch.pickle holds."""
 
 import torch
 from torch import nn
@@ -12,3 +12,7 @@ class Norm(nn.BatchNorm1d):
 
 def model():
     return nn.Sequential(nn.BatchNorm1d(2), Norm(2, momentum=None))
+
+
+def rectified():
+    return nn.Sequential(nn.BatchNorm1d(2), nn.ReLU())

@@ -1,0 +1,77 @@
+"""Files written by the second release. Never regenerate them: users hold files like these."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastdist as fd
+from tests.cli.commands import metrics_in, run_here, run_on
+from tests.released import objects, runs
+
+FOLDER = Path(__file__).with_name("format_2")
+
+
+def assert_resumed_as_then(name, run):
+    then = map(json.loads, (FOLDER / f"{name}_resumed.jsonl").read_text().splitlines())
+    for found, wanted in zip(metrics_in(run), then, strict=True):
+        for key in wanted.keys() - {"weights", "samples_per_second"}:
+            assert found[key] == pytest.approx(wanted[key], rel=1e-3, abs=1e-5), key
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_the_commands_runs_resume_as_they_did_then(tmp_path, ranks):
+    copies = {name: shutil.copytree(FOLDER / name, tmp_path / name) for name in runs.COMMANDS}
+    run_on(ranks, *(runs.command(name, FOLDER, run) for name, run in copies.items()))
+    for name, run in copies.items():
+        assert_resumed_as_then(name, run)
+
+
+def test_a_run_of_fit_resumes_as_it_did_then(tmp_path):
+    runs.fit(run := shutil.copytree(FOLDER / "fit", tmp_path / "fit"))
+    assert_resumed_as_then("fit", run)
+
+
+@pytest.mark.parametrize("name", runs.COMMANDS)
+def test_the_commands_models_predict_what_they_did_then(tmp_path, name):
+    model, data = FOLDER / name / "model.safetensors", FOLDER / runs.COMMANDS[name][0]
+    flags = ["--probabilities"] * (name != "prices")
+    assert run_here("predict", model, data, *flags, "--out", tmp_path / "y.npy") == 0
+    assert_allclose(np.load(tmp_path / "y.npy"), np.load(FOLDER / f"{name}_predicted.npy"), 1e-4, 1e-6)
+
+
+def test_the_model_of_fit_predicts_from_its_file_and_from_a_pickle():
+    pickled, network, optimizer = pickle.loads((FOLDER / "fitted.pickle").read_bytes())
+    for model in (pickled, fd.load_model(FOLDER / "fit" / "model.safetensors")):
+        assert_allclose(model.predict_proba(runs.X), np.load(FOLDER / "fit_predicted.npy"), 1e-4, 1e-6)
+    fd.fit(network, (runs.X, runs.Y), optimizer=optimizer, epochs=1)
+    assert optimizer.state_dict()["steps"] == 6
+
+
+def test_pickles_load_and_go_on_training():
+    job = pickle.loads((FOLDER / "numpy.pickle").read_bytes())
+    objects.step(job)
+    with np.load(FOLDER / "next_step.npz") as wanted:
+        for found, array in zip(objects.outcome(job), wanted.values(), strict=True):
+            assert_allclose(found, array, 1e-7, 1e-9)
+
+
+def test_a_checkpoint_of_complex_arrays_loads():
+    assert fd.load_checkpoint(FOLDER / "complex.safetensors")["z"].tolist() == [1 + 2j]
+
+
+def test_converted_torch_models_load():
+    torch = pytest.importorskip("torch")
+    from tests.released import torch_objects
+
+    model, ema, fused = torch.load(FOLDER / "torch.pickle", weights_only=False)
+    plain, x = torch_objects.model(), torch_objects.X
+    plain(x)
+    with ema.swapped():
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(model(x), plain(x))
+    torch.testing.assert_close(fused(x), torch_objects.rectified()(x))
