@@ -21,7 +21,7 @@ from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.loading import load_dataset
-from fastdist._training.learner import Learner
+from fastdist._training.learner import LayerLearner
 
 CUDNN, COPY = "cuDNN", "copy"
 # The last is larger than any GPU's cache.
@@ -113,10 +113,9 @@ def training_steps(model: str, options: Options) -> dict[str, Contender]:
     data = load_dataset(
         options.data and Path(options.data), fd.Communicator(None), form=NETWORKS[model].takes
     )
-    strategy = fd.OneDeviceStrategy("gpu:0")
-    with strategy.scope():
-        network = build_network(model, data.inputs.shape, *data.targets.output_shape)
-        learner = Learner(strategy, network, fd.nn.Adam(network.parameters()), data, 256)
+    network = build_network(model, data.inputs.shape, *data.targets.output_shape)
+    settings = {"batch_size": 256, "device": "gpu:0", "reproducible": False}
+    learner = LayerLearner(network, fd.nn.Adam(network.parameters()), data, fd.Communicator(None), **settings)
     peer = train_torch.build(model, data, (parameter.numpy() for parameter in network.parameters()))
     steps = {OURS: learner.step, "torch": train_torch.stepper(peer.cuda(), data)}
     indices = np.arange(min(256, len(data.train)))

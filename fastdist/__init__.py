@@ -8,7 +8,7 @@ if _util.find_spec("fastdist._core") is None:
         "another folder, or install this one in place with `pip install -e .`."
     )
 
-from fastdist import _pickling, nn
+from fastdist import _migrations, _pickling, nn
 from fastdist._averages.ema import ExponentialMovingAverage
 from fastdist._averages.moving_average import assign_moving_average
 from fastdist._averages.normalization import batch_normalize
@@ -77,4 +77,4 @@ __all__ = [
 ]
 
 _pickling.publish(globals(), _Gradients, _Moments, _Shadows)
-_pickling.keep_old_names()
+_migrations.keep_old_names()

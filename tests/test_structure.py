@@ -16,9 +16,11 @@ PARTS = [
     "_files",
     "_forks",
     "_limits",
+    "_migrations",
     "_pickling",
     "_random",
     "_threads",
+    "_wording",
     "_backend",
     "_comm",
 ]

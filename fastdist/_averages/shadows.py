@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any, TypeAlias
 
+from fastdist import _migrations
 from fastdist._arguments import real
 from fastdist._averages.plan import AveragePlan, conformed
 from fastdist._backend import CPU, Array, backend_for, move
@@ -39,8 +40,9 @@ class Shadows:
         return {**vars(self), "_plans": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_remainders": {}} | state)
-        for key, weight in vars(self).pop("_weights", {}).items():  # where format 1's release kept them
+        state, weights = _migrations.averages_state(state)
+        vars(self).update(state)
+        for key, weight in weights.items():
             storage_of(self.averages[key]).debias_weight = weight
 
     def keys_for(self, variables: list[Variable]) -> list[Key]:

@@ -1,9 +1,12 @@
 """The `fastdist` command."""
 
+import contextlib
 import io
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._cli.errors import HelpRequested, UsageError
@@ -18,6 +21,7 @@ from fastdist._files import MissingPackageError, reason
 from fastdist._threads import get_num_threads
 from fastdist._training.errors import RunError, SettingError
 from fastdist._training.signals import StopSignals
+from fastdist._wording import spelled_by
 
 _LESS_MEMORY = "Start fewer ranks on each host or, in training, lower --batch-size or --image-size."
 
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")  # a path need not be text in any encoding
-    with StopSignals(command=True) as signals, warnings.catch_warnings():
+    with StopSignals() as signals, _ending_at_interrupt(), spelled_by(_as_flag), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"fastdist: warning: {message}", file=sys.stderr)
         try:
             group = resolve_group("auto")
@@ -39,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             options = parse(argv)
             if options.command == "train":
-                train(options, group, signals)
+                train(options, group)
             else:
                 signals.release()
                 {"predict": predict, "evaluate": evaluate, "export": export, "info": info}[options.command](
@@ -60,3 +64,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(text, file=sys.stderr if status else sys.stdout, flush=True)
         group.barrier()  # a launcher may kill rank 0 as soon as another has failed
         return status
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
+
+
+@contextlib.contextmanager
+def _ending_at_interrupt() -> Iterator[None]:
+    """Let Ctrl-C end the process at once. Python's handler would wait for a kernel to return."""
+    with contextlib.ExitStack() as stack:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        yield

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist import _migrations
 from fastdist._arguments import choice, flag
 from fastdist._backend import Array, Shape, backend_for, move
 from fastdist._backend.arrays import as_array, c_ordered, is_float
@@ -104,11 +105,11 @@ class Variable:
         return object.__new__, (type(self),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {key: value for key, value in state.items() if key not in ("_others", "_gradients")}
+        state = _migrations.variable_state(state)
         strategy, arrays = state.pop("_strategy"), state.pop("_arrays")
         options = state.pop("name"), state.pop("_on_read"), state.pop("_aggregation")
         storage = Storage(state.pop("_home"), strategy and cluster_of(strategy), *options)
-        storage.debias_weight, storage.frozen = state.pop("_debias_weight"), state.pop("_frozen", False)
+        storage.debias_weight, storage.frozen = state.pop("_debias_weight"), state.pop("_frozen")
         for own, saved in zip(storage.originals(), arrays if storage.on_read else (), strict=False):
             overwrite(own, saved)
         vars(self).update(state, _storage=storage)

@@ -13,12 +13,15 @@ from fastdist._comm.agreement import gather_json
 from fastdist._comm.tree import count_grains
 from fastdist._data.dataset import Dataset
 from fastdist._distribute.storage import storage_of
-from fastdist._training.errors import SettingError, Words
+from fastdist._training.errors import SettingError
 from fastdist._training.learner import Transform, transformed
 from fastdist._training.losses import Loss
 from fastdist._training.settings import Settings
+from fastdist._wording import setting
 from fastdist.nn._layer import named_variables, variables_of
 from fastdist.nn._optimizer import Optimizer, settings_of
+
+NAME = "_fastdist_name"  # the attribute of a network that was chosen by name, for its log and its checkpoint
 
 
 def check_kinds(network: Any, optimizer: Any, **functions: Any) -> None:
@@ -31,11 +34,11 @@ def check_kinds(network: Any, optimizer: Any, **functions: Any) -> None:
             raise TypeError(f"{name} is {function!r}, but must be a function.")
 
 
-def check_device(device: str, group: Group, words: Words) -> None:
+def check_device(device: str, group: Group) -> None:
     try:
         backend_named(device, rank_on_host(group))
     except (RuntimeError, ValueError) as error:
-        raise SettingError(f"{words('device')} {device}: {error}") from error
+        raise SettingError(f"{setting('device')} {device}: {error}") from error
 
 
 def try_out(
@@ -101,14 +104,12 @@ def dtype_of(network: nn.Layer) -> str:
     return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")
 
 
-def identity_of(
-    model: str | None, network: nn.Layer, optimizer: Optimizer, data: Dataset, settings: Settings
-) -> dict[str, Any]:
-    """What a resumed run must share with the first, by the name of its flag."""
+def identity_of(network: nn.Layer, optimizer: Optimizer, data: Dataset, settings: Settings) -> dict[str, Any]:
+    """Return what a resumed run must share with the first, under the checkpoint's keys."""
     _, rule = settings_of(optimizer)
     return {
         "data": data.fingerprint,
-        "model": model,
+        "model": vars(network).get(NAME),
         "batch-size": settings.batch_size,
         "optimizer": rule["optimizer"],
         "dtype": dtype_of(network),
@@ -134,6 +135,6 @@ def require_agreement(
     for rank, other in enumerate(others, 1):
         if name := next((name for name in first if other[name] != first[name]), None):
             raise SettingError(
-                f"{name if ' ' in name else settings.words(name)} is {first[name]} on rank 0, but "
+                f"{name if ' ' in name else setting(name.replace('-', '_'))} is {first[name]} on rank 0, but "
                 f"{other[name]} on rank {rank}. Every rank must make the same call."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from fastdist._files import reason
@@ -14,18 +13,6 @@ class SettingError(ValueError):
 
 class RunError(RuntimeError):
     """The run cannot go on."""
-
-
-@dataclass(frozen=True)
-class Words:
-    """A setting's name in a message: a flag for the command's user, and otherwise an argument."""
-
-    flags: bool
-
-    def __call__(self, name: str) -> str:
-        if self.flags:
-            return f"--{name.replace('_', '-')}"
-        return "resume=True" if name == "resume" else name.replace("-", "_")
 
 
 @contextmanager

@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +18,23 @@ from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import count_grains
 from fastdist._data.dataset import Dataset, dataset_as_given
 from fastdist._distribute.cluster import current
-from fastdist._distribute.presets import MultiWorkerMirroredStrategy
 from fastdist._training import checks, scores
 from fastdist._training.allocator import reusing_freed_memory
 from fastdist._training.curves import draw_curves
-from fastdist._training.errors import SettingError, Words
-from fastdist._training.learner import Learner, Transform, adopted
+from fastdist._training.errors import SettingError
+from fastdist._training.learner import LayerLearner, Transform
 from fastdist._training.losses import Loss, is_cross_entropy, name_of
 from fastdist._training.memory import check_memory
 from fastdist._training.model import Model, model_of
 from fastdist._training.model_file import Trained
 from fastdist._training.progress import Progress
+from fastdist._training.resuming import earlier_run, require_same_run
 from fastdist._training.run import Run
-from fastdist._training.run_folder import CURVES, MODEL, NEW_FOLDER, claim_folder
+from fastdist._training.run_folder import CURVES, MODEL, RunFolder, locked_folder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
+from fastdist._wording import setting
 from fastdist.nn._optimizer import Optimizer
-
-
-@dataclass(frozen=True)
-class Command:
-    """What `fastdist train` passes as `data`."""
-
-    dataset: Dataset
-    model: str
-    rate: float | None  # None if the flag was left out
-    signals: StopSignals
-    afterwards: contextlib.ExitStack  # closed once the data is freed, so that matplotlib can have its memory
 
 
 def fit(
@@ -126,56 +115,88 @@ def fit(
     if current.frame is not None:
         raise RuntimeError("fit was called inside a strategy's scope, but makes its own. Call it outside.")
     group = resolve_group(comm)
-    command = data if isinstance(data, Command) else None
-    words = Words(flags=command is not None)
     with failing_together(group, SettingError, ValueError, TypeError):
         checks.check_kinds(network, optimizer, loss=loss, transform=transform, on_epoch=on_epoch)
-        checks.check_device(device, group, words)
-        settings = Settings.checked(
-            epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch, words
-        )
+        checks.check_device(device, group)
+        settings = Settings(epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch)
         reproducible = flag("reproducible", reproducible) and device == "cpu"
-        folder = _folder(out, flag("resume", resume), checkpoint_every, command)
-    dataset = (
-        command.dataset if command else dataset_as_given(data, validation, is_cross_entropy(loss), group)
-    )
+        path = _folder(out, flag("resume", resume), checkpoint_every)
+    if not isinstance(data, Dataset):
+        data = dataset_as_given(data, validation, is_cross_entropy(loss), group)
     with failing_together(group, SettingError, ValueError, TypeError):
-        checks.try_out(network, dataset, loss, transform, settings.batch_size, group.size)
+        checks.try_out(network, data, loss, transform, settings.batch_size, group.size)
         optimizer = checks.fitting_optimizer(network, optimizer)
         copy.deepcopy(network)  # the result is a copy, and this should not fail only then
-    identity = checks.identity_of(command.model if command else None, network, optimizer, dataset, settings)
-    used = {"out": bool(folder), "resume": resume, "transform": bool(transform), "loss": name_of(loss)}
-    used["reproducible"] = reproducible
-    checks.require_agreement(identity | used, network, optimizer, settings, group)
-    check_memory(network, dataset, settings, device, group)
+    identity = checks.identity_of(network, optimizer, data, settings)
+    used = {"out": bool(path), "resume": resume, "transform": bool(transform), "loss": name_of(loss)}
+    checks.require_agreement(
+        identity | used | {"reproducible": reproducible}, network, optimizer, settings, group
+    )
+    check_memory(network, data, settings, device, group)
 
-    strategy = MultiWorkerMirroredStrategy([device], group, reproducible=reproducible)
-    progress = Progress(speaks=group.rank == 0)
+    progress, name = Progress(speaks=group.rank == 0), identity["model"] or type(network).__name__
     with contextlib.ExitStack() as stack:
-        signals = command.signals if command else stack.enter_context(StopSignals(listening=bool(folder)))
-        claimed = stack.enter_context(claim_folder(folder, resume, group, words)) if folder else None
-        with reusing_freed_memory(), adopted(network, optimizer, strategy):
-            learner = Learner(
-                strategy, network, optimizer, dataset, settings.batch_size, loss, transform, settings.seed
-            )
-            run = Run(settings, identity, learner, claimed, progress)
-            run.begin(command.rate if command else optimizer.learning_rate)
-            _introduce(run, device)
+        signals = stack.enter_context(StopSignals(listening=bool(path)))
+        folder = stack.enter_context(locked_folder(path, resume, group)) if path else None
+        resumed = folder and _resumed(folder, data, identity)
+        data = resumed or data
+        learner = LayerLearner(
+            network,
+            optimizer,
+            data,
+            group,
+            batch_size=settings.batch_size,
+            device=device,
+            reproducible=reproducible,
+            loss=loss,
+            transform=transform,
+            seed=settings.seed,
+        )
+        with contextlib.closing(learner), reusing_freed_memory():
+            run = Run(settings, identity, learner, folder, progress)
+            if folder and resumed:
+                run.resume(folder)
+            parameters = sum(math.prod(parameter.shape) for parameter in network.parameters())
+            _introduce(run, f"{name}, {parameters:,} {identity['dtype']} parameters", device)
             if reproducible:
                 _note_idle_ranks(run)
             averaged, latest, score = _train(run, signals)
-            if reproducible:
-                _note_sums_by_rank(run)
+            if reproducible and group.size > 1 and (names := learner.summed_by_rank()):
+                progress.say(
+                    "The last bits may depend on the number of ranks, because a layer used the grad of "
+                    f"{names[0]} directly. Give its terms to nn.add_gradient instead."
+                )
         network.load_state_dict(latest)
-        trained = Trained(copy.deepcopy(network), learner.data.inputs, dataset.targets, loss, run.history)
+        trained = Trained(copy.deepcopy(network), data.inputs, data.targets, loss, run.history)
         trained.network.load_state_dict(averaged)
-        _finish(run, trained, score, command.afterwards if command else stack)
+        title, epoch_steps = (
+            f"{name} on {len(data.train):,} examples, {data.targets.summary}",
+            run.epoch_steps,
+        )
+        del data, resumed, learner, run  # matplotlib can have their memory, unless the caller holds the data
+        if folder is None:
+            progress.say(f"Trained{score}")
+        else:
+            folder.write_model(trained)
+            if group.rank == 0 and (
+                problem := draw_curves(folder.path / CURVES, trained.history, epoch_steps, title)
+            ):
+                progress.say(problem)
+            progress.say(f"Saved {folder.path / MODEL}{score}")
     return model_of(trained)
 
 
+def _resumed(folder: RunFolder, data: Dataset, identity: dict[str, Any]) -> Dataset | None:
+    """Return the data as the run in the folder encodes it, or None if no run has begun there."""
+    if (earlier := earlier_run(folder.path, folder.group)) is None:
+        return None
+    require_same_run(folder.path, earlier["settings"], identity)
+    return data.encoded_as(earlier["inputs"])
+
+
 def _train(run: Run, signals: StopSignals) -> tuple[dict[str, Any], dict[str, Any], str]:
-    """The averaged and the latest state, each with its own statistics, and the former's score in words."""
-    learner, words, states = run.learner, run.settings.words, []
+    """Return the averaged and the latest state, each with its own statistics, and the former's score."""
+    learner, states = run.learner, []
     # The run itself reports a non-finite loss, once and not per rank and layer.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not finite", RuntimeWarning)
@@ -183,60 +204,38 @@ def _train(run: Run, signals: StopSignals) -> tuple[dict[str, Any], dict[str, An
         final = run.final_scores()
         for averaged in (True, False):
             with learner.measured(averaged=averaged):
-                states.append(learner.network.state_dict())
+                states.append(learner.state()["model"].state_dict())
     if stopped_by and run.step < run.last_step:
         line = f"Stopped by {stopped_by} at step {run.step} of {run.last_step}."
         if run.folder:
-            line += f" To continue, repeat it with {words('resume')} and {words('out')} {run.folder.path}"
+            how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
+            line += f" To continue, repeat it with {how}"
         run.progress.say(line)
     test = learner.data.test
     score = f": {scores.summary(final)} on the {len(test):,} test examples" if final and test else ""
     return states[0], states[1], score
 
 
-def _finish(run: Run, trained: Trained, score: str, afterwards: contextlib.ExitStack) -> None:
-    say, history, epoch_steps = run.progress.say, run.history, run.epoch_steps
-    if run.folder is None:
-        say(f"Trained{score}")
-        return
-    run.folder.write_model(trained)
-    title = f"{_name(run)} on {len(run.learner.data.train):,} examples, {trained.targets.summary}"
-
-    def draw(folder: Path) -> None:
-        if problem := draw_curves(folder / CURVES, history, epoch_steps, title):
-            say(problem)
-        say(f"Saved {folder / MODEL}{score}")
-
-    if run.learner.group.rank == 0:
-        afterwards.callback(draw, run.folder.path)
-
-
-def _folder(out: Any, resume: bool, checkpoint_every: int | None, command: Command | None) -> Path | None:
-    if out is None and not command and (resume or checkpoint_every):
+def _folder(out: Any, resume: bool, checkpoint_every: int | None) -> Path | None:
+    if out is None and (resume or checkpoint_every):
         raise SettingError(f"{'resume' if resume else 'checkpoint_every'} needs out, the folder of the run.")
     if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise SettingError(f"out is {out!r}, but must be the path of a folder, or None.")
-    return Path(out) if out is not None else NEW_FOLDER if command else None
+    return None if out is None else Path(out)
 
 
-def _name(run: Run) -> str:
-    return run.identity["model"] or type(run.learner.network).__name__
-
-
-def _introduce(run: Run, device: str) -> None:
-    learner, fixed, words, say = run.learner, run.identity, run.settings.words, run.progress.say
+def _introduce(run: Run, model: str, device: str) -> None:
+    learner, say, ranks = run.learner, run.progress.say, run.learner.group.size
     for line in learner.data.notes:
         say(line)
-    parameters, ranks = sum(math.prod(p.shape) for p in learner.network.parameters()), learner.group.size
     say(
-        f"Model: {_name(run)}, {parameters:,} {fixed['dtype']} parameters, "
-        f"{fixed['optimizer']} at {learner.optimizer.learning_rate:g}, batches of {fixed['batch-size']:,} "
-        f"on {ranks} {device} rank{'s' * (ranks > 1)}"
+        f"Model: {model}, {run.identity['optimizer']} at {learner.learning_rate:g}, batches of "
+        f"{run.settings.batch_size:,} on {ranks} {device} rank{'s' * (ranks > 1)}"
     )
     if run.folder is None:
         return
     if run.step >= run.last_step:
-        totals = f"{words('epochs')} and {words('max_steps')} are totals"
+        totals = f"{setting('epochs')} and {setting('max_steps')} are totals"
         say(f"{run.folder.path} has already taken {run.step} steps; {totals}")
     elif run.step:
         say(f"Resuming the run in {run.folder.path} at step {run.step} of {run.last_step}")
@@ -245,17 +244,9 @@ def _introduce(run: Run, device: str) -> None:
 
 
 def _note_idle_ranks(run: Run) -> None:
-    size, words = run.settings.batch_size, run.settings.words
+    size = run.settings.batch_size
     if (busy := count_grains(size)) < min(size, run.learner.group.size):
         run.progress.say(
             f"Only {busy} ranks have work, so that any number gives the same bits. Use fewer ranks with more "
-            f"threads, or {'--no-reproducible' if words.flags else 'reproducible=False'}."
-        )
-
-
-def _note_sums_by_rank(run: Run) -> None:
-    if run.learner.group.size > 1 and (names := run.learner.summed_by_rank()):
-        run.progress.say(
-            f"The last bits may depend on the number of ranks, because a layer used the grad of {names[0]} "
-            "directly. Give its terms to nn.add_gradient instead."
+            f"threads, or {setting('reproducible', False)}."
         )

@@ -14,9 +14,11 @@ from fastdist._averages.ema import ExponentialMovingAverage
 from fastdist._averages.remeasuring import remeasured
 from fastdist._backend import CPU, Array, move
 from fastdist._backend.arrays import is_float
+from fastdist._comm import Group
 from fastdist._data.dataset import Dataset
+from fastdist._distribute.presets import MultiWorkerMirroredStrategy
 from fastdist._distribute.storage import storage_of
-from fastdist._distribute.strategy import Strategy, cluster_of
+from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
 from fastdist._training import scores
 from fastdist._training.losses import Loss, global_loss
@@ -33,34 +35,36 @@ AVERAGE_DECAY = 0.99
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 2048, 1 << 17
 
 
-@contextlib.contextmanager
-def adopted(network: nn.Layer, optimizer: Optimizer, strategy: Strategy) -> Iterator[None]:
-    """For a block, both belong to the strategy, and start from rank 0's weights. Entering is a collective."""
-    with contextlib.ExitStack() as stack:
-        for variable in variables_of(network):
-            stack.enter_context(storage_of(variable).lent_to(cluster_of(strategy)))
-        stack.enter_context(following_parameters(optimizer))
-        stack.callback(_planner.forget, layers_in(network))
-        yield
+class LayerLearner:
+    """The `Learner` of an `nn` network, which it starts from rank 0's weights. Creating it is a collective.
 
-
-class Learner:
-    """A strategy's network and optimizer, with their moving average, on one replica per rank."""
+    The network and the optimizer are on the device, and work as one with the other ranks', until `close`.
+    """
 
     def __init__(
         self,
-        strategy: Strategy,
         network: nn.Layer,
         optimizer: Optimizer,
         data: Dataset,
+        group: Group,
+        *,
         batch_size: int,
+        device: str = "cpu",
+        reproducible: bool = True,
         loss: Loss = nn.softmax_cross_entropy,
         transform: Transform | None = None,
         seed: int = 0,
     ) -> None:
-        self.network, self.data, self.loss, self.group = network, data, loss, cluster_of(strategy).comm
+        self.network, self.data, self.loss, self.group = network, data, loss, group
         self._batch_size, self._transform, self._seed = batch_size, transform, seed
-        (self._replica,) = cluster_of(strategy).replicas
+        cluster = cluster_of(MultiWorkerMirroredStrategy([device], group, reproducible=reproducible))
+        (self._replica,) = cluster.replicas
+        with contextlib.ExitStack() as stack:
+            for variable in variables_of(network):
+                stack.enter_context(storage_of(variable).lent_to(cluster))
+            stack.enter_context(following_parameters(optimizer))
+            stack.callback(_planner.forget, layers_in(network))
+            self.close = stack.pop_all().close
         self.optimizer = divided(optimizer)
         self._layers = layers_in(network)
         self._deferred = any(map(defers_updates, self._layers))
@@ -72,12 +76,26 @@ class Learner:
         )
         self._averaged_whole = [variable for variable in self._averaged if variable not in taken]
 
-    def step(self, batch: NDArray[np.int64], steps_done: int) -> float:
-        """Learn from the examples of one global batch, and give its loss."""
+    @property
+    def learning_rate(self) -> float:
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self.optimizer.learning_rate = value
+
+    def state(self) -> dict[str, Any]:
+        return {"model": self.network, "optimizer": self.optimizer, "average": self.average}
+
+    def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float = 1.0) -> float:
         own = self._replica.take_batch(len(batch))
         x, y = self._training_inputs(batch, own, steps_done), self.data.train.targets[batch[own]]
-        with _random.at_step(self._seed, steps_done):
-            loss = self._run(self._learn, x, y, own, steps_done)
+        rate, self.learning_rate = self.learning_rate, self.learning_rate * rate_factor
+        try:
+            with _random.at_step(self._seed, steps_done):
+                loss = self._run(self._learn, x, y, own, steps_done)
+        finally:
+            self.learning_rate = rate
         self.average.apply(self._averaged_whole, num_updates=steps_done)  # across replicas: it sends nothing
         return float(loss)
 

@@ -13,6 +13,7 @@ from fastdist._data.dataset import Dataset
 from fastdist._ops.partition import rows_of
 from fastdist._training.errors import SettingError
 from fastdist._training.settings import Settings
+from fastdist._wording import setting
 
 # The weights, their gradient, their average and a checkpoint's copy. Every estimate here is a lower bound.
 COPIES_OF_WEIGHTS = 4
@@ -50,7 +51,7 @@ def _check(network: nn.Layer, data: Dataset, settings: Settings, ranks: int, ava
     rows = rows_of(0, ranks, min(settings.batch_size, len(data.train)))
     if (needed := weights + per_example * (rows.stop - rows.start)) > available:
         most = max(1, (available - weights) // per_example * ranks)
-        flag = settings.words("batch_size")
+        flag = setting("batch_size")
         raise SettingError(
             f"{flag} is {settings.batch_size:,}, and with examples of shape {data.inputs.shape} a step "
             f"{shortage(needed, available)}. Pass a {flag} well under {most:,}."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastdist import nn
+from fastdist import _migrations, nn
 from fastdist._checkpoint import CheckpointError, container
 from fastdist._data.dataset import Inputs, inputs_from_json
 from fastdist._data.targets import Targets, targets_from_json
@@ -47,7 +47,7 @@ class Trained:
 def read_model(path: Path) -> tuple[container.Arrays, dict[str, Any]]:
     """The weights, and the fields of the current format."""
     weights, fields = container.parse(container.read(path, container.MODEL), path)
-    return weights, _from_format_1(fields, weights) if "architecture" in fields else fields
+    return weights, _migrations.model_fields(fields, weights)
 
 
 def assemble(
@@ -67,47 +67,3 @@ def assemble(
         except ValueError as error:
             raise CheckpointError(f"{path} does not fit the network: {error}") from error
     return trained
-
-
-def _from_format_1(fields: dict[str, Any], weights: container.Arrays) -> dict[str, Any]:
-    """It named one of two networks, whose sizes the weights give."""
-    dtype, shape = fields["architecture"]["dtype"], fields["architecture"]["example_shape"]
-    hidden = ["Conv2D", "BatchNorm", "MaxPool2D"] * 2 + ["Flatten", "Dense", "BatchNorm"]
-    if fields["architecture"]["name"] == "mlp":
-        hidden = ["Flatten", *["Dense", "BatchNorm"] * 2]
-    shapes = {name: array.shape for name, array in weights.items()}
-    layers: list[dict[str, Any]] = []
-    for place, kind in enumerate([*hidden, "Dense"]):
-        sizes = shapes.get(f"layers.{place}.{'gamma' if kind == 'BatchNorm' else 'weight'}", ())
-        arguments: dict[str, Any] = {"size": 2} if kind == "MaxPool2D" else {}
-        if kind == "BatchNorm":
-            arguments = {"channels": sizes[0], "activation": "relu", "dtype": dtype}
-        elif kind == "Dense":
-            arguments = {
-                "in_features": sizes[0],
-                "out_features": sizes[1],
-                "bias": place == len(hidden),
-                "dtype": dtype,
-            }
-        elif kind == "Conv2D":
-            arguments = {
-                "in_channels": sizes[2],
-                "out_channels": sizes[3],
-                "kernel_size": 3,
-                "bias": False,
-                "dtype": dtype,
-            }
-        layers.append({"layer": kind, **arguments})
-    return {
-        "network": {"layer": "Sequential", "layers": layers},
-        "inputs": {
-            "kind": "array",
-            "shape": shape,
-            "stored_shape": shape,
-            "scaling": fields["scaling"],
-            "dtype": dtype,
-        },
-        "targets": {"kind": "classes", "name": "label", **fields["classes"]},
-        "loss": "softmax_cross_entropy",
-        "history": [],
-    }

@@ -3,23 +3,54 @@
 import math
 import time
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fastdist import _migrations
 from fastdist._checkpoint import load_checkpoint, save_checkpoint
+from fastdist._comm import Group
+from fastdist._data.dataset import Dataset
 from fastdist._ops.partition import ShardedSampler
 from fastdist._training import scores
 from fastdist._training.errors import RunError, SettingError
-from fastdist._training.learner import Learner
 from fastdist._training.progress import Progress
 from fastdist._training.run_folder import CHECKPOINT, RunFolder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
+from fastdist._wording import setting
 
 # A checkpoint holds the whole history. Past this many epochs, saving may take only a tenth of the time.
 _SHORT_HISTORY = 100
+
+
+class Learner(Protocol):
+    """A network in training, with its optimizer and its moving average. Methods may be collectives."""
+
+    data: Dataset
+    group: Group
+    learning_rate: float
+
+    def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
+        """Learn from the examples of one global batch, and return its loss."""
+
+    def measured(self, *, averaged: bool) -> AbstractContextManager[None]:
+        """Give the network the latest or the averaged weights for a block, with statistics to match."""
+
+    def evaluate(self) -> scores.Evaluation:
+        """Score the network, as it is now, on the test set."""
+
+    def state(self) -> dict[str, Any]:
+        """Return the objects that a checkpoint saves and restores."""
+
+    def is_sound(self) -> bool:
+        """Return whether the state is finite, and not so large that the network overflows."""
+
+    def digest(self) -> str:
+        """Return a short hash of the latest weights and moving statistics."""
 
 
 @dataclass
@@ -32,7 +63,7 @@ class Tally:
 
 
 class Run:
-    """`identity` is what a resumed run must share with the first, by the name of its flag."""
+    """The loop over a learner. `identity` is what a resumed run must share with the first."""
 
     def __init__(
         self,
@@ -48,7 +79,8 @@ class Run:
         # The checkpoint's copy of the finished epochs is the truth: metrics.jsonl is rewritten from it.
         self.history: list[dict[str, Any]] = []
         self._tally = Tally()
-        self._rate: float | None = None
+        self._asked_rate = learner.learning_rate
+        self._in_on_epoch = False  # from the end of an epoch until its call has returned
         self._sampler = ShardedSampler(
             len(learner.data.train), settings.batch_size, comm=None, seed=settings.seed
         )
@@ -69,13 +101,14 @@ class Run:
         if self.folder:
             self.folder.write_metrics(self.history)
         self.progress.start(self.step, max(self.step, self.last_step), max(self.epoch, self.settings.epochs))
-        stopped_by = None
+        stopped_by = self._call_back()
         while self.step < self.last_step and not stopped_by:
             self._sampler.set_epoch(*divmod(self.step, self.epoch_steps))
             for batch in self._sampler:
                 self._take_step(batch)
                 if epoch_is_over := self.step % self.epoch_steps == 0:
                     self._measure()
+                    self._in_on_epoch = self.settings.on_epoch is not None
                 if self._should_save(epoch_is_over):
                     self._save()
                 if epoch_is_over:
@@ -96,57 +129,20 @@ class Run:
             self._final = self.step, self._scores(averaged=True)
         return self._final and self._final[1]
 
-    def begin(self, rate: float | None) -> None:
-        """Resume if there is a checkpoint. `rate` is the learning rate that was asked for, if one was."""
-        self._rate = rate
-        if self.folder is None or not self.folder.had_checkpoint:
-            return
-        path, learner = self.folder.path / CHECKPOINT, self.learner
-        self._check_same_run(load_checkpoint(path, comm=learner.group).get("settings"))
-        saved = load_checkpoint(path, self._stateful(), comm=learner.group)
+    def resume(self, folder: RunFolder) -> None:
+        """Continue from the folder's checkpoint, which is known to be of this run. A collective."""
+        learner = self.learner
+        saved = load_checkpoint(folder.path / CHECKPOINT, learner.state(), comm=learner.group)
+        saved = _migrations.run_state(saved)
         self.step = self._saved_step = saved["step"]
         self._tally, self.history = Tally(**saved["tally"]), saved["history"]
-        learner.data = learner.data.encoded_as(saved.get("inputs"))
-        if self._rate is None or self._rate == saved.get("rate"):  # then on_epoch's changes still hold
-            self._rate = saved.get("rate")
-        else:
-            learner.optimizer.learning_rate = self._rate
-
-    def _check_same_run(self, then: Any) -> None:
-        assert self.folder is not None
-        now, words = self.identity, self.settings.words
-        if isinstance(then, dict) and "weight-decay" not in then:  # format 1's release had no such flags
-            then |= {
-                "schedule": "constant",
-                "weight-decay": 0.01 if then.get("optimizer") == "adamw" else 0.0,
-            }
-        # Only the command names its model.
-        if not isinstance(then, dict) or then.keys() != now.keys() or (then["model"] is None) == words.flags:
-            trainer = "`fastdist train`" if words.flags else "fd.fit"
-            raise SettingError(
-                f"{self.folder.path / CHECKPOINT} was not written by {trainer}. Name another {words('out')}."
-            )
-        if differences := [
-            f"{words(name)} holds other examples or labels"
-            if name == "data"
-            else f"{words(name)} is {value}, not {then[name]}"
-            for name, value in now.items()
-            # The cnn gives flat images another shape, and with it another fingerprint.
-            if value != then[name] and (name != "data" or then["model"] == now["model"])
-        ]:
-            raise SettingError(
-                f"cannot resume the run in {self.folder.path}: {'; '.join(differences)}. "
-                f"Repeat its options, or name another {words('out')}."
-            )
+        self._in_on_epoch = saved["in_on_epoch"]
+        if self._asked_rate != saved["rate"]:  # otherwise on_epoch's changes still hold
+            learner.learning_rate = self._asked_rate
 
     def _take_step(self, batch: Any) -> None:
-        started, optimizer = time.perf_counter(), self.learner.optimizer
-        rate = optimizer.learning_rate
-        optimizer.learning_rate = rate * self.settings.rate_factor(self.step, self._steps)
-        try:
-            loss = self.learner.step(batch, self.step)
-        finally:
-            optimizer.learning_rate = rate
+        started = time.perf_counter()
+        loss = self.learner.step(batch, self.step, self.settings.rate_factor(self.step, self._steps))
         self.step += 1
         if not math.isfinite(loss):  # the global loss, so every rank stops here
             self._diverged(f"the loss is {loss}")
@@ -190,15 +186,16 @@ class Run:
         self.progress.measured(self.history[-1])
 
     def _call_back(self) -> str | None:
-        if self.settings.on_epoch is None:
+        """Call on_epoch if it is due. A run that dies in it makes the call again when it is resumed."""
+        due, self._in_on_epoch = self._in_on_epoch, False
+        if not due or self.settings.on_epoch is None:
             return None
-        optimizer = self.learner.optimizer
-        rate, answer = optimizer.learning_rate, self.settings.on_epoch(dict(self.history[-1]))
+        answer = self.settings.on_epoch(dict(self.history[-1]))
         stop = isinstance(answer, bool | np.bool_) and not answer
-        votes = self.learner.group.all_gather(np.array([[stop, optimizer.learning_rate]]))
+        votes = self.learner.group.all_gather(np.array([[stop, self.learner.learning_rate]]))
         if len(set(votes[:, 1])) > 1:
             raise SettingError(f"on_epoch set the learning rates {votes[:, 1]} on the ranks. Set one on all.")
-        if optimizer.learning_rate != rate and self._saved_step == self.step:
+        if self.folder and self._saved_step == self.step:
             self._save(again=True)
         return "on_epoch" if votes[:, 0].any() else None
 
@@ -218,9 +215,10 @@ class Run:
         if self.folder is None:
             return
         state = {
-            **self._stateful(),
+            **self.learner.state(),
             "settings": self.identity,
-            "rate": self._rate,
+            "rate": self._asked_rate,
+            "in_on_epoch": self._in_on_epoch,
             "inputs": self.learner.data.inputs.as_json(),
             "epoch": self.step // self.epoch_steps,
             "step": self.step,
@@ -230,18 +228,14 @@ class Run:
         save_checkpoint(self.folder.path / CHECKPOINT, state, comm=self.learner.group)
         self._saved_step, self._next_save = self.step, started + 10 * (time.perf_counter() - started)
 
-    def _stateful(self) -> dict[str, Any]:
-        learner = self.learner
-        return {"model": learner.network, "optimizer": learner.optimizer, "average": learner.average}
-
     def _diverged(self, symptom: str) -> NoReturn:
-        words, kept, how = self.settings.words, "No checkpoint had been saved", ""
+        kept, how = "No checkpoint had been saved", ""
         if self.folder and self._saved_step:
             kept, how = (
                 f"{self.folder.path / CHECKPOINT} keeps step {self._saved_step}",
-                f"{words('resume')} with ",
+                f"{setting('resume', True)} with ",
             )
         raise RunError(
             f"training turned non-finite at step {self.step}: {symptom}. {kept}. "
-            f"Try {how}a {words('learning_rate')} under {self.learner.optimizer.learning_rate:g}."
+            f"Try {how}a {setting('learning_rate')} under {self.learner.learning_rate:g}."
         )

@@ -1,12 +1,11 @@
 """A run's folder. Only rank 0 touches it, so it need not be on a shared file system."""
 
 import fcntl
-import itertools
 import json
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._files import remove_leftovers, replacing
-from fastdist._training.errors import RunError, SettingError, Words, writing
+from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.model_file import Trained
+from fastdist._wording import setting
 
 CHECKPOINT, MODEL, METRICS, CURVES = (
     "checkpoint.safetensors",
@@ -24,7 +24,6 @@ CHECKPOINT, MODEL, METRICS, CURVES = (
     "metrics.jsonl",
     "curves.png",
 )
-NEW_FOLDER = Path("runs")  # this very object stands for a new folder in there
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
 
 
@@ -34,7 +33,6 @@ class RunFolder:
 
     path: Path
     group: Group
-    had_checkpoint: bool
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
         def write(path: Path) -> None:
@@ -64,56 +62,43 @@ def _line(metrics: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def claim_folder(out: Path, resume: bool, group: Group, words: Words) -> Iterator[RunFolder]:
+def locked_folder(path: Path, resume: bool, group: Group) -> Iterator[RunFolder]:
     """Create or reopen the folder, and keep other jobs out of it. A collective."""
     with ExitStack() as held:
-        claim = None
-        with failing_together(group, SettingError, RunError), writing(out):
+        with failing_together(group, SettingError, RunError), writing(path):
             if group.rank == 0:
-                path = _new_folder(out) if out is NEW_FOLDER else out
                 if path.exists() and not path.is_dir():
-                    raise SettingError(f"{words('out')} {path} is a file. Name a folder.")
+                    raise SettingError(f"{setting('out')} {path} is a file. Name a folder.")
                 path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(_locked(path, words))
-                _refuse_to_overwrite(path, resume, words)
+                held.enter_context(_locked(path))
+                _refuse_to_overwrite(path, resume)
                 remove_leftovers(path)
-                claim = str(path), (path / CHECKPOINT).exists()
-        name, had_checkpoint = gather_json(group, claim)[0]
-        yield RunFolder(Path(name), group, had_checkpoint)
+        yield RunFolder(Path(gather_json(group, str(path))[0]), group)
 
 
-def _new_folder(parent: Path) -> Path:
-    stamp, attempts = time.strftime("%Y%m%d-%H%M%S"), itertools.count(2)
-    parent.mkdir(exist_ok=True)
-    path = parent / stamp
-    while True:
-        with suppress(FileExistsError):
-            path.mkdir()
-            return path
-        path = parent / f"{stamp}-{next(attempts)}"
-
-
-def _refuse_to_overwrite(path: Path, resume: bool, words: Words) -> None:
+def _refuse_to_overwrite(path: Path, resume: bool) -> None:
     found = [name for name in (CHECKPOINT, MODEL, METRICS, CURVES) if (path / name).exists()]
     if found and not resume:
         raise SettingError(
-            f"{words('out')} {path} already holds a run ({found[0]}). Pass {words('resume')} to continue it, "
-            "or name another folder."
+            f"{setting('out')} {path} already holds a run ({found[0]}). Pass {setting('resume', True)} to "
+            "continue it, or name another folder."
         )
     if MODEL in found and CHECKPOINT not in found:
         raise SettingError(
-            f"{words('out')} {path} holds {MODEL} but no {CHECKPOINT}, so {words('resume')} "
+            f"{setting('out')} {path} holds {MODEL} but no {CHECKPOINT}, so {setting('resume', True)} "
             "would start afresh and overwrite it. Name another folder."
         )
 
 
 @contextmanager
-def _locked(path: Path, words: Words) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
     try:
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
-                raise RunError(f"another job is training in {path}. Stop it, or name another {words('out')}.")
+                raise RunError(
+                    f"another job is training in {path}. Stop it, or name another {setting('out')}."
+                )
             time.sleep(0.05)
         yield
     finally:

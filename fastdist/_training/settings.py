@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fastdist._arguments import choice, integer, real
-from fastdist._training.errors import Words
 
 Schedule: TypeAlias = Callable[[int, int], float]
 OnEpoch: TypeAlias = Callable[[dict[str, Any]], Any]
@@ -14,39 +13,28 @@ OnEpoch: TypeAlias = Callable[[dict[str, Any]], Any]
 _WARM_UP = 0.05  # of the steps
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
+    """The arguments of `fit` that steer the loop. Creating it checks them."""
+
     epochs: int
     max_steps: int | None
     batch_size: int
     seed: int
     checkpoint_every: int | None
-    schedule: str | Schedule
+    schedule: str | Schedule | None
     on_epoch: OnEpoch | None
-    words: Words
 
-    @classmethod
-    def checked(
-        cls,
-        epochs: Any,
-        max_steps: Any,
-        batch_size: Any,
-        seed: Any,
-        checkpoint_every: Any,
-        schedule: Any,
-        *rest: Any,
-    ) -> "Settings":
-        return cls(
-            integer("epochs", epochs, 1),
-            None if max_steps is None else integer("max_steps", max_steps, 1),
-            integer("batch_size", batch_size, 1),
-            integer("seed", seed, 0, 2**64 - 1),
-            None if checkpoint_every is None else integer("checkpoint_every", checkpoint_every, 1),
-            schedule
-            if callable(schedule)
-            else choice("schedule", schedule, (None, "constant", "cosine")) or "constant",
-            *rest,
-        )
+    def __post_init__(self) -> None:
+        self.epochs = integer("epochs", self.epochs, 1)
+        self.batch_size = integer("batch_size", self.batch_size, 1)
+        self.seed = integer("seed", self.seed, 0, 2**64 - 1)
+        if self.max_steps is not None:
+            self.max_steps = integer("max_steps", self.max_steps, 1)
+        if self.checkpoint_every is not None:
+            self.checkpoint_every = integer("checkpoint_every", self.checkpoint_every, 1)
+        if not callable(self.schedule):
+            self.schedule = choice("schedule", self.schedule, (None, "constant", "cosine")) or "constant"
 
     def rate_factor(self, step: int, steps: int) -> float:
         if callable(self.schedule):

@@ -15,7 +15,7 @@ from fastdist.torch._groups import name_of, process_group_named
 from fastdist.torch._module import SyncBatchNorm, make_fx_leaf
 from fastdist.torch._state import check_model
 from fastdist.torch._subclasses import BATCH_NORMS, NO_CALL, TORCH_CLASSES, has_own_forward, synchronized
-from fastdist.torch._subclasses import _blank as _blank  # the first release's pickles look for it here
+from fastdist.torch._subclasses import _blank as _blank  # pickles of format 1 look for it here
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastdist import _migrations
 from fastdist._arguments import choice, flag, integer, real
 from fastdist._ops.average import check_decay, debias, needs_remainders, warmed_up
 from fastdist.torch import _averaging
@@ -73,10 +74,7 @@ class ModelEma:
         self._start(_saved_tensors(model))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # What format 1's release did not have.
-        self._average_buffers, self._warmup, self._updates = False, False, None
-        self._infinite, self._remainders = set(), {}
-        vars(self).update(state)
+        vars(self).update(_migrations.model_ema_state(state))
 
     @property
     def decay(self) -> float:

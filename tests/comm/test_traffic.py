@@ -11,7 +11,7 @@ import fastdist as fd
 from fastdist import nn
 from fastdist._comm.schedule import schedule
 from fastdist._data.dataset import dataset_as_given
-from fastdist._training.learner import Learner
+from fastdist._training.learner import LayerLearner
 from tests.comm.transports import TWO_HOSTS
 from tests.support.launch import launch
 
@@ -31,16 +31,14 @@ class Counting:
 
 
 def count_a_step():
-    comm, strategy = fd.world(), fd.MultiWorkerMirroredStrategy(reproducible=True)
-    with strategy.scope():
-        network = nn.Sequential(
-            *(nn.Conv2D(8, CHANNELS, 3, bias=False), nn.BatchNorm(CHANNELS), nn.Flatten()),
-            *(nn.Dense(256, CHANNELS, bias=False), nn.BatchNorm(CHANNELS)),
-        )
-        optimizer = nn.Adam(network.parameters())
+    network = nn.Sequential(
+        *(nn.Conv2D(8, CHANNELS, 3, bias=False), nn.BatchNorm(CHANNELS), nn.Flatten()),
+        *(nn.Dense(256, CHANNELS, bias=False), nn.BatchNorm(CHANNELS)),
+    )
+    comm, optimizer = fd.world(), nn.Adam(network.parameters())
     x = np.random.default_rng(0).standard_normal((BATCH, 2, 2, 8), np.float32)
     data = dataset_as_given((x, np.arange(BATCH)), None, True, comm)
-    learner, transport = Learner(strategy, network, optimizer, data, BATCH), comm._transport
+    learner, transport = LayerLearner(network, optimizer, data, comm, batch_size=BATCH), comm._transport
     sent = collections.defaultdict(list)
     for exchange in (transport._exchange, transport._background):
         exchange._comm = Counting(exchange._comm, sent)

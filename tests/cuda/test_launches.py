@@ -11,7 +11,7 @@ from fastdist._backend import backend_for
 from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
 from fastdist._data.loading import load_dataset
-from fastdist._training.learner import Learner
+from fastdist._training.learner import LayerLearner
 from tests.cuda import emulator
 from tests.support.launch import launch
 
@@ -64,10 +64,9 @@ def test_merging_the_ranks_statistics(emulated):
 
 
 def test_a_step_of_the_mlp(emulated):
-    strategy = fd.OneDeviceStrategy("gpu:0")
-    with strategy.scope():
-        network = build_network("mlp", (8, 8, 1), 10)
-        learner = Learner(strategy, network, nn.Adam(network.parameters()), load_dataset(None, ALONE), 16)
+    network, data = build_network("mlp", (8, 8, 1), 10), load_dataset(None, ALONE)
+    options = {"batch_size": 16, "device": "gpu:0", "reproducible": False}
+    learner = LayerLearner(network, nn.Adam(network.parameters()), data, ALONE, **options)
     emulated.cuda.launches.clear()
     emulated.cuda.waits.clear()
     learner.step(np.arange(16), 0)

@@ -1,0 +1,98 @@
+"""From what earlier releases stored to what the code reads today. Nothing else knows an old format."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+Fields: TypeAlias = dict[str, Any]
+
+# Pickles from format 1's release name the modules in which things were then defined.
+_MOVED = {
+    "fastdist._comm.launch": "fastdist._comm.resolve",
+    "fastdist._distribute.ema": "fastdist._averages.ema",
+    "fastdist._distribute.moving_average": "fastdist._averages.moving_average",
+    "fastdist._distribute.normalization": "fastdist._averages.normalization",
+    "fastdist._distribute.shadows": "fastdist._averages.shadows",
+    "fastdist._distribute.strategies": "fastdist._distribute.presets",
+    "fastdist._io": "fastdist._checkpoint",
+    "fastdist._io.checkpoint": "fastdist._checkpoint",
+    "fastdist.nn._optimizers": "fastdist.nn._update_rules",
+}
+
+
+def keep_old_names() -> None:
+    """Let old pickles find the modules that have moved."""
+    for old, new in _MOVED.items():
+        sys.modules[old] = sys.modules[new]
+
+
+def variable_state(state: Fields) -> Fields:
+    """Upgrade a pickled Variable."""
+    return {"_frozen": False} | {k: v for k, v in state.items() if k not in ("_others", "_gradients")}
+
+
+def averages_state(state: Fields) -> tuple[Fields, dict[Any, float]]:
+    """Upgrade pickled averages. Format 1 kept their debiasing weights, the second result, beside them."""
+    state = {"_remainders": {}} | state
+    return state, state.pop("_weights", {})
+
+
+def model_ema_state(state: Fields) -> Fields:
+    """Upgrade a pickled ModelEma."""
+    options = {"_average_buffers": False, "_warmup": False, "_updates": None}
+    return options | {"_infinite": set(), "_remainders": {}} | state
+
+
+def run_state(state: Fields) -> Fields:
+    """Upgrade a run's checkpoint. Format 1 had no schedule, weight decay or record of the encoding."""
+    settings = state["settings"]
+    if "weight-decay" not in settings:
+        decay = 0.01 if settings.get("optimizer") == "adamw" else 0.0
+        settings = settings | {"schedule": "constant", "weight-decay": decay}
+    return {"rate": None, "inputs": None, "in_on_epoch": False} | state | {"settings": settings}
+
+
+def model_fields(fields: Fields, weights: Mapping[str, Any]) -> Fields:
+    """Upgrade a model file's fields. Format 1 named one of two networks, whose sizes the weights give."""
+    if "architecture" not in fields:
+        return fields
+    dtype, shape = fields["architecture"]["dtype"], fields["architecture"]["example_shape"]
+    hidden = ["Conv2D", "BatchNorm", "MaxPool2D"] * 2 + ["Flatten", "Dense", "BatchNorm"]
+    if fields["architecture"]["name"] == "mlp":
+        hidden = ["Flatten", *["Dense", "BatchNorm"] * 2]
+    shapes = {name: array.shape for name, array in weights.items()}
+    layers: list[dict[str, Any]] = []
+    for place, kind in enumerate([*hidden, "Dense"]):
+        sizes = shapes.get(f"layers.{place}.{'gamma' if kind == 'BatchNorm' else 'weight'}", ())
+        arguments: dict[str, Any] = {"size": 2} if kind == "MaxPool2D" else {}
+        if kind == "BatchNorm":
+            arguments = {"channels": sizes[0], "activation": "relu", "dtype": dtype}
+        elif kind == "Dense":
+            arguments = {
+                "in_features": sizes[0],
+                "out_features": sizes[1],
+                "bias": place == len(hidden),
+                "dtype": dtype,
+            }
+        elif kind == "Conv2D":
+            arguments = {
+                "in_channels": sizes[2],
+                "out_channels": sizes[3],
+                "kernel_size": 3,
+                "bias": False,
+                "dtype": dtype,
+            }
+        layers.append({"layer": kind, **arguments})
+    return {
+        "network": {"layer": "Sequential", "layers": layers},
+        "inputs": {
+            "kind": "array",
+            "shape": shape,
+            "stored_shape": shape,
+            "scaling": fields["scaling"],
+            "dtype": dtype,
+        },
+        "targets": {"kind": "classes", "name": "label", **fields["classes"]},
+        "loss": "softmax_cross_entropy",
+        "history": [],
+    }
