@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +39,36 @@ def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
     if is_array(target):
         yield _plan_array(target, node, arrays, name)
     elif hasattr(target, "load_state_dict"):
-        yield Change(name, target.load_state_dict, decode(node, arrays), _state_of(target))
+        yield Change(name, functools.partial(_load_state, target), decode(node, arrays), _state_of(target))
     else:
         yield from _plan_container(target, child_nodes(node, arrays), arrays, name)
+
+
+def _load_state(target: Any, state: Any) -> None:
+    target.load_state_dict(state)
+    if torch := sys.modules.get("torch"):
+        for part in _parts(target, set()):
+            if isinstance(part, torch.optim.Optimizer):
+                _match_strides(torch, part)
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+    """`value` and all in it that can load a state, such as the optimizer in a wrapper or a user's trainer."""
+    if id(value) in seen or not (hasattr(value, "load_state_dict") or isinstance(value, list | tuple | dict)):
+        return
+    seen.add(id(value))
+    yield value
+    for child in (*_children(value).values(), *getattr(value, "__dict__", {}).values()):
+        yield from _parts(child, seen)
+
+
+def _match_strides(torch: Any, optimizer: Any) -> None:
+    """Lay slots out as their parameters. A file has C order, and fused steps pair elements by address."""
+    for parameter, slots in optimizer.state.items():
+        for name, slot in _children(slots).items():
+            elementwise = is_tensor(parameter) and is_tensor(slot) and slot.shape == parameter.shape
+            if elementwise and not slot.is_sparse and slot.stride() != parameter.stride():
+                slots[name] = torch.empty_like(parameter, dtype=slot.dtype, device=slot.device).copy_(slot)
 
 
 def _state_of(target: Any) -> Any:

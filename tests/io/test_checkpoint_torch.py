@@ -76,3 +76,43 @@ def test_a_complex_buffer_comes_back(tmp_path):
     fd.save_checkpoint(tmp_path / "file", {"model": saved})
     fd.load_checkpoint(tmp_path / "file", {"model": loaded})
     assert loaded.turns.tolist() == [1 - 2j, -3j]
+
+
+class Holder:
+    """Keeps its optimizers out of sight, as a wrapper or a user's trainer does."""
+
+    def __init__(self, optimizer):
+        self.optimizers, self.itself = [optimizer], self
+
+    def state_dict(self):
+        return self.optimizers[0].state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizers[0].load_state_dict(state)
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Holder], ids=["plain", "held"])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9}), ("Adagrad", {})]
+)
+def test_a_fused_optimizer_resumes_over_weights_in_any_order(tmp_path, kind, options, wrap):
+    def train(steps, resume=False):
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        model.transposed = torch.nn.Parameter(torch.randn(2, 3).T)
+        optimizer, x = (
+            getattr(torch.optim, kind)(model.parameters(), 0.01, fused=True, **options),
+            torch.randn(5, 3, 4, 4),
+        )
+        objects = {"model": model, "optimizer": wrap(optimizer)}
+        if resume:
+            fd.load_checkpoint(tmp_path / "file", objects)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model(x) @ model.transposed).square().mean().backward()
+            optimizer.step()
+        return objects
+
+    fd.save_checkpoint(tmp_path / "file", train(2))
+    resumed, unbroken = (objects["model"].state_dict() for objects in (train(2, resume=True), train(4)))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
