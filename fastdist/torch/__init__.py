@@ -11,6 +11,7 @@ from fastdist import _pickling
 from fastdist.torch._collectives import all_gather
 from fastdist.torch._convert import _blank, convert, revert
 from fastdist.torch._ema import ModelEma
+from fastdist.torch._fusion import FusedReLU as _FusedReLU
 from fastdist.torch._groups import communicator
 from fastdist.torch._hook import all_reduce_hook
 from fastdist.torch._loss import global_mean
@@ -30,4 +31,4 @@ __all__ = [
     "revert",
 ]
 
-_pickling.publish(globals(), _blank)
+_pickling.publish(globals(), _blank, _FusedReLU)

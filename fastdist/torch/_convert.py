@@ -106,10 +106,10 @@ def revert(model: _Model) -> _Model:
     check_model(model)
     layers = {path: module for path, module in model.named_modules() if isinstance(module, SyncBatchNorm)}
     stand_ins = sum("_fused_relu" in vars(module) for module in model.modules())
-    if stand_ins != sum("_fused" in vars(layer) for layer in layers.values()):
+    if stand_ins < sum(bool(layer._fused) for layer in layers.values()):
         raise ValueError(
-            "model holds a fused batch norm without the place of its ReLU, or the reverse. Pass the whole "
-            "model that was converted."
+            "model holds a fused batch norm without the place of its ReLU. Pass the whole model that was "
+            "converted."
         )
     if unknown := [path for path, layer in layers.items() if not _can_restore(layer)]:
         warnings.warn(

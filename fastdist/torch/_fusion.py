@@ -6,18 +6,41 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._module import SyncBatchNorm, can_mark, make_fx_leaf
 from fastdist.torch._subclasses import BATCH_NORMS, has_own_forward
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _Place = tuple[nn.Module, str]  # a parent, and its name for a child
 
 
+class FusedReLU(nn.Identity):
+    """Keeps a fused ReLU's place, so that no index or key moves.
+
+    It rectifies only what the fused batch norm has not, as when another module has replaced that.
+    """
+
+    def __init__(self, relu: nn.Module, norm: str) -> None:
+        super().__init__()
+        vars(self)["_fused_relu"] = relu  # not as a child, which others might find
+        self._norm, self._idle = norm, False
+        make_fx_leaf(self)
+
+    def forward(self, input: Tensor) -> Tensor:
+        idle = can_mark() and getattr(input, "_rectified_by", None) == self._norm
+        if not torch.compiler.is_compiling():
+            # Inside backward a checkpoint must repeat the last pass, perhaps from a copy that has no mark.
+            if torch._C._current_graph_task_id() == -1:
+                vars(self)["_idle"] = idle
+            else:
+                idle = self._idle
+        return input if idle else input.relu()
+
+
 def fuse_relus(model: nn.Module) -> None:
-    """The ReLU's place goes to an Identity that remembers it, so that no index or key moves."""
     uses = collections.Counter(child for module in model.modules() for child in module._modules.values())
     pairs: list[tuple[Any, _Place]] = []
     for module in model.modules():
@@ -27,9 +50,8 @@ def fuse_relus(model: nn.Module) -> None:
             pairs.append((module, (module, name)))
     for layer, (parent, name) in pairs:
         if not layer._relu:
-            stand_in = nn.Identity().train(parent.training)
-            vars(stand_in)["_fused_relu"] = parent._modules[name]  # not as a child, which others might find
-            parent._modules[name], layer._relu, layer._fused = stand_in, True, True
+            layer._relu, layer._fused = True, layer._layer
+            parent._modules[name] = FusedReLU(getattr(parent, name), layer._fused).train(parent.training)
 
 
 def restore_relus(model: nn.Module) -> None:

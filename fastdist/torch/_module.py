@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdist._arguments import choice, flag, integer, real
@@ -10,8 +11,15 @@ from fastdist._ops.operands import ACTIVATIONS
 from fastdist.torch._functional import Settings, batch_norm
 from fastdist.torch._groups import name_of
 
+_COMPILER_CAN_MARK = torch.__version__ >= "2.13"  # 2.6's cannot, and those between are untried
 
-def make_fx_leaf(layer: _BatchNorm) -> None:
+
+def can_mark() -> bool:
+    """Whether a tensor can be given an attribute here."""
+    return _COMPILER_CAN_MARK or not torch.compiler.is_dynamo_compiling()
+
+
+def make_fx_leaf(layer: nn.Module) -> None:
     """torch.fx calls a module that says it is from torch.nn. It traces any other, which fixes its mode."""
     vars(layer)["__module__"] = "torch.nn"
 
@@ -48,6 +56,7 @@ class SyncBatchNorm(_BatchNorm):
 
     _layer = "SyncBatchNorm"  # what the ranks must agree that they are in
     _relu = False
+    _fused = ""  # if `convert` took that ReLU from another place, what that place knows this layer by
 
     def __init__(
         self,
@@ -133,7 +142,13 @@ class SyncBatchNorm(_BatchNorm):
             self._relu,
             mask,
         )
-        return batch_norm(input, self.weight, self.bias, residual, settings)
+        return self._marked(batch_norm(input, self.weight, self.bias, residual, settings))
+
+    def _marked(self, y: Any) -> Tensor:
+        """Tell the `FusedReLU` that follows that its work is done."""
+        if self._fused and can_mark():
+            y._rectified_by = self._fused
+        return y
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any number of axes from two up will do, which the kernels check. A subclass may be stricter."""

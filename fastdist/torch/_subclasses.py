@@ -86,7 +86,9 @@ class _Redirection(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.batch_norm or func is torch.batch_norm:
-            call = dict(zip(BATCH_NORMS[func], args, strict=False), **kwargs)
+            # Cut to one length, since torch 2.6's compiler cannot zip others.
+            names = BATCH_NORMS[func][: len(args)]
+            call = dict(zip(names, args[: len(names)], strict=True), **kwargs)
             if self._is_the_layers(call):
                 return self._batch_norm(call)
             if self.layer._relu:
@@ -118,4 +120,4 @@ class _Redirection(TorchFunctionMode):
             layer._layer,
             layer._relu,
         )
-        return batch_norm(call["input"], call.get("weight"), call.get("bias"), None, settings)
+        return layer._marked(batch_norm(call["input"], call.get("weight"), call.get("bias"), None, settings))

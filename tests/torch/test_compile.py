@@ -131,6 +131,19 @@ def test_subclasses_and_fused_layers_compile_as_one_graph():
     assert_same(step(ours, normal(6, 3)), step(theirs, normal(6, 3)))
 
 
+def test_a_compiled_relu_outlives_its_batch_norm():
+    theirs = randomized(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()).double())
+    ours = fdt.convert(copy.deepcopy(theirs), fuse=True)
+    for replaced in (False, True):
+        if replaced:
+            ours[0] = copy.deepcopy(theirs[0])
+        for traced in (
+            torch.compile(ours.eval(), backend="eager", fullgraph=True),
+            torch.fx.symbolic_trace(ours),
+        ):
+            assert_same(traced(normal(6, 3)), theirs.eval()(normal(6, 3)))
+
+
 def test_function_transforms_work_in_eval_and_are_refused_in_training():
     ours, theirs = pair(randomized(nn.BatchNorm1d(3).double()).eval())
     assert_same(torch.func.jacrev(ours)(normal(2, 3)), torch.func.jacrev(theirs)(normal(2, 3)))

@@ -7,9 +7,19 @@ pytest.importorskip("torch")
 import torch
 from torch import nn
 from torch.utils._python_dispatch import BaseTorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import fastdist.torch as fdt
-from tests.torch.support import NormAct, WrittenOut, assert_same, normal, randomized, step, unfused
+from tests.torch.support import (
+    NormAct,
+    WrittenOut,
+    assert_same,
+    normal,
+    randomized,
+    saved_and_loaded,
+    step,
+    unfused,
+)
 
 
 def layers(relu, training):
@@ -138,3 +148,60 @@ def test_fusing_takes_only_what_cannot_change_the_result(make, relus_left):
     for training in (True, False):
         assert_same(*(step(model.train(training), normal(6, 3)) for model in (ours, theirs)))
     assert repr(fdt.revert(ours)) == repr(theirs)
+
+
+def replace_by_torchs(model):
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+
+
+def fold_into_the_layer_before(model):
+    block = model[0].eval()
+    block[0], block[1] = nn.utils.fuse_linear_bn_eval(*block), nn.Identity()
+
+
+def delete(model):
+    del model[0][1]
+
+
+def freeze_around_its_activation(model):
+    """As timm does."""
+    frozen = NormAct(3).double()
+    frozen.activation = model[3].activation
+    model[3] = frozen
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize(
+    "change", [replace_by_torchs, fold_into_the_layer_before, delete, freeze_around_its_activation]
+)
+def test_the_relu_outlives_its_batch_norm(change, duplicate):
+    theirs = nn.Sequential(nn.Sequential(nn.Linear(3, 3), norm()), nn.ReLU(), nn.Linear(3, 3))
+    theirs.append(norm() if change is replace_by_torchs else NormAct(3))
+    ours = duplicate(fdt.convert(copy.deepcopy(randomized(theirs.double())), fuse=True))
+    change(ours)
+    change(theirs)
+    for training in (True, False):
+        assert_same(*(step(model.train(training), normal(6, 3)) for model in (ours, theirs)))
+    assert repr(fdt.revert(ours)) == repr(theirs)
+
+
+def test_a_fused_relu_is_applied_once_and_vouches_for_no_other():
+    layers = NormAct(3), norm(), nn.ReLU(), nn.Threshold(0.5, -1, inplace=True), norm(), nn.ReLU()
+    model, untouched = fdt.convert(nn.Sequential(*layers).double(), fuse=True), []
+    for stand_in in (model[0].activation, model[2], model[5]):
+        stand_in.register_forward_hook(lambda module, args, y: untouched.append(y is args[0]))
+    del model[4]
+    assert model(normal(6, 3)).min() == 0
+    assert untouched == [True, True, False]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_start_at_a_fused_relu_from_a_copy(reentrant, replaced):
+    theirs = randomized(nn.Sequential(norm(), nn.ReLU(), nn.Linear(3, 3)).double())
+    ours = fdt.convert(copy.deepcopy(theirs), fuse=True)
+    if replaced:
+        ours[0] = copy.deepcopy(theirs[0])
+    ours.forward = lambda x: checkpoint(ours[1:], ours[0](x), use_reentrant=reentrant)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+        assert_same(step(ours, normal(6, 3)), step(theirs, normal(6, 3)))

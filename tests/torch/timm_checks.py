@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fastdist.torch as fdt
-from tests.torch.support import normal
+from tests.torch.support import assert_same, normal
 from tests.torch.training_checks import assert_same_step, splits
 
 # torchvision would tie the tests to one build of torch, and these models use none of it.
@@ -17,7 +17,7 @@ _STUBBED = ["", ".datasets", ".models", ".models.feature_extraction", ".ops", ".
 _STUBBED += [".transforms", ".transforms.functional"]
 
 
-def compare(name, layers, relus):
+def create(name):
     stub = mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}))
     sys.modules.update({f"torchvision{part}": stub for part in _STUBBED})
     import timm
@@ -27,6 +27,11 @@ def compare(name, layers, relus):
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         nn.init.uniform_(norm.weight, 0.5, 1.5)  # a zero would cut off its block's gradients
         nn.init.uniform_(norm.bias, -0.5, 0.5)
+    return model
+
+
+def compare(name, layers, relus):
+    model = create(name)
     for fuse in (False, True):
         ours, theirs = fdt.convert(copy.deepcopy(model), fuse=fuse, strict=True), copy.deepcopy(model)
         norms = [module for module in ours.modules() if isinstance(module, fdt.SyncBatchNorm)]
@@ -48,6 +53,17 @@ def check_efficientnet_b0():
 
 def check_mobilenetv3_small_100():
     compare("mobilenetv3_small_100", 34, 5)
+
+
+def check_timms_replacements_keep_a_fused_relu():
+    model, x = create("mobilenetv3_small_100").eval(), normal(2, 3, 40, 40)
+    import timm.utils
+
+    for replace in (timm.utils.freeze, timm.layers.convert_sync_batchnorm):
+        ours = fdt.convert(copy.deepcopy(model), fuse=True)
+        replace(ours)
+        assert not any(isinstance(module, fdt.SyncBatchNorm) for module in ours.modules())
+        assert_same(ours(x), model(x))
 
 
 def check_resnet18():
