@@ -1,12 +1,14 @@
 """Lightning's Trainer, with synchronized batch norm on CPUs.
 
-torchrun --standalone --nproc-per-node 2 examples/torch_lightning.py
+torchrun --standalone --nproc-per-node 2 examples/torch_lightning.py [--resume]
 """
 
 import os
+import sys
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -20,14 +22,20 @@ dataset = TensorDataset(points, (points.norm(dim=1) < 1.2).long())
 network = nn.Sequential(nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
 
 
+class ResumingLoader(DataLoader):
+    def __iter__(self):  # a generator, so it starts only once Lightning has restored its place
+        self.sampler.set_epoch(trainer.current_epoch, start=trainer.fit_loop.batch_idx + 1)
+        yield from super().__iter__()
+
+
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.network = network
 
-    def train_dataloader(self):  # by now the ranks are connected; Lightning calls set_epoch
+    def train_dataloader(self):  # by now the ranks are connected
         sampler = fd.ShardedSampler(len(dataset), 51, comm=fdt.communicator())
-        return DataLoader(dataset, sampler=sampler, batch_size=None)
+        return ResumingLoader(dataset, sampler=sampler, batch_size=None)
 
     def training_step(self, batch):
         x, labels = batch
@@ -45,6 +53,6 @@ trainer = lightning.Trainer(
     use_distributed_sampler=False,  # the sampler has sharded the batches already
     max_epochs=3,
     logger=False,
-    enable_checkpointing=False,
+    callbacks=ModelCheckpoint("runs/lightning", save_last=True, every_n_train_steps=4),
 )
-trainer.fit(Classifier())
+trainer.fit(Classifier(), ckpt_path="last" if "--resume" in sys.argv else None)

@@ -1,7 +1,9 @@
 """Data-parallel PyTorch over MPI, with synchronized batch norm and a moving average of the model.
 
-mpirun -n 3 python examples/torch_mpirun.py
+mpirun -n 3 python examples/torch_mpirun.py [--resume]
 """
+
+import sys
 
 import torch
 from torch import nn
@@ -22,7 +24,10 @@ fdt.broadcast_state(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 ema = fdt.ModelEma(model, 0.9, zero_debias=True)
 
-for epoch in range(3):
+path, state = "runs/mpirun.safetensors", {"model": model, "optimizer": optimizer, "ema": ema}
+done = fd.load_checkpoint(path, state, comm=comm)["epochs"] if "--resume" in sys.argv else 0
+
+for epoch in range(done, 3):
     sampler.set_epoch(epoch)
     model.train()
     for rows in sampler:
@@ -32,6 +37,7 @@ for epoch in range(3):
         fdt.average_gradients(model)
         optimizer.step()
         ema.update()
+    fd.save_checkpoint(path, {**state, "epochs": epoch + 1}, comm=comm)
     if comm.rank == 0:  # evaluation never communicates
         with ema.swapped(), torch.no_grad():
             loss = nn.functional.cross_entropy(model.eval()(points), inside)

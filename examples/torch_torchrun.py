@@ -1,7 +1,9 @@
 """Synchronized batch norm under DistributedDataParallel, on CPUs and with no MPI.
 
-torchrun --standalone --nproc-per-node 3 examples/torch_torchrun.py
+torchrun --standalone --nproc-per-node 3 examples/torch_torchrun.py [--resume]
 """
+
+import sys
 
 import torch
 import torch.distributed as dist
@@ -22,12 +24,15 @@ sampler = fd.ShardedSampler(len(labels), 32, comm=comm)
 loader = DataLoader(TensorDataset(images, labels), sampler=sampler, batch_size=None)
 
 model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 3))
-# The running statistics are the same on every rank, so DDP need not broadcast them.
-model = nn.parallel.DistributedDataParallel(fdt.convert(model, fuse=True), broadcast_buffers=False)
+model = nn.parallel.DistributedDataParallel(fdt.convert(model, fuse=True))
+model.broadcast_buffers = False  # the running statistics are the same on every rank already
 model.register_comm_hook(None, fdt.all_reduce_hook)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 
-for epoch in range(3):
+path, state = "runs/torchrun.safetensors", {"model": model.module, "optimizer": optimizer}
+done = fd.load_checkpoint(path, state, comm=comm)["epochs"] if "--resume" in sys.argv else 0
+
+for epoch in range(done, 3):
     sampler.set_epoch(epoch)
     losses = []
     for x, y in loader:
@@ -36,6 +41,7 @@ for epoch in range(3):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
+    fd.save_checkpoint(path, {**state, "epochs": epoch + 1}, comm=comm)
     if comm.rank == 0:
         print(f"epoch {epoch}: loss {sum(losses) / len(losses):.4f}")
 

@@ -1,8 +1,10 @@
 """Who gets which examples."""
 
 import sys
+import warnings
 import zlib
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,16 @@ _SHARDERS = {
     "lightning.fabric.utilities.distributed": "Pass use_distributed_sampler=False to Lightning",
     "lightning_fabric.utilities.distributed": "Pass use_distributed_sampler=False to Lightning",
 }
+
+
+def _caller() -> str:
+    """The module that uses a sampler. Accelerate's wrapper that only skips batches does not count."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (
+        frame.f_globals is globals() or frame.f_code.co_qualname.startswith("SkipBatchSampler.")
+    ):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "") if frame else ""
 
 
 def batch_sizes_for_worker(
@@ -90,6 +102,8 @@ class ShardedSampler:
 
     _cumulative: NDArray[np.float64] | None = None  # of the weights
     _reproducible = False
+    _has_epoch = False  # whether set_epoch has been called
+    _was_read = False
 
     def __init__(
         self,
@@ -128,7 +142,14 @@ class ShardedSampler:
         >>> len(sampler)
         1
         """
-        self._epoch, self._start = integer("epoch", epoch), integer("start", start, 0, self._steps)
+        epoch, start = integer("epoch", epoch), integer("start", start, 0, self._steps)
+        if epoch and self._was_read and not self._has_epoch and _caller().startswith("lightning"):
+            warnings.warn(
+                f"Lightning resumes at epoch {epoch}, but the DataLoader's workers have already begun to "
+                "read epoch 0's order. Call set_epoch(trainer.current_epoch) in train_dataloader.",
+                stacklevel=2,
+            )
+        self._epoch, self._start, self._has_epoch = epoch, start, True
 
     def __getattr__(self, name: str) -> Any:
         if name == "sampler":  # frameworks call set_epoch on a batch sampler's `sampler`
@@ -141,6 +162,14 @@ class ShardedSampler:
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._check_caller()
+        return self._batches() if self._has_epoch else self._batches_on_demand()
+
+    def _batches_on_demand(self) -> Iterator[NDArray[np.int64]]:
+        """The order as of the first batch: on resuming, Lightning calls `iter` before `set_epoch`."""
+        self._was_read = True
+        yield from self._batches()
+
+    def _batches(self) -> Iterator[NDArray[np.int64]]:
         order: NDArray[np.int64]
         if self._cumulative is not None:
             draws = _random.words((self._seed, _random.SAMPLING, self._epoch, 0), 0, self._examples, 1)
@@ -155,9 +184,7 @@ class ShardedSampler:
 
     def _check_caller(self) -> None:
         """A wrapper leaves no other trace on what it wraps."""
-        caller = sys._getframe(1).f_back
-        fix = _SHARDERS.get(caller.f_globals.get("__name__", "")) if caller else None
-        if fix is not None and self._size > 1:
+        if (fix := _SHARDERS.get(_caller())) is not None and self._size > 1:
             raise ValueError(
                 f"This ShardedSampler gives one rank's part of each batch, and a framework is dividing that "
                 f"among the {self._size} ranks again, so most examples would never be seen. {fix}."

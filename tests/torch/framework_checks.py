@@ -1,8 +1,6 @@
 """What every rank runs under torchrun: the frameworks' examples, beside one plain process."""
 
-import contextlib
-import runpy
-import tempfile
+import shutil
 
 import pytest
 import torch
@@ -11,39 +9,52 @@ from torch.utils.data import DataLoader
 
 import fastdist as fd
 import fastdist.torch as fdt
-from tests.support.launch import ROOT
+from fastdist.torch._fusion import FusedReLU
+from tests.torch.recipes import in_one_folder, resumed, unbroken
 from tests.torch.support import assert_same
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
-def trained_by(example):
-    """Its network. Equal weights mean that it saw the same batches: each example once, in a new order."""
-    torch.set_default_dtype(torch.float64)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        found = runpy.run_path(str(ROOT / "examples" / f"torch_{example}.py"))
+
+def plain_process():
+    """The state that the recipes' 3 epochs of 6 steps should reach."""
     torch.manual_seed(0)
     points = torch.randn(257, 2)
+    labels = (points.norm(dim=1) < 1.2).long()
     network = nn.Sequential(nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
     optimizer, sampler = torch.optim.SGD(network.parameters(), lr=0.1), fd.ShardedSampler(257, 51, comm=None)
     for epoch in range(3):
         sampler.set_epoch(epoch)
         for rows in sampler:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(network(points[rows]), found["dataset"][rows][1]).backward()
+            nn.functional.cross_entropy(network(points[rows]), labels[rows]).backward()
             optimizer.step()
-    assert_same(found["network"].state_dict(), network.state_dict(), 1e-8)
-    return found["network"]
+    return network.state_dict()
+
+
+def compare(example, kind, *breaks):
+    """Equal weights mean that it saw the same batches: each example once, in a new order."""
+    with in_one_folder():
+        expected = plain_process()
+    for found in (unbroken(example), *(resumed(example, *steps) for steps in breaks)):
+        assert_same(found["network"].state_dict(), expected, 1e-8)
+        assert type(found["network"][1]) is kind
+
+
+# From a checkpoint every 4 steps: within the first epoch, within the second, and at its end.
+BREAKS = (5, 14), (10, 10), (13, 6)
 
 
 def check_accelerate():
-    assert type(trained_by("accelerate")[1]) is fdt.SyncBatchNorm
+    compare("accelerate", fdt.SyncBatchNorm, (10, 12))
 
 
 def check_hugging_face():
-    assert type(trained_by("hugging_face")[1]) is fdt.SyncBatchNorm
+    compare("hugging_face", fdt.SyncBatchNorm, *BREAKS)
 
 
 def check_lightning():
-    assert type(trained_by("lightning")[1]) is nn.BatchNorm1d
+    compare("lightning", nn.BatchNorm1d, *BREAKS)
 
 
 def check_the_plugin_serves_both_of_lightnings_names_and_keeps_a_converted_model():
@@ -53,11 +64,11 @@ def check_the_plugin_serves_both_of_lightnings_names_and_keeps_a_converted_model
 
     plugin, model = SyncBatchNormPlugin(), fdt.convert(nn.Sequential(nn.BatchNorm1d(2), nn.ReLU()), fuse=True)
     assert isinstance(plugin, pytorch_lightning.plugins.LayerSync)
-    assert [type(layer) for layer in plugin.revert(plugin.apply(model))] == [fdt.SyncBatchNorm, nn.Identity]
+    assert [type(layer) for layer in plugin.revert(plugin.apply(model))] == [fdt.SyncBatchNorm, FusedReLU]
 
 
-def check_sharding_a_second_time_is_an_error_with_the_fix():
-    import accelerate
+def seen_by_lightning(loader, epochs=2, checkpoint=None, **options):
+    """The global batches of a run."""
     import lightning
 
     seen = []
@@ -74,22 +85,46 @@ def check_sharding_a_second_time_is_an_error_with_the_fix():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0)
 
-    def fit(loader, **options):
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet, **options
-        )
-        trainer.fit(Recorder(), loader)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=epochs, **QUIET, **options
+    )
+    trainer.fit(Recorder(), loader, ckpt_path=checkpoint)
+    return seen
 
-    data, sampler = torch.arange(12), fd.ShardedSampler(12, 4, comm=fdt.communicator())
-    with pytest.raises(ValueError, match="out of accelerator.prepare"):
-        list(accelerate.Accelerator(cpu=True).prepare(DataLoader(data, batch_sampler=sampler)))
-    with pytest.raises(ValueError, match="use_distributed_sampler=False"):
-        fit(DataLoader(data, sampler=sampler, batch_size=None))
 
-    fit(DataLoader(data, batch_sampler=sampler), use_distributed_sampler=False)
-    whole, expected = fd.ShardedSampler(12, 4, comm=None), []
-    for epoch in range(2):
-        whole.set_epoch(epoch)
-        expected += [batch.tolist() for batch in whole]
-    assert seen == expected
+def parts():
+    return fd.ShardedSampler(12, 4, comm=fdt.communicator())
+
+
+def batches_of(epoch):
+    whole = fd.ShardedSampler(12, 4, comm=None)
+    whole.set_epoch(epoch)
+    return [batch.tolist() for batch in whole]
+
+
+def check_sharding_a_second_time_is_an_error_with_the_fix():
+    import accelerate
+
+    loader = DataLoader(torch.arange(12), batch_sampler=parts())
+    rest = accelerate.skip_first_batches(loader, 1)
+    assert [fdt.all_gather(batch).tolist() for batch in rest] == batches_of(0)[1:]
+    for sharded in (loader, rest):
+        with pytest.raises(ValueError, match="out of accelerator.prepare"):
+            list(accelerate.Accelerator(cpu=True).prepare(sharded))
+    with in_one_folder():
+        with pytest.raises(ValueError, match="use_distributed_sampler=False"):
+            seen_by_lightning(DataLoader(torch.arange(12), sampler=parts(), batch_size=None))
+        assert seen_by_lightning(loader, use_distributed_sampler=False) == batches_of(0) + batches_of(1)
+
+
+def check_lightning_resumes_a_plain_loader_after_an_epoch_or_warns():
+    def fit(epochs, checkpoint=None, workers=0):
+        loader = DataLoader(torch.arange(12), batch_sampler=parts(), num_workers=workers)
+        return seen_by_lightning(loader, epochs, checkpoint, use_distributed_sampler=False)
+
+    with in_one_folder():
+        fit(1)
+        first = shutil.copy("checkpoints/epoch=0-step=3.ckpt", f"{fdt.communicator().rank}.ckpt")
+        assert fit(3, first) == batches_of(1) + batches_of(2)
+        with pytest.warns(UserWarning, match="resumes at epoch 1, but .* epoch 0's order"):
+            fit(2, first, workers=1)

@@ -20,3 +20,14 @@ def test_resuming_does_not_skip_batches_that_were_only_prefetched():
     sampler.set_epoch(2, start=3)
     assert len(loader) == 5
     assert seen + [batch.tolist() for (batch,) in loader] == expected
+
+
+def test_only_an_iterator_from_before_any_set_epoch_waits_for_one():
+    sampler, expected = (fd.ShardedSampler(8, 8, comm=None) for _ in range(2))
+    early = iter(DataLoader(torch.arange(8), batch_sampler=sampler))  # as Lightning's, on resuming
+    sampler.set_epoch(1)
+    late = iter(sampler)
+    sampler.set_epoch(2)
+    for epoch, batches in [(2, early), (1, late)]:
+        expected.set_epoch(epoch)
+        assert next(batches).tolist() == next(iter(expected)).tolist()

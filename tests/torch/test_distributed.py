@@ -113,9 +113,9 @@ def test_compiled_training_with_uneven_and_empty_shards(launcher):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_the_example_learns(launcher):
+def test_the_example_learns(launcher, tmp_path):
     script = ROOT / "examples" / f"torch_{launcher}.py"
-    job = run(launcher, 3, script)
+    job = run(launcher, 3, script, cwd=tmp_path)
     assert job.returncode == 0, job.stdout + job.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)]
     assert len(losses) == 3

@@ -1,6 +1,7 @@
 """What every rank runs, under both launchers: the ways in which people train."""
 
 import copy
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import fastdist.torch as fdt
+from tests.torch import recipes
 from tests.torch.checks import SHARDS
 from tests.torch.support import (
     NormAct,
@@ -153,8 +155,17 @@ def check_all_gather_takes_any_dtype_and_a_rank_without_a_gradient():
     assert comm.rank > 0 or x.grad.tolist() == [comm.size * (comm.size + 1) / 2] * 2
 
 
+def check_the_launchers_example_resumes_as_if_unbroken_and_never_warns():
+    example, steps = ("torchrun", 9) if dist.is_initialized() else ("mpirun", 20)  # in an epoch
+    with warnings.catch_warnings(action="error"):
+        runs = recipes.unbroken(example), recipes.resumed(example, steps + 2, 2 * steps)
+    found, expected = ({name: part.state_dict() for name, part in run["state"].items()} for run in runs)
+    assert_same(found.pop("optimizer")["state"], expected.pop("optimizer")["state"], 0)
+    assert_same(found, expected, 0)
+
+
 def check_fsdp2():
-    if not dist.is_initialized():
+    if not dist.is_initialized() or not hasattr(torch.cpu.Stream, "record_event"):  # torch 2.6 needs a GPU
         return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
