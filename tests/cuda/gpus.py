@@ -17,6 +17,13 @@ def require_real():
         pytest.skip(str(error).partition(". ")[0])
 
 
+def require_hardware():
+    """For what is too large for the emulator, which passes for a real GPU under `EMULATE=1 .ci/gpu`."""
+    require_real()
+    if cuda.backend(0).xp.__version__.endswith("+emulated"):
+        pytest.skip("it needs more than an emulated GPU")
+
+
 @contextlib.contextmanager
 def cupy_of(kind):
     if kind == "emulated":

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import fastdist as fd
 from fastdist._backend import cuda
 from fastdist._backend.cuda import geometry, tables
-from fastdist._backend.cuda.launch import THREADS
+from fastdist._backend.cuda.launch import OPTIONS, THREADS
+from tests.cuda import gpus
 from tests.cuda.kernel_cases import DTYPES, SHAPES, check, check_averages
 from tests.support import oracle
 
@@ -47,6 +48,7 @@ def test_long_sums(cupy, monkeypatch, shape, resident_blocks):
     "shape", [(100352, 64, 1), (32, 64, 3136), (32, 512, 49), (802816, 3, 1), (9, 300, 900)]
 )
 def test_shapes_that_fill_a_real_gpu(cupy, shape):
+    gpus.require_hardware()
     check(cupy, shape)
 
 
@@ -113,6 +115,26 @@ def test_tiles_cover_any_array_in_one_wave(outer, channels, inner, itemsize, mas
     assert (t.tiles - 1) * t.tile_channels < channels <= t.tiles * t.tile_channels
     assert t.tile_channels <= 32 and per_chunk < 2**31
     assert t.chunks == 1 or t.tiles * t.chunks <= 264 or t.positions > 2**30
+
+
+def test_cupys_compiler_flushes_subnormals_and_fuses_multiply_adds(cupy):
+    """The emulator must do the same, or a test could pass on it alone."""
+    source = """
+#define KERNEL extern "C" __global__ void
+struct Operands { float* values; };
+KERNEL compute(Operands p) {
+    if (threadIdx.x < 3) {
+        float* row = p.values + 3 * threadIdx.x;
+        row[0] = row[0] * row[1] + row[2];
+    }
+}
+"""
+    rows = [[2**-130, 2**20, 0], [2**-100, 2**-30, 0], [1 + 2**-13, 1 - 2**-13, -1]]
+    values = cupy.asarray(np.float32(rows))
+    kernel = cupy.RawModule(code=source, options=OPTIONS).get_function("compute")
+    kernel((1,), (32,), (np.array([values.data.ptr], np.uint64),))
+    assert values.get()[:, 0].tolist() == [0, 0, -(2**-26)]
+    assert float(np.float32(2**-100) * np.float32(2**-30)) == 2**-130  # the host's arithmetic is as it was
 
 
 def test_a_variance_that_overflows_is_nan(cupy):

@@ -138,12 +138,16 @@ def test_a_bad_value_spoils_its_own_channel_only_and_relu_does_not_hide_it(devic
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_is_widened_exactly_and_rounded_to_nearest_even(device, dtype):
+    def flushed(values):
+        """A GPU's kernels take float32 subnormals, and so bfloat16's, for zero."""
+        return values if device.name == "cpu" else np.where(abs(values) < 2.0**-126, 0, values)
+
     every = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 1)
     # These factors make exact float32 products that include ties, subnormals and overflows.
     for factor in (1, 1.5, 0.5, 1.25, 2**-9):
         y = fd.batch_norm_inference(device.put(every), [0], [1], [factor], epsilon=0)
         with np.errstate(all="ignore"):
-            expected = (every.astype(np.float32) * np.float32(factor)).astype(dtype)
+            expected = flushed(flushed(every.astype(np.float32)) * np.float32(factor)).astype(dtype)
             assert_array_equal(device.get(y).astype(np.float32), expected.astype(np.float32))
 
 

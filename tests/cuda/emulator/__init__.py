@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -24,13 +25,15 @@ _modules, _backends = {}, {}
 def _can_compile():
     if sys.platform != "linux" or shutil.which(COMPILER) is None:
         return False
+    if platform.machine() != "aarch64" and "fma" not in Path("/proc/cpuinfo").read_text().split():
+        return False
     version = subprocess.run([COMPILER, "-dumpversion"], capture_output=True, text=True, check=True).stdout
     return int(version.partition(".")[0]) >= 12  # for _Float16
 
 
 def require():
     if not _can_compile():
-        pytest.skip(f"the GPU emulator needs Linux and {COMPILER} 12 or later")
+        pytest.skip(f"the GPU emulator needs Linux, {COMPILER} 12 or later, and aarch64 or x86-64 with FMA")
 
 
 def environment():

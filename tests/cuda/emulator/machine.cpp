@@ -129,6 +129,19 @@ void touch_shared(History& h, bool write) {
     }
 }
 
+// CuPy compiles with -ftz=true. A CPU has one switch for all widths, so float64 subnormals go too.
+struct FlushingSubnormals {
+#ifdef __x86_64__
+    const unsigned before = __builtin_ia32_stmxcsr();
+    FlushingSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }  // results, and operands
+    ~FlushingSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+    const unsigned before = __builtin_aarch64_get_fpcr();
+    FlushingSubnormals() { __builtin_aarch64_set_fpcr(before | 1 << 24); }
+    ~FlushingSubnormals() { __builtin_aarch64_set_fpcr(before); }
+#endif
+};
+
 inline void touch(const void* pointer, size_t size, bool write) {
     const uintptr_t address = uintptr_t(pointer);
     if (address - uintptr_t(&local_memory) < sizeof local_memory) return;
@@ -155,6 +168,7 @@ const char* launch(
     if (shared.stop - shared.start > SHARED_BYTES) return "too much shared memory";
     memcpy(local_memory.argument, argument, size);
     while (fibers_made < threads) make_fiber();
+    const FlushingSubnormals flushing;
     for (block = 0; block < blocks; ++block) {
         if (!run_block(threads)) return message;
     }

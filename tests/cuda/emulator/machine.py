@@ -4,14 +4,17 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import platform
 import re
 import subprocess
 import threading
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-CACHE = HERE.parents[2] / "build" / "emulator"
+CACHE = (HERE.parents[2] / "build" / "emulator").resolve()
 COMPILER = "g++"
+# CuPy's compiler fuses multiply-adds wherever it can. GCC looks for them only among its expensive passes.
+FUSING = ("-ffp-contract=fast", "-fexpensive-optimizations", *["-mfma"] * (platform.machine() == "x86_64"))
 
 _lock = threading.Lock()  # the machine has one set of fibers
 
@@ -57,7 +60,7 @@ class Module:
     def __init__(self, source):
         exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
         text = "\n".join([(HERE / "cuda.h").read_text(), source, exports])
-        flags = ("-O1", "-fsanitize=thread,alignment", "-fno-strict-aliasing", "-fno-exceptions")
+        flags = ("-O1", "-fsanitize=thread,alignment", "-fno-strict-aliasing", "-fno-exceptions", *FUSING)
         self._library = library = ctypes.CDLL(_build(text, flags, _machine()[0]))
         library.shared_memory_start.restype = library.shared_memory_stop.restype = ctypes.c_size_t
         self._shared = (library.shared_memory_start(), library.shared_memory_stop())
