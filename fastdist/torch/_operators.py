@@ -8,7 +8,7 @@ from torch import Tensor
 from fastdist._backend import Statistics
 from fastdist.torch import _batch_norm, _formulas
 from fastdist.torch._batch_norm import check_extras, check_input, dense, operands_of
-from fastdist.torch._effects import keep_in_order
+from fastdist.torch._effects import keep_in_order, keep_out_of_cuda_graphs
 from fastdist.torch._groups import group_named
 from fastdist.torch._tensors import computing_on, to_array, to_tensor
 
@@ -109,3 +109,4 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
 forward.register_autograd(_differentiate, setup_context=_save)
 keep_in_order(forward)
 keep_in_order(backward)
+keep_out_of_cuda_graphs(track)

@@ -69,6 +69,35 @@ def test_a_compiled_model_is_one_graph_with_torchs_results(backend):
         assert_same(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch has no such tag")
+class TestCudaGraphsLeaveOutTheOperators:
+    NAMES = ("batch_norm_backward", "batch_norm_forward", "sum_over_ranks", "track_statistics")
+
+    def test_by_their_tag(self):
+        assert tuple(sorted(OPERATORS)) == self.NAMES
+        assert all(torch.Tag.cudagraph_unsafe in getattr(OPERATORS, name).default.tags for name in self.NAMES)
+
+    @pytest.mark.slow
+    def test_in_inductors_judgement(self):
+        """The one that it would pass on a GPU, which does not depend on the device for these."""
+        from torch._inductor import config, utils
+
+        left_out = set()
+
+        def judge(nodes):
+            for node in nodes:
+                name = getattr(getattr(node.node, "op_overload", None), "__name__", "")
+                named = "custom partition op" in node.scheduler.should_partition(node)
+                if named or utils.is_cudagraph_unsafe_op(node.node):
+                    left_out.add(name.removesuffix(".default"))
+            return nodes
+
+        model = fdt.convert(nn.BatchNorm1d(3).double())
+        with config.patch(_post_fusion_custom_pass=judge, fx_graph_cache=False):
+            torch.compile(lambda x: fdt.global_mean(model(x)), fullgraph=True)(normal(4, 3)).backward()
+        assert left_out == set(self.NAMES)
+
+
 def test_global_mean_compiles():
     losses = normal(4).requires_grad_()
     mean = torch.compile(lambda v: fdt.global_mean(v * v), backend="aot_eager", fullgraph=True)(losses)

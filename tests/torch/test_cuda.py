@@ -95,6 +95,7 @@ def test_cuda_tensors_match_torch(cuda, dtype, side_stream):
     with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
         ours, source = ours.cuda(), x.cuda()
         late = torch.zeros_like(source)
+        step(copy.deepcopy(ours), source)  # or loading the kernels would outlast the delay
         torch.cuda._sleep(100_000_000)  # a kernel on another stream would read the zeros
         found = step(ours, late.copy_(source))
     torch.cuda.synchronize()
@@ -111,8 +112,11 @@ def test_a_network_matches_torch_without_waiting(cuda, compiled):
     for seed in range(2):
         x = normal(4, 2, 8, 8, seed=seed).cuda()
         assert_same(step(ours, x), step(theirs, x))
-    torch.cuda._sleep(1_000_000_000)
-    ours(x).sum().backward()
+    # The first use of a kernel loads it, which may wait for the GPU. So rehearse exactly these calls.
+    for cycles in (1, 1, 1_000_000_000):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(cycles)
+        ours(x).sum().backward()
     assert not torch.cuda.current_stream().query()
 
 
