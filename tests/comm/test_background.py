@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend import CPU
-from fastdist._comm import messages
 from tests.comm.transports import MESSAGES, TWO_HOSTS
 from tests.support.launch import launch
 
@@ -27,6 +26,8 @@ def run_backward(strategy, network, x):
 
 
 def overlap(strategy, network, x):
+    from fastdist._comm import messages  # it loads MPI, which collecting the tests must not need
+
     events, product, start = [], CPU.product, messages.Transfer
     with (
         mock.patch.object(CPU, "product", lambda *args: (events.append("product"), product(*args))),
