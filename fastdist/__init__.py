@@ -16,6 +16,7 @@ from fastdist._averages.shadows import Shadows as _Shadows
 from fastdist._checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from fastdist._comm import CollectiveError, Communicator, world
 from fastdist._config import show_config
+from fastdist._data.data import Data, load_data
 from fastdist._distribute.presets import (
     CentralStorageStrategy,
     MirroredStrategy,
@@ -46,6 +47,7 @@ __all__ = [
     "CheckpointError",
     "CollectiveError",
     "Communicator",
+    "Data",
     "ExponentialMovingAverage",
     "MirroredStrategy",
     "Model",
@@ -66,6 +68,7 @@ __all__ = [
     "get_replica_context",
     "get_strategy",
     "load_checkpoint",
+    "load_data",
     "load_model",
     "moments",
     "nn",

@@ -1,8 +1,11 @@
 """From what earlier releases stored to what the code reads today. Nothing else knows an old format."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 Fields: TypeAlias = dict[str, Any]
 
@@ -49,13 +52,51 @@ def run_state(state: Fields) -> Fields:
     if "weight-decay" not in settings:
         decay = 0.01 if settings.get("optimizer") == "adamw" else 0.0
         settings = settings | {"schedule": "constant", "weight-decay": decay}
-    return {"rate": None, "inputs": None, "in_on_epoch": False} | state | {"settings": settings}
+    state = {"rate": None, "inputs": None, "in_on_epoch": False, "former_rules": True} | state
+    return state | {"settings": settings, "inputs": state["inputs"] and _inputs(state["inputs"])}
+
+
+# A run that was begun before format 3 has `former_rules`, for good. Its checkpoint gives the encoding of the
+# examples. Their choice, and the targets, must follow these rules to give its fingerprint again. Besides, its
+# held-out fifth may take all of a class, it follows no link in an HDF5 file, its pictures have 8 bits, and
+# the folders of its splits have exactly the usual names.
+FORMER_MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "?", "<NA>")  # even in quotes
+FORMERLY_SKIPPED_PICTURES = (".avif",)
+
+
+def former_label(text: str) -> str:
+    """Return a label of text as the former rules spelled it. Labels that are all numbers were numbers."""
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def former_moments(columns: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the targets' means and deviations, with the rounding of NumPy's own order of sums."""
+    return columns.mean(axis=0), columns.std(axis=0)
+
+
+def former_column_names(names: list[str]) -> list[str]:
+    """Return the names by which a model of format 2 knows these columns: `T` and `t` were `T` and `t_1`."""
+    seen: Counter[str] = Counter()
+    former = []
+    for name in names:
+        former.append(f"{name}_{seen[name.lower()]}" if seen[name.lower()] else name)
+        seen[name.lower()] += 1
+    return former
+
+
+def _inputs(fields: Fields) -> Fields:
+    """Upgrade an encoding. Before format 3, every picture was cut to 8 bits."""
+    return {"missing": [], **fields} if fields["kind"] == "table" else {"depth": 8, **fields}
 
 
 def model_fields(fields: Fields, weights: Mapping[str, Any]) -> Fields:
-    """Upgrade a model file's fields. Format 1 named one of two networks, whose sizes the weights give."""
-    if "architecture" not in fields:
-        return fields
+    """Upgrade the fields of a model's file or pickle."""
+    fields = _from_format_1(fields, weights) if "architecture" in fields else fields
+    return fields | {"inputs": _inputs(fields["inputs"])}
+
+
+def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:
+    """Format 1 named one of two networks, whose sizes the weights give."""
     dtype, shape = fields["architecture"]["dtype"], fields["architecture"]["example_shape"]
     hidden = ["Conv2D", "BatchNorm", "MaxPool2D"] * 2 + ["Flatten", "Dense", "BatchNorm"]
     if fields["architecture"]["name"] == "mlp":

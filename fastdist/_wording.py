@@ -1,11 +1,17 @@
-"""How messages name a setting: as an argument, unless the reader is using a front end with other names."""
+"""How messages name a setting, and how they show text that came from users."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 Spelling: TypeAlias = Callable[[str, Any], str]
+
+# Controls but the tab; what breaks a line or reverses its direction; and the bytes of a path that is no text.
+_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_LISTED = 20
 
 
 def _as_argument(name: str, value: Any) -> str:
@@ -28,3 +34,30 @@ def spelled_by(spelling: Spelling) -> Iterator[None]:
         yield
     finally:
         _spelling.reset(token)
+
+
+def escaped(line: str) -> str:
+    """Return the line with an escape for each character that a terminal would obey."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+class EscapedError(Exception):
+    """An error whose message is safe to print, whatever paths and names it quotes."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(escaped, super().__str__().split("\n")))
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    """Give a warning that may quote users' text."""
+    warnings.warn(escaped(message), stacklevel=stacklevel + 1)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Iterable[str], most: int = _MOST_LISTED) -> str:
+    """Join the first items, and count the others."""
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if items[most:] else "")

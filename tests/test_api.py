@@ -82,6 +82,9 @@ SIGNATURES = {
     "max_steps=None, batch_size=256, schedule=None, transform=None, on_epoch=None, seed=0, out=None, "
     "resume=False, checkpoint_every=None, device='cpu', comm='auto', reproducible=True",
     "fd.load_model": "path, network=None",
+    "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), missing=(), "
+    "task=None, encoding='utf-8', header=True, decimal=None, image_size=None, dtype='float32', comm='auto'",
+    "fd.Data": "",
     "fd.Model": "",
     **{f"model.{name}": "x" for name in ("predict", "predict_proba")},
     "model.evaluate": "x, y",
@@ -123,6 +126,7 @@ OWNERS = {
     "variable": fd.Variable(1.0),
     "layer": nn.Layer(),
     "model": fd.load_model(Path(__file__).parent / "released/format_1/model.safetensors"),
+    "data": fd.load_data(None),
     "optimizer": nn.SGD([fd.Variable(1.0)], 1),
 }
 ATTRIBUTES = {
@@ -132,6 +136,7 @@ ATTRIBUTES = {
     "strategy": {"num_replicas_in_sync"},
     "variable": {"name", "trainable", "shape", "dtype", "value", "grad"},
     "model": {"network", "classes", "history"},
+    "data": {"example_shape", "outputs"},
     "layer": {"trainable"},
     "optimizer": {"learning_rate"},
 }

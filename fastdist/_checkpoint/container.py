@@ -15,7 +15,7 @@ from fastdist._checkpoint.errors import CheckpointError
 from fastdist._files import reason, replacing
 
 CHECKPOINT, MODEL = "fastdist checkpoint", "fastdist model"
-FORMAT_VERSIONS = {CHECKPOINT: 2, MODEL: 2}  # the latest; all earlier ones are read
+FORMAT_VERSIONS = {CHECKPOINT: 2, MODEL: 3}  # the latest; all earlier ones are read
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",

@@ -1,7 +1,9 @@
 """The error of this package."""
 
+from fastdist._wording import EscapedError
 
-class CheckpointError(RuntimeError):
+
+class CheckpointError(EscapedError, RuntimeError):
     """A checkpoint could not be written, or is missing, damaged, too new or made for other objects.
 
     Examples

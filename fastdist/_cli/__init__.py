@@ -21,8 +21,9 @@ from fastdist._files import MissingPackageError, reason
 from fastdist._threads import get_num_threads
 from fastdist._training.errors import RunError, SettingError
 from fastdist._training.signals import StopSignals
-from fastdist._wording import spelled_by
+from fastdist._wording import escaped, spelled_by
 
+_FLAGS = {"test": "test_data"}  # those that are not named after their argument
 _LESS_MEMORY = "Start fewer ranks on each host or, in training, lower --batch-size or --image-size."
 
 
@@ -32,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")  # a path need not be text in any encoding
     with StopSignals() as signals, _ending_at_interrupt(), spelled_by(_as_flag), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"fastdist: warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_: print(
+            escaped(f"fastdist: warning: {message}"), file=sys.stderr
+        )
         try:
             group = resolve_group("auto")
             get_num_threads()
@@ -53,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except HelpRequested as request:
             status, text = 0, str(request)
         except (SettingError, RunError, CheckpointError, DataError, MissingPackageError) as error:
-            status, text = 2 if isinstance(error, UsageError) else 1, f"fastdist: error: {error}"
+            status, text = 2 if isinstance(error, UsageError) else 1, escaped(f"fastdist: error: {error}")
         except MemoryError as error:
             status, text = 1, f"fastdist: error: {reason(error)}. {_LESS_MEMORY}"
             if group.size > 1 and not isinstance(error, OutOfMemoryError):  # the others are waiting
@@ -67,7 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _as_flag(name: str, value: object) -> str:
-    flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    flag = f"--{'no-' * (value is False)}{_FLAGS.get(name, name).replace('_', '-')}"
+    if isinstance(value, list):
+        return " ".join([flag, *map(repr, value)])
     return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
 
 

@@ -47,7 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for user in (predict, evaluate, export):
         user.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
     predict.add_argument(
-        "data", type=_path, metavar="DATA", help="a table, an .npy of examples, or a folder of pictures"
+        "data", type=_path, metavar="DATA", help="a table, an .npy of examples, a picture or a folder of them"
     )
     evaluate.add_argument(
         "data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one"
@@ -56,6 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     predict.add_argument("--probabilities", action="store_true", help="write each class's probability")
     export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
     for user in (predict, evaluate):
+        _add_file_options(user)
         user.add_argument(
             "--network", type=_function, metavar="FILE.py:FUNCTION", help="for a model with your own layers"
         )
@@ -67,25 +68,45 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def _add_file_options(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--encoding", default="utf-8", metavar="NAME", help="of a CSV, such as cp1252 (default: %(default)s)")
+    add("--no-header", dest="header", action="store_false", help="name a table's columns 1, 2 and so on")
+    add(
+        "--decimal", choices=(",", "."), metavar=",|.", help="the decimal mark (default: as the numbers show)"
+    )
+
+
 def _add_train_options(parser: _Parser) -> None:
     add, count = parser.add_argument, _whole_number(1)
     add(
         "--data",
         type=_path,
         metavar="PATH",
-        help="a .csv, .tsv or .parquet table; an .npz, an .h5 or a folder of .npy, with x_train, y_train and "
-        "optionally x_test, y_test; a folder of IDX files; or a folder of pictures, with a folder for each "
-        "class (default: the built-in digits)",
+        help="a .csv, .tsv, .xlsx or .parquet table; an .npz, an .h5 or a folder of .npy, with x_train, "
+        "y_train and optionally x_test, y_test; a folder of IDX files; or a folder of pictures, with a "
+        "folder for each class (default: the built-in digits)",
     )
     add(
         "--test-data",
+        dest="test",
         type=_path,
         metavar="PATH",
         help="(default: the data's test split, or else a fifth of it)",
     )
-    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+    lists: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    columns: dict[str, Any] = {**lists, "metavar": "COLUMN"}
     add("--target", **columns, help="of a table: what to predict")
     add("--ignore", **columns, help="of a table: what not to learn from")
+    add("--categories", **columns, help="of a table: columns of categories, whatever they look like")
+    add("--numbers", **columns, help="of a table: columns of numbers, whatever they look like")
+    add(
+        "--missing",
+        **lists,
+        metavar="TEXT",
+        help="of a table: what stands for a missing value; among text, it replaces NA and the like",
+    )
+    _add_file_options(parser)
     add(
         "--image-size",
         type=count,

@@ -7,12 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from fastdist import nn
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
-from fastdist._data.dataset import Dataset
+from fastdist._data.data import Data, data_of, dataset_of, load_data
 from fastdist._data.loading import load_dataset
 from fastdist._data.targets import Classes
 from fastdist._training.checks import NAME, dtype_of
@@ -23,19 +24,32 @@ from fastdist._training.resuming import earlier_run
 
 OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
 LEARNING_RATE = 1e-3
+_READING = [
+    "target",
+    "test",
+    "ignore",
+    "categories",
+    "numbers",
+    "missing",
+    "task",
+    "encoding",
+    "header",
+    "decimal",
+    "image_size",
+    "dtype",
+]
 
 
 def train(options: Namespace, group: Group) -> None:
-    network, *data = _network_and_data(options, group)
     earlier = earlier_run(options.out, group) if options.resume else None
     rate = options.learning_rate or (earlier.pop("optimizer")["learning_rate"] if earlier else LEARNING_RATE)
     decay = {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
-    classifies = isinstance(data[0].targets, Classes)
+    data = [_data(options, earlier, group)]
+    network = _network(options, data[0], group)
     with nullcontext(options.out) if options.out else _new_folder(Path("runs"), group) as out:
         fit(
             network,
             data.pop(),  # with the only reference, fit can free it before it draws the curves
-            loss=nn.softmax_cross_entropy if classifies else nn.mean_squared_error,
             optimizer=OPTIMIZERS[options.optimizer](network.parameters(), rate, **decay),
             epochs=options.epochs,
             max_steps=options.max_steps,
@@ -70,18 +84,26 @@ def _new_folder(parent: Path, group: Group) -> Iterator[Path]:
                 os.removedirs(path)
 
 
-def _network_and_data(options: Namespace, group: Group) -> tuple[nn.Layer, Dataset]:
+def _data(options: Namespace, earlier: dict[str, Any] | None, group: Group) -> Data:
+    arguments = {name: getattr(options, name) for name in _READING}
+    if earlier and earlier["former_rules"]:  # today's may choose other rows and columns
+        dataset = load_dataset(
+            options.data, group, **arguments, former_rules=True, recorded=earlier["inputs"]
+        )
+    else:
+        dataset = dataset_of(load_data(options.data, **arguments, comm=group))
+    return data_of(dataset.presented_as(NETWORKS[options.model].takes if options.model in NETWORKS else None))
+
+
+def _network(options: Namespace, data: Data, group: Group) -> nn.Layer:
     built_in, dtype = NETWORKS.get(options.model), options.dtype
-    flags = {name: getattr(options, name) for name in ("task", "test_data", "target", "ignore", "image_size")}
-    data = load_dataset(options.data, group, form=built_in and built_in.takes, dtype=dtype, **flags)
-    classifies = isinstance(data.targets, Classes)
+    classifies = isinstance(dataset_of(data).targets, Classes)
     memory = memory_per_rank(group)
     with failing_together(group, SettingError):
-        assert data.targets.output_shape is not None
         network = build_network(
             options.model,
-            data.inputs.shape,
-            *data.targets.output_shape,
+            data.example_shape,
+            data.outputs,
             dtype=dtype,
             seed=options.seed,
             memory=memory,
@@ -95,4 +117,4 @@ def _network_and_data(options: Namespace, group: Group) -> tuple[nn.Layer, Datas
         if (own := dtype_of(network)) != dtype:
             raise SettingError(f"--model {options.model} has {own} variables. Pass --dtype {own}.")
     vars(network)[NAME] = Path(options.model).name
-    return network, data
+    return network

@@ -14,12 +14,14 @@ from fastdist._cli.networks import build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
-from fastdist._data.loading import load_examples, load_split
+from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes, targets_from_json
+from fastdist._data.using import read_examples, read_split
 from fastdist._files import MissingPackageError, replacing
 from fastdist._training import inference, scores
 from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.model_file import Trained, assemble, read_model
+from fastdist._wording import escaped
 
 _ERRORS = (SettingError, RunError, CheckpointError, DataError, MissingPackageError)
 _MOST_CLASSES_SHOWN = 30
@@ -27,33 +29,32 @@ _MOST_CLASSES_SHOWN = 30
 
 def predict(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
-        trained = _model(options)
+        trained, reading = _model(options), _reading(options)
         _refuse_to_overwrite(options.out, options.model, options.data)
-    examples, files = load_examples(options.data, trained.inputs, group)
+    examples, identifiers, notes = read_examples(options.data, trained.inputs, reading, group)
     results = inference.predictions(trained, examples, group, probabilities=options.probabilities)
     with failing_together(group, RunError), writing(options.out):
         if group.rank == 0:
             options.out.parent.mkdir(parents=True, exist_ok=True)
             with replacing(options.out) as staged:
                 if options.out.suffix.lower() == ".csv":
-                    _write_csv(staged, trained, results, options.probabilities, files)
+                    _write_csv(staged, trained, results, options.probabilities, identifiers)
                 else:
-                    with staged.open("wb") as file:
-                        np.save(file, results, allow_pickle=False)
+                    _write_npy(staged, trained, results, options.probabilities)
             kind = "labels" if isinstance(trained.targets, Classes) else "predictions"
             kind = "rows of probabilities" if options.probabilities else kind
-            print(f"Saved {len(results):,} {kind} in {options.out}")
+            _say("; ".join([f"Saved {len(results):,} {kind} in {options.out}", *notes]))
 
 
 def evaluate(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
-        trained = _model(options)
-    split = load_split(options.data, trained.inputs, trained.targets, group)
+        trained, reading = _model(options), _reading(options)
+    split, notes = read_split(options.data, trained.inputs, trained.targets, reading, group)
     found, examples = inference.evaluation(trained, split, group), split.examples
     if group.rank > 0:
         return
     score = f"{scores.summary(found)}, loss {found['loss']:.4f}"
-    print(f"{score} on the {len(examples):,} examples of {examples.name}")
+    _say("; ".join([f"{score} on the {len(examples):,} examples of {examples.name}", *notes]))
     if isinstance(trained.targets, Classes):
         names, confusion = trained.targets.texts(), found["confusion_matrix"]
         shown = len(names) <= _MOST_CLASSES_SHOWN
@@ -77,7 +78,15 @@ def export(options: Namespace, group: Group) -> None:
 
             _refuse_to_overwrite(options.out, options.model)
             export(_model(options), options.out)
-            print(f"Saved {options.out}")
+            _say(f"Saved {options.out}")
+
+
+def _say(line: str) -> None:
+    print(escaped(line))
+
+
+def _reading(options: Namespace) -> Reading:
+    return Reading(encoding=options.encoding, header=options.header, decimal=options.decimal)
 
 
 def _model(options: Namespace) -> Trained:
@@ -97,20 +106,26 @@ def _refuse_to_overwrite(out: Path, *inputs: Path) -> None:
             raise SettingError(f"--out {out} is one of the inputs. Name another file.")
 
 
+def _write_npy(path: Path, trained: Trained, results: NDArray[Any], probabilities: bool) -> None:
+    if isinstance(trained.targets, Classes) and not probabilities:
+        results = trained.targets.decode(results)
+    with path.open("wb") as file:
+        np.save(file, results.astype(str) if results.dtype.kind == "O" else results, allow_pickle=False)
+
+
 def _write_csv(
-    path: Path, trained: Trained, results: NDArray[Any], probabilities: bool, files: list[str] | None
+    path: Path, trained: Trained, results: NDArray[Any], probabilities: bool, identifiers: dict[str, Any]
 ) -> None:
     targets = trained.targets
     if isinstance(targets, Classes):
         names = np.array([_as_text(name) for name in targets.texts()], object)
         header = [targets.name, *(f"p({name})" for name in targets.texts() if probabilities)]
-        labels = names[results.argmax(axis=1)] if probabilities else names[targets.numbers(results, "labels")]
+        labels = names[results.argmax(axis=1) if probabilities else results]
         columns = [labels, *(results.T if probabilities else ())]
     else:
         columns = list(results.reshape(len(results), -1).T) if len(results) else []
         header = targets.names or [f"prediction{number}" for number in range(len(columns))]
-    if files:
-        header, columns = ["file", *header], [list(map(_as_text, files)), *columns]
+    header, columns = [*identifiers, *header], [*(map(_as_text, c) for c in identifiers.values()), *columns]
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         csv.writer(file).writerows([map(_as_text, header), *zip(*columns, strict=True)])
 

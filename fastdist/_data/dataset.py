@@ -10,18 +10,12 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
-from fastdist._data.columns import TableInputs
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling, Survey
 from fastdist._data.inputs import ArrayInputs
-from fastdist._data.targets import (
-    Classes,
-    Targets,
-    Values,
-    as_labels,
-    as_values,
-    classes_of,
-)
+from fastdist._data.tables.encoding import TableInputs
+from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
+from fastdist._wording import setting
 
 Inputs: TypeAlias = ArrayInputs | TableInputs
 
@@ -37,7 +31,7 @@ class Split:
         return len(self.targets)
 
     def only(self, rows: NDArray[np.int64]) -> "Split":
-        return Split(replace(self.examples, rows=rows), self.targets[rows])
+        return Split(self.examples.only(rows), self.targets[rows])
 
 
 @dataclass(frozen=True)
@@ -46,11 +40,52 @@ class Dataset:
     test: Split | None
     inputs: Inputs
     targets: Targets
-    fingerprint: str
-    notes: tuple[str, ...] = ()  # for the log
+    checksums: str  # of the targets and the examples
+    source: str | None = None  # None for arrays that were given to `fit`
+    notes: tuple[str, ...] = ()
+    former_rules: bool = False  # see _migrations
+
+    @property
+    def fingerprint(self) -> str:
+        """What a resumed run recognises its data by."""
+        return f"{_outline(self.train, self.targets):08x}{self.checksums}"
+
+    def log(self) -> list[str]:
+        """Return the lines that say what was read, and how."""
+        if self.source is None or self.test is None:
+            return list(self.notes)
+        task = "classification into" if isinstance(self.targets, Classes) else "regression on"
+        lines = [
+            f"Data: {self.source}, {len(self.train):,} training and {len(self.test):,} test examples of "
+            f"shape {self.inputs.shape}, for {task} {self.targets.summary} ({setting('task')} chooses)"
+        ]
+        if self.test.examples.stored is self.train.examples.stored:
+            lines.append(
+                f"The data has no test split, so a fixed random 20% of it is held out as one (or pass "
+                f"{setting('test')})"
+            )
+        if isinstance(self.inputs, ArrayInputs) and self.inputs.scaling.means:
+            lines.append("Its columns differ in their units, so each is standardised")
+        return [*lines, *self.notes]
+
+    def presented_as(self, form: str | None) -> "Dataset":
+        """Give the examples the shape of "images" or of "signals", which have one scale."""
+        if form is None:
+            return self
+        if isinstance(self.inputs, TableInputs):
+            raise DataError(f"{self.source} is a table, but this --model takes {form}. Use --model mlp.")
+        assert self.test is not None
+        first = self.train.examples.as_images() if form == "images" else self.train.examples.as_signals()
+        train, test = (
+            replace(s, examples=replace(s.examples, shape=first.shape)) for s in (self.train, self.test)
+        )
+        scaling = Scaling(self.inputs.scaling.low, self.inputs.scaling.high)
+        return replace(
+            self, train=train, test=test, inputs=replace(self.inputs, shape=first.shape, scaling=scaling)
+        )
 
     def encoded_as(self, fields: dict[str, Any] | None) -> "Dataset":
-        """A resumed run keeps its encoding. Format 1's release recorded none, and had one scale for all."""
+        """Keep the encoding of a resumed run. Format 1 recorded none, and had one scale for all."""
         if isinstance(self.inputs, TableInputs):  # its rows are encoded already, and fingerprinted so
             return self
         if fields is not None:
@@ -81,15 +116,16 @@ def dataset_as_given(data: Any, validation: Any, classify: bool, group: Group) -
             test = Split(others, targets.encode(y, "validation's y", others))
     mapped = isinstance(examples.stored.base, np.memmap)
     compared = COMPARED_VALUES if group.all_reduce(np.array([mapped]), "max")[0] else 2**62
-    fingerprint, survey = surveyed(
+    checksums, survey = surveyed(
         "x and y", [train] if test is None else [train, test], targets, group, compared
     )
-    return Dataset(train, test, ArrayInputs.learned(examples, survey, None), targets, fingerprint)
+    return Dataset(train, test, ArrayInputs.learned(examples, survey, None), targets, checksums)
 
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise DataError(f"{name} is a {type(value).__name__}, but must be a pair of arrays, (x, y).")
+        other = ", or come from fd.load_data" * (name == "data")
+        raise DataError(f"{name} is a {type(value).__name__}, but must be a pair of arrays, (x, y){other}.")
     return value[0], value[1]
 
 
@@ -101,23 +137,30 @@ def enough(examples: Examples) -> Examples:
     return examples
 
 
+def _outline(train: Split, targets: Targets) -> int:
+    labels = targets.labels.tolist() if isinstance(targets, Classes) else None
+    return zlib.crc32(repr((train.examples.shape, labels)).encode())
+
+
 def surveyed(
     name: str, splits: list[Split], targets: Targets, group: Group, compared: int
 ) -> tuple[str, Survey]:
-    """The data's fingerprint, and the survey of its first split. A collective.
+    """Return the data's checksums, and the survey of its first split. A collective.
 
     Once the ranks have compared so many values of their copies, they share one pass over it all.
     """
     train = splits[0].examples
-    labels = targets.labels.tolist() if isinstance(targets, Classes) else None
-    outline = [zlib.crc32(repr((train.shape, labels)).encode())]
-    outline += [zlib.crc32(np.ascontiguousarray(split.targets).data) for split in splits]
+    checksums = [zlib.crc32(np.ascontiguousarray(split.targets).data) for split in splits]
     samples = [split.examples.digest(compared) for split in splits if group.size > 1]
-    for rank, other in enumerate(outlines := gather_json(group, outline + samples)):
+    for rank, other in enumerate(
+        outlines := gather_json(group, [_outline(splits[0], targets), checksums, samples])
+    ):
         if other != outlines[0]:
             raise DataError(f"{name}: there is different data on ranks 0 and {rank}. Give all the same copy.")
     surveys = [split.examples.survey(group) for split in splits]
     low, high = surveys[0].low, surveys[0].high
     if not math.isfinite(high - low):
         raise DataError(f"{train.name} runs from {low} to {high}, a range beyond float64. Scale it down.")
-    return "".join(f"{part:08x}" for part in (*outline, *(survey.checksum for survey in surveys))), surveys[0]
+    return "".join(f"{part:08x}" for part in (*checksums, *(survey.checksum for survey in surveys))), surveys[
+        0
+    ]

@@ -1,5 +1,7 @@
 """The error of this package."""
 
+from fastdist._wording import EscapedError
 
-class DataError(ValueError):
+
+class DataError(EscapedError, ValueError):
     """A data file cannot be used as it is."""

@@ -59,6 +59,7 @@ class Examples:
     shape: tuple[int, ...]
     channels_first: bool = False
     rows: NDArray[np.int64] | None = None
+    known_shape: tuple[int, ...] | None = None  # if it needs no guessing, as for pictures
 
     @classmethod
     def as_given(cls, x: Any, name: str) -> "Examples":
@@ -70,16 +71,11 @@ class Examples:
         return cls(name, stored, stored.shape[1:])
 
     @classmethod
-    def of(cls, x: Any, name: str, *, signals: bool = False) -> "Examples":
-        """As rows of features or as images, unless they are to be `signals`: (length, channels)."""
+    def of(cls, x: Any, name: str, known_shape: tuple[int, ...] | None = None) -> "Examples":
+        """Present them as rows of features or as images, unless they have the shape that is expected."""
         stored = cls.as_given(x, name).stored
-        if signals and stored.ndim not in (2, 3):
-            raise DataError(
-                f"{name} has shape {stored.shape}, but signals are (examples, length) or (examples, length, "
-                "channels). Save it so, or use another --model."
-            )
-        if signals:
-            return cls(name, stored, (*stored.shape[1:], 1)[:2])
+        if stored.shape[1:] == known_shape:
+            return cls(name, stored, stored.shape[1:], known_shape=known_shape)
         shape = stored.shape[1:] or (1,)
         if len(shape) == 3 and _channel_axis(shape) == 0:
             return cls(name, stored, (*shape[1:], shape[0]), channels_first=True)
@@ -87,6 +83,18 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.stored if self.rows is None else self.rows)
+
+    def only(self, rows: NDArray[np.int64]) -> "Examples":
+        return replace(self, rows=rows if self.rows is None else self.rows[rows])
+
+    def as_signals(self) -> "Examples":
+        """With shape (length, channels)."""
+        if self.stored.ndim not in (2, 3):
+            raise DataError(
+                f"{self.name} has shape {self.stored.shape}, but signals are (examples, length) or "
+                "(examples, length, channels). Save it so, or use another --model."
+            )
+        return replace(self, shape=(*self.stored.shape[1:], 1)[:2])
 
     def as_images(self) -> "Examples":
         """With shape (height, width, channels), if that can be told."""
@@ -98,7 +106,7 @@ class Examples:
                 f"{self.name} has shape {self.stored.shape}, which gives no height and width of an image. "
                 "Save it as (examples, height, width, channels), or use --model mlp."
             )
-        if self.stored.ndim == 4 and _channel_axis(self.stored.shape[1:]) is None:
+        if self.stored.ndim == 4 and not self.known_shape and _channel_axis(self.stored.shape[1:]) is None:
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, which is ambiguous: its channels could be first "
                 "or last. Pad the images to a square of another size than the channels, or use --model mlp."
@@ -182,10 +190,20 @@ class Examples:
         )
 
 
-def held_out_rows(count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Those to train on, and the fifth to test on. Runs with different seeds must share one test set."""
-    order, held = permutation(count, 0, 0), max(1, count // 5)
-    return np.sort(order[held:]), np.sort(order[:held])
+def held_out_rows(
+    count: int, classes: NDArray[np.int64] | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the rows to train on, and the fifth to test on. Runs with different seeds share one test set.
+
+    If the fifth takes all of a class, it gives one example back, unless that would leave it none.
+    """
+    order, size = permutation(count, 0, 0), max(1, count // 5)
+    kept, held = order[size:], order[:size]
+    if classes is not None:
+        present, firsts = np.unique(classes[held], return_index=True)
+        if len(firsts := firsts[~np.isin(present, classes[kept])]) < size:
+            kept, held = np.concatenate([kept, held[firsts]]), np.delete(held, firsts)
+    return np.sort(kept), np.sort(held)
 
 
 def host_array(value: Any, name: str) -> NDArray[Any]:

@@ -86,8 +86,8 @@ def npz_members(path: Path) -> list[str]:
         if not zipfile.is_zipfile(path):
             raise DataError(
                 f"{path} is not an .npz file, or is truncated. "
-                "For IDX or .npy files, pass the folder that holds them; a table must end in .csv, .tsv or "
-                ".parquet, and HDF5 in .h5."
+                "For IDX or .npy files, pass the folder that holds them; a table must end in .csv, .tsv, "
+                ".xlsx or .parquet, and HDF5 in .h5."
             )
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()

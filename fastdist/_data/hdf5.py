@@ -1,6 +1,7 @@
 """HDF5 files, through h5py."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,28 @@ from fastdist._files import needed, reason
 from fastdist._ops.partition import rows_of
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
+_DEEPEST_SOURCE = 20  # virtual data sets may form a circle
 
 
-def names_in(path: Path) -> list[str]:
+def names_in(path: Path, follow_links: bool) -> list[str]:
+    """List the data sets, and the links that lead nowhere. Two paths to one, under one name, count once."""
     with _opened(path) as file:
         names: list[str] = []
-        file.visititems(lambda name, item: names.append(name) if hasattr(item, "dtype") else None)
+        if not follow_links:
+            file.visititems(lambda name, item: names.append(name) if hasattr(item, "dtype") else None)
+            return names
+        groups, seen = [("", file)], {file["/"].id}
+        for prefix, group in groups:  # which grows
+            for name in group:
+                item = group.get(name)
+                is_group = hasattr(item, "keys")
+                key = prefix + name if item is None else item.id if is_group else (item.id, name)
+                if key not in seen:
+                    seen.add(key)
+                    if is_group:
+                        groups.append((f"{prefix}{name}/", item))
+                    else:
+                        names.append(prefix + name)
         return names
 
 
@@ -31,12 +48,46 @@ def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
                 file[name].read_direct(array, rows, rows)
 
     with _opened(path) as file:
-        dataset = file[name]
+        dataset = _whole(file, name, path)
         if dataset.dtype.kind in "OS":  # h5py knows their encoding, and refuses what is no text
-            return np.array(dataset.asstr("utf-8")[()], str)
+            return np.array(dataset.asstr("utf-8")[()], object)
         if not dataset.shape:
             raise DataError(f"{name} in {path} is no array: it has the shape {dataset.shape}.")
         return Pending(f"{name} in {path}", dataset.shape, dataset.dtype, fill)
+
+
+def _whole(file: Any, name: str, path: Path, depth: int = 0) -> Any:
+    """Return the data set, if all that it needs is there. HDF5 would fill in zeros for a missing source."""
+    h5py = sys.modules["h5py"]
+    if (dataset := file.get(name)) is None:
+        link = file.get(name, getlink=True)
+        where = f"{link.path} in {getattr(link, 'filename', path)}" if hasattr(link, "path") else None
+        raise DataError(f"{name} in {path} {f'is a link to {where}, which ' if where else ''}is missing.")
+    if not isinstance(dataset, h5py.Dataset) or depth > _DEEPEST_SOURCE:
+        raise DataError(f"{name} in {path} is no array.")
+    properties = dataset.id.get_create_plist()
+    for code, _, _, title in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(
+                f"{name} in {path} needs the filter {code} {title.decode('latin-1')[:40]!r}, which h5py "
+                "lacks. Set HDF5_PLUGIN_PATH to the folder of its plugin, or save the data with gzip."
+            )
+    holder = Path(dataset.file.filename)
+    for source, inner in (
+        {(s.file_name, s.dset_name) for s in dataset.virtual_sources()} if dataset.is_virtual else ()
+    ):
+        places = (
+            [holder]
+            if source == "."
+            else [holder.parent / source, Path(source), holder.parent / Path(source).name]
+        )
+        if (found := next((place for place in places if place.is_file()), None)) is None:
+            raise DataError(
+                f"{name} in {path} is virtual, and its source {source} is missing. Put it beside {holder}."
+            )
+        with _opened(found) as other:
+            _whole(other, inner, found, depth + 1)
+    return dataset
 
 
 @contextlib.contextmanager

@@ -1,127 +1,152 @@
-"""Folders of pictures, with a folder for each class, through Pillow."""
+"""Pictures as pixels of one size, through Pillow."""
 
 import contextlib
-import os
+import sys
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
+from fastdist._data.reading import is_path
 from fastdist._data.sharing import Pending
 from fastdist._files import needed, reason
+from fastdist._wording import setting
 
-Shape = tuple[int, ...]
-
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-_GREYS = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+_GREYS = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _SAMPLED, _LONGEST_SIDE = 1000, 64  # for choosing a size
+_ORIENTATION = 0x0112
+# By that EXIF tag, the name of the turn that puts a picture upright.
+_TURNS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        2,
+    )
+)
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-class Listing(NamedTuple):
-    folder: Path
-    files: list[str]  # relative to it
-    strays: int
+class Format(NamedTuple):
+    """What every picture is turned into."""
+
+    shape: tuple[int, ...]  # height, width, channels
+    depth: int | None  # the bits that white has, to which others are scaled; None leaves each as it is stored
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.depth == 8 else np.float32)
 
 
-def listings(path: Path) -> dict[str, Listing]:
-    """By split. Without a folder for either, the pictures are all for training."""
-    with _naming(path):
-        folders = {entry.name.lower(): entry for entry in path.iterdir() if entry.is_dir()}
-    found = {
-        split: next((folders[n] for n in names if n in folders), None) for split, names in _SPLITS.items()
-    }
-    others = [name for name in folders if name not in _SPLITS["test"] and not _is_hidden(name)]
-    if found["train"] is None and (others or found["test"] is None):  # a class may be called "test"
-        return {"train": _listing(path)}
-    return {split: _listing(folder) for split, folder in found.items() if folder}
+def is_picture(item: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # nobody holds a picture without having imported it
+    return pillow is not None and isinstance(item, pillow.Image)
 
 
-def labels_of(listing: Listing) -> NDArray[np.str_]:
-    if loose := next((name for name in listing.files if os.sep not in name), None):
-        raise DataError(
-            f"{listing.folder / loose} is in no class's folder. Put each picture in a folder that has "
-            "its class's name."
-        )
-    return np.array([name.partition(os.sep)[0] for name in listing.files], str)
-
-
-def shape_for(listing: Listing, side: int | None) -> Shape:
-    """The median size of a sample, made small enough to train on; in colour if any of them is."""
-    sizes, colour = [], False
-    for name in listing.files[:: len(listing.files) // _SAMPLED + 1]:
-        with _opened(listing.folder / name) as picture:
+def format_for(files: Sequence[str], side: int | None, notes: list[str]) -> Format:
+    """Take a sample's median size, made small enough to train on; its usual depth; and any colour."""
+    sizes, deep, colour, paged = [], 0, False, None
+    for path in files[:: len(files) // _SAMPLED + 1]:
+        with _opened(path) as picture:
             sizes.append(picture.size[::-1])
+            deep += _is_deep(picture)
             colour |= picture.mode not in _GREYS
+            paged = paged or (path if getattr(picture, "is_animated", False) else None)
+    notes += [f"Only the first page or frame is read of pictures such as {paged}"] * bool(paged)
     median = np.median(sizes, axis=0)
     height, width = (side, side) if side else np.ceil(median * min(1, _LONGEST_SIDE / median.max()))
-    return int(height), int(width), 3 if colour else 1
+    return Format((int(height), int(width), 3 if colour else 1), 16 if 2 * deep > len(sizes) else 8)
 
 
-def read_pictures(listing: Listing, shape: Shape) -> Pending:
-    def fill(array: NDArray[np.uint8], part: int, parts: int) -> None:
+def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> Pending:
+    """Plan to read paths or Pillow's images."""
+
+    def fill(array: NDArray[Any], part: int, parts: int) -> None:
         for row in range(part, len(array), parts):
-            array[row] = _pixels(listing.folder / listing.files[row], shape)
+            array[row] = _pixels(pictures[row], wanted)
 
-    whole = (len(listing.files), *shape)
-    return Pending(
-        str(listing.folder), whole, np.dtype(np.uint8), fill, advice="Pass a smaller --image-size."
-    )
+    advice = f"Pass a smaller {setting('image_size')}."
+    return Pending(name, (len(pictures), *wanted.shape), wanted.dtype, fill, advice=advice)
 
 
-def _pixels(path: Path, shape: Shape) -> NDArray[np.uint8]:
-    mode, size = "RGB" if shape[2] == 3 else "L", (shape[1], shape[0])
-    with _opened(path) as picture:
-        from PIL import Image, ImageOps
+def _pixels(source: Any, wanted: Format) -> NDArray[Any]:
+    height, width, channels = wanted.shape
+    with _opened(source) as picture:
+        from PIL import Image
 
-        picture.draft(None, (max(size), max(size)))  # a JPEG then decodes only as much as is needed
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode == "F":
-            raise ValueError("its values are floats of no known range. Save it with 8 or 16 bits")
-        if picture.mode.startswith("I"):  # converting would clip 16 bits, not scale them
-            picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        if is_path(source):
+            picture.draft(None, (max(height, width),) * 2)  # a JPEG then decodes only as much as is needed
+        deep = _deep_values(source, picture, wanted.depth) if _is_deep(picture) else None
+        picture.load()  # which turns a TIFF by itself
+        turn = _TURNS.get(picture.getexif().get(_ORIENTATION))
+
+        def fitted(plane: Any) -> NDArray[Any]:
+            upright = plane.transpose(Image.Transpose[turn]) if turn else plane
+            return np.asarray(upright.resize((width, height), Image.Resampling.BILINEAR))
+
+        if deep is not None and wanted.depth != 8:
+            planes = np.atleast_3d(deep).astype(np.float32).transpose(2, 0, 1)
+            values = np.stack([fitted(Image.fromarray(plane)) for plane in planes], axis=2)
+            if len(planes) > channels:
+                return (values[..., :1] * 299 + values[..., 1:2] * 587 + values[..., 2:] * 114) / 1000
+            return values
+        if deep is not None:  # converting would clip 16 bits, not scale them
+            picture = Image.fromarray((deep.clip(0, 65535) >> 8).astype(np.uint8))
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return np.asarray(picture.convert(mode).resize(size, Image.Resampling.BILINEAR)).reshape(shape)
+        values = fitted(picture.convert("RGB" if channels == 3 else "L")).reshape(wanted.shape)
+        return values * np.float32(257) if wanted.depth == 16 else values
 
 
-def _listing(folder: Path) -> Listing:
-    def refuse(error: OSError) -> None:
-        raise DataError(f"cannot read {error.filename}: {reason(error)}")
-
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        seen.add(os.path.realpath(parent))  # a link may lead back up
-        inside = (name for name in folders if not _is_hidden(name))
-        folders[:] = [name for name in inside if os.path.realpath(os.path.join(parent, name)) not in seen]
-        start = os.path.relpath(parent, folder)
-        files += [os.path.normpath(os.path.join(start, name)) for name in names if not _is_hidden(name)]
-    pictures = sorted(name for name in files if name.lower().endswith(_SUFFIXES))
-    return Listing(folder, pictures, len(files) - len(pictures))
+def _is_deep(picture: Any) -> bool:
+    return picture.mode[0] in "IF" or _deep_colour_layout(picture) is not None
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.upper() == "__MACOSX"
+def _deep_colour_layout(picture: Any) -> str | None:
+    """Return Pillow's name for the stored pixels, if they are colours of 16 bits each."""
+    for *_, arguments in getattr(picture, "tile", None) or ():
+        layout = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+        return layout if layout[:-1] in ("RGB;16", "RGBA;16") and layout[-1] in _OTHER_BYTE_ORDER else None
+    return None
+
+
+def _deep_values(source: Any, picture: Any, depth: int | None) -> NDArray[Any] | None:
+    """Return the values with all their bits, or None if Pillow's 8 bits are what is wanted."""
+    if picture.mode == "F" and depth == 8:
+        raise ValueError("its values are floats of no known range, but the other pictures have 8 bits")
+    if (layout := _deep_colour_layout(picture)) is None:
+        return np.asarray(picture)
+    if depth == 8 or not is_path(source):
+        return None
+    # Pillow keeps each colour's high byte. Told the other byte order, it gives the low one.
+    swapped = layout[:-1] + _OTHER_BYTE_ORDER[layout[-1]]
+    with _opened(source) as twin:
+        twin.tile = [
+            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
+            for tile in twin.tile
+        ]
+        values = np.asarray(picture) * 256.0 + np.asarray(twin)
+    opacity = values[..., 3:] / 65535 if values.shape[2] == 4 else 1
+    return values[..., :3] * opacity + 65535 * (1 - opacity)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(source: Any) -> Iterator[Any]:
     image = needed("PIL.Image", "pillow", "Reading pictures")
-    with (
-        _naming(path, image.DecompressionBombError),
-        warnings.catch_warnings(action="ignore"),
-        image.open(path) as picture,
-    ):
-        yield picture
-
-
-@contextlib.contextmanager
-def _naming(path: Path, other: type[Exception] = OSError) -> Iterator[None]:
     try:
-        yield
-    except (OSError, ValueError, SyntaxError, EOFError, other) as error:
-        raise DataError(f"cannot read {path}: {reason(error)}. Replace it, or remove it.") from error
+        opener = image.open if is_path(source) else contextlib.nullcontext
+        with warnings.catch_warnings(action="ignore"), opener(source) as picture:
+            yield picture
+    except DataError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError, image.DecompressionBombError) as error:
+        raise DataError(f"cannot read {source}: {reason(error)}. Replace it, or remove it.") from error

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.examples import Examples, Scaling, Survey
+from fastdist._data.moments import equal_but_for_rounding, total
 
 _SAMPLED_VALUES, _BLOCKS = 1 << 22, 16
 _FEWEST_PIXELS = 16
@@ -19,6 +20,7 @@ class ArrayInputs:
     stored_shape: tuple[int, ...]  # as training was given it
     scaling: Scaling
     dtype: str | None  # None if the network takes the values as they are
+    depth: int | None = None  # the bits of the pictures that it was trained on
 
     @classmethod
     def learned(cls, examples: Examples, survey: Survey, dtype: str | None) -> "ArrayInputs":
@@ -30,22 +32,23 @@ class ArrayInputs:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ArrayInputs":
         shapes = tuple(fields["shape"]), tuple(fields["stored_shape"])
-        return cls(*shapes, Scaling(**fields["scaling"]), fields["dtype"])
+        return cls(*shapes, Scaling(**fields["scaling"]), fields["dtype"], fields["depth"])
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": "array", **asdict(self)}
 
     def examples(self, x: Any, name: str) -> Examples:
         owner = "the model takes"
-        if self.dtype is not None:
-            return Examples.of(x, name, signals=len(self.shape) == 2).shaped_as(self.shape, owner)
-        return Examples.as_given(x, name).exactly(self.shape, owner)
+        if self.dtype is None:
+            return Examples.as_given(x, name).exactly(self.shape, owner)
+        examples = Examples.of(x, name, self.shape if self.shape == self.stored_shape else None)
+        return (examples.as_signals() if len(self.shape) == 2 else examples).shaped_as(self.shape, owner)
 
     def batch(self, examples: Examples, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
         return examples.batch(indices, self.scaling, self.dtype)
 
-    def doubt(self, examples: Examples, survey: Survey) -> str | None:
-        """A warning, if these examples seem to be in other units than training's."""
+    def units_warning(self, examples: Examples, survey: Survey) -> str | None:
+        """Return a warning if these examples seem to be in other units than training's."""
         low, high = self.scaling.low, self.scaling.high
         span, own = high - low, survey.high - survey.low
         far = survey.low < low - 10 * span or survey.high > high + 10 * span
@@ -63,15 +66,14 @@ def _by_column_if_needed(examples: Examples, shared: Scaling) -> Scaling:
     first, found = examples.batch(rows[:1], shared, "float64")[0], []  # from 0 to 1, so nothing overflows
     for block in np.array_split(rows, min(len(rows), _BLOCKS)):
         values = examples.batch(block, shared, "float64") - first
-        found.append(
-            (values.sum(axis=0), np.square(values).sum(axis=0), values.min(axis=0), values.max(axis=0))
-        )
+        found.append((total(values), total(np.square(values)), values.min(axis=0), values.max(axis=0)))
     sums, squares, lows, highs = zip(*found, strict=True)
     shift, spans = sum(sums) / len(rows), np.max(highs, axis=0) - np.min(lows, axis=0)
-    means, deviations = first + shift, np.sqrt(sum(squares) / len(rows) - shift**2)
+    means, deviations = first + shift, np.sqrt(sum(squares) / len(rows) - shift * shift)
     background = np.minimum(means, 1 - means) <= spans / 20
     if len(spans) >= _FEWEST_PIXELS and ((spans >= 1 / 8) | (spans == 0) | background).all():
         return shared
     whole = (shared.high - shared.low) or 1
-    deviations = np.where(spans > 0, deviations, 1) * whole
-    return replace(shared, means=(shared.low + means * whole).tolist(), deviations=deviations.tolist())
+    means = shared.low + means * whole
+    deviations = np.where(equal_but_for_rounding(means, means + spans * whole), 1, deviations) * whole
+    return replace(shared, means=means.tolist(), deviations=deviations.tolist())

@@ -1,8 +1,8 @@
-"""From the command's files to a data set, and to examples for a trained model."""
+"""From a file, a folder or a DataFrame to a data set to train on."""
 
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,170 +11,142 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
-from fastdist._data import tabular
-from fastdist._data.columns import TableInputs
-from fastdist._data.dataset import COMPARED_VALUES, Dataset, Inputs, Split, enough, surveyed
+from fastdist._data.dataset import COMPARED_VALUES, Dataset, Split, enough, surveyed
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, held_out_rows
+from fastdist._data.images import Format
 from fastdist._data.inputs import ArrayInputs
-from fastdist._data.sharing import host_reading
+from fastdist._data.reading import Log, Reading, is_path, name_of
+from fastdist._data.sharing import READ_ERRORS, Arrays, host_reading
 from fastdist._data.sources import Wanted, read_arrays
-from fastdist._data.tables import is_table, read_table
+from fastdist._data.tables.encoding import TableInputs
+from fastdist._data.tables.files import is_table
+from fastdist._data.tables.splits import read_for_training
 from fastdist._data.targets import (
     Classes,
-    Targets,
     Values,
     are_measurements,
     as_labels,
     as_values,
     classes_of,
-    doubt_about,
     targets_from_json,
+    task_warning,
 )
+from fastdist._wording import setting, warn
 
 DIGITS = Path(__file__).with_name("digits.npz")
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The flags that say how to read the data."""
-
-    form: str | None = None  # insists on "images" or "signals"
-    dtype: str = "float32"
-    task: str | None = None
-    test_data: Path | None = None
-    target: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    image_size: int | None = None
-
-
-def load_dataset(path: Path | None, group: Group, **flags: Any) -> Dataset:
-    """A collective. `path=None` gives the built-in digits, and the flags are those of `Reading`."""
-    reading, name = Reading(**flags), str(path or "the built-in digits")
-    path = path or DIGITS
-    with failing_together(group, DataError):
-        _check_flags(path, reading)
-    data, doubts = (_from_table if is_table(path) else _from_arrays)(path, reading, group)
-    for doubt in doubts if group.rank == 0 else ():
-        warnings.warn(doubt, stacklevel=1)
-    assert data.test is not None
-    task = "classification into" if isinstance(data.targets, Classes) else "regression on"
-    notes = [
-        f"Data: {name}, {len(data.train):,} training and {len(data.test):,} test examples of shape "
-        f"{data.inputs.shape}, for {task} {data.targets.summary}"
-    ]
-    if data.test.examples.stored is data.train.examples.stored:
-        notes.append("The data has no test split, so a fixed random 20% of it is held out as one")
-    return replace(data, notes=(*notes, *data.notes))
+def load_dataset(source: Any, group: Group, *, form: str | None = None, **options: Any) -> Dataset:
+    """Read with the options of `Reading`, for a network that takes `form`. A collective."""
+    name = "the built-in digits" if source is None else name_of(source, "source")
+    source = DIGITS if source is None else source
+    with failing_together(group, DataError, ValueError, TypeError):
+        reading = Reading(**options)
+        _check(source, name, reading)
+    data, log = (_from_table if is_table(source) else _from_arrays)(source, name, reading, group)
+    for warning in log.warnings if group.rank == 0 else ():
+        warn(warning, stacklevel=3)
+    data = replace(data, source=name, notes=tuple(log.notes), former_rules=reading.former_rules)
+    return data.presented_as(form)
 
 
-def load_examples(path: Path, inputs: Inputs, group: Group) -> tuple[Examples, list[str] | None]:
-    """To predict for, and their files if they are pictures. A collective."""
-    if isinstance(inputs, TableInputs):
+def read_once(
+    source: Any, group: Group, read: Callable[[Log], tuple[Arrays, Any]]
+) -> tuple[Arrays, Any, Log]:
+    """Let one rank of each host read a table, and give all its arrays, its JSON and its log. A collective."""
+    log = Log()
 
-        def read() -> tuple[dict[str, NDArray[Any]], None]:
-            with read_table(_table(path)) as table:
-                return {"x": inputs.encode(table)}, None
+    def read_with_log() -> tuple[Arrays, Any]:
+        arrays, facts = read(log)
+        return arrays, (facts, asdict(log))
 
-        with host_reading(path, group) as host:
-            return Examples.as_given(host.once(read)[0]["x"], str(path)), None
-    found = read_arrays(_no_table(path), group, Wanted("predict", inputs.shape))
-    (x,) = found.arrays.values()
-    return inputs.examples(x, str(path)), found.files
-
-
-def load_split(path: Path, inputs: Inputs, targets: Targets, group: Group) -> Split:
-    """To score on: the test split if there is one, and otherwise everything. A collective."""
-    if isinstance(inputs, TableInputs):
-        with host_reading(path, group) as host:
-            arrays, _ = host.once(lambda: (tabular.read_scored(_table(path), inputs, targets), None))
-        return Split(replace(Examples.as_given(arrays["x"], str(path)), rows=arrays["rows"]), arrays["y"])
-    (x_name, x), (y_name, y) = read_arrays(
-        _no_table(path), group, Wanted("score", inputs.shape)
-    ).arrays.items()
-    examples = inputs.examples(x, x_name)
-    return Split(examples, targets.encode(y, y_name, examples))
+    if not is_path(source):  # each rank holds its own
+        with failing_together(group, *READ_ERRORS):
+            return *read(log), log
+    with host_reading(Path(source), group) as host:
+        arrays, (facts, lines) = host.once(read_with_log)
+    return arrays, facts, Log(**lines)
 
 
-def _check_flags(path: Path, reading: Reading) -> None:
-    table = is_table(path)
-    wrong = (
-        {"image-size": reading.image_size} if table else {"target": reading.target, "ignore": reading.ignore}
-    )
-    if flag := next((flag for flag, value in wrong.items() if value), None):
-        kind = "a folder of pictures" if table else "a table (.csv, .tsv or .parquet)"
-        raise DataError(f"--{flag} is for {kind}, which {path} is not. Leave it out.")
-    if table and reading.form:
-        raise DataError(f"{path} is a table, but this --model takes {reading.form}. Use --model mlp.")
-    if reading.test_data and is_table(reading.test_data) != table:
-        raise DataError(f"--test-data {reading.test_data} and --data must both be tables, or neither.")
-
-
-def _table(path: Path) -> Path:
-    if not is_table(path):
-        raise DataError(
-            f"the model was trained on a table, which {path} is not. Pass a .csv, .tsv or .parquet."
-        )
-    return path
-
-
-def _no_table(path: Path) -> Path:
-    if is_table(path):
-        raise DataError(f"{path} is a table, but the model was trained on arrays. Pass an .npy or an .npz.")
-    return path
-
-
-def _from_table(path: Path, reading: Reading, group: Group) -> tuple[Dataset, list[str]]:
-    flags = reading.test_data, reading.target, reading.ignore, reading.task, reading.dtype
-    with host_reading(path, group) as host:
-        arrays, facts = host.once(lambda: tabular.read_for_training(path, *flags))
-    splits = []
-    for split, source in (("train", path), ("test", reading.test_data or path)):
-        examples = Examples.as_given(arrays.get(f"x_{split}", arrays["x_train"]), str(source))
-        splits.append(Split(replace(examples, rows=arrays[f"rows_{split}"]), arrays[f"y_{split}"]))
-    targets = targets_from_json(facts["targets"])
-    fingerprint, _ = surveyed(str(path), splits, targets, group, COMPARED_VALUES)
-    inputs = TableInputs.from_json(facts["inputs"])
-    return Dataset(splits[0], splits[1], inputs, targets, fingerprint, tuple(facts["notes"])), facts["doubts"]
-
-
-def _from_arrays(path: Path, reading: Reading, group: Group) -> tuple[Dataset, list[str]]:
-    signals = reading.form == "signals"
-    arrays, notes, _ = read_arrays(path, group, Wanted("train", reading.image_size))
-    with failing_together(group, DataError):
-        examples = enough(Examples.of(arrays["x_train"], "x_train", signals=signals))
-        examples = examples.as_images() if reading.form == "images" else examples
-    if reading.test_data:
-        others = read_arrays(reading.test_data, group, Wanted("score", examples.shape)).arrays
-        arrays["x_test"], arrays["y_test"] = others.values()
-    with failing_together(group, DataError):
-        held_out = not any(arrays[key].size for key in ("x_test", "y_test") if key in arrays)
-        kept, held = held_out_rows(len(examples)) if held_out else (np.arange(len(examples)), None)
-        targets = _targets_of(arrays["y_train"], examples, kept, reading.task)
-        train = Split(examples, targets.encode(arrays["y_train"], "y_train", examples))
-        if held is not None:
-            train, test = train.only(kept), train.only(held)
-        else:
-            tested = Examples.of(arrays["x_test"], "x_test", signals=signals).shaped_as(
-                examples.shape, "x_train has"
+def _check(source: Any, name: str, reading: Reading) -> None:
+    for argument, value in {"source": source, "test": reading.test}.items():
+        if not (value is None or is_path(value) or is_table(value)):
+            raise TypeError(
+                f"{argument} is a {type(value).__name__}, but must be a path, or a table such as a "
+                "DataFrame. Give arrays to fd.fit as (x, y)."
             )
-            test = Split(tested, targets.encode(arrays["y_test"], "y_test", tested))
-    fingerprint, survey = surveyed(str(path), [train, test], targets, group, COMPARED_VALUES)
-    inputs = ArrayInputs.learned(train.examples, survey, reading.dtype)
-    notes += ["Its columns differ in their units, so each is standardised"] * bool(inputs.scaling.means)
-    doubt = (
-        reading.task is None
-        and isinstance(targets, Classes)
-        and doubt_about(targets.labels, len(examples), "y_train")
-    )
-    return Dataset(train, test, inputs, targets, fingerprint, tuple(notes)), [doubt] if doubt else []
+    if not is_table(source):
+        reading.require_no_table_flags(name)
+    elif reading.image_size:
+        raise DataError(
+            f"{setting('image_size')} is for a folder of pictures, which {name} is not. Leave it out."
+        )
+    if reading.test is not None and is_table(reading.test) != is_table(source):
+        raise DataError(f"{name_of(reading.test, 'test')} and {name} must both be tables, or neither.")
 
 
-def _targets_of(y: NDArray[Any], examples: Examples, kept: NDArray[np.int64], task: str | None) -> Targets:
-    if task == "classification" or (task is None and not are_measurements(y)):
-        return Classes(classes_of(as_labels(y, "y_train", examples, fractions=task is not None), "y_train"))
-    values = as_values(y, "y_train", examples)
-    if values.ndim > 2:
-        raise DataError(f"y_train has shape {values.shape}; give one value, or one row of them, per example.")
-    count = values[0].size
-    return Values.learned(values[kept], [f"prediction{i if count > 1 else ''}" for i in range(count)])
+def _from_table(source: Any, name: str, reading: Reading, group: Group) -> tuple[Dataset, Log]:
+    def read(log: Log) -> tuple[Arrays, Any]:
+        arrays, inputs, targets = read_for_training(source, name, reading, log)
+        return arrays, (inputs.as_json(), targets.as_json())
+
+    arrays, (inputs, targets), log = read_once(source, group, read)
+    splits = []
+    for split, own in (
+        ("train", name),
+        ("test", name if reading.test is None else name_of(reading.test, "test")),
+    ):
+        examples = Examples.as_given(arrays.get(f"x_{split}", arrays["x_train"]), own)
+        splits.append(Split(examples.only(arrays[f"rows_{split}"]), arrays[f"y_{split}"]))
+    targets = targets_from_json(targets)
+    checksums, _ = surveyed(name, splits, targets, group, COMPARED_VALUES)
+    return Dataset(splits[0], splits[1], TableInputs.from_json(inputs), targets, checksums), log
+
+
+def _from_arrays(source: Any, name: str, reading: Reading, group: Group) -> tuple[Dataset, Log]:
+    wanted = Wanted("train", reading.image_size, reading.former_rules)
+    arrays, notes, _, pictures = read_arrays(Path(source), group, wanted)
+    log, depth = Log(notes), pictures and pictures.depth
+    with failing_together(group, DataError):
+        examples = enough(Examples.of(arrays["x_train"], "x_train", pictures and pictures.shape))
+    if reading.test is not None:
+        side = math.isqrt(examples.shape[0])  # flat images may be tested on pictures
+        shape = (side, side, 1) if examples.shape == (side * side,) else examples.shape
+        wanted = Wanted("score", Format(shape, depth), reading.former_rules)
+        arrays["x_test"], arrays["y_test"] = read_arrays(Path(reading.test), group, wanted).arrays.values()
+    with failing_together(group, DataError):
+        has_test = any(arrays[key].size for key in ("x_test", "y_test") if key in arrays)
+        targets, train, held = _labelled(examples, arrays["y_train"], not has_test, reading)
+        if held is None:
+            tested = Examples.of(arrays["x_test"], "x_test", examples.known_shape)
+            tested = tested.shaped_as(examples.shape, "x_train has")
+            held = Split(tested, targets.encode(arrays["y_test"], "y_test", tested))
+    checksums, survey = surveyed(name, [train, held], targets, group, COMPARED_VALUES)
+    inputs = replace(ArrayInputs.learned(train.examples, survey, reading.dtype), depth=depth)
+    if reading.task is None and isinstance(targets, Classes):
+        log.warnings += task_warning(targets.labels, len(examples), "y_train", many_are_usual=True)
+    return Dataset(train, held, inputs, targets, checksums), log
+
+
+def _labelled(
+    examples: Examples, y: NDArray[Any], hold_out: bool, reading: Reading
+) -> tuple[Classes | Values, Split, Split | None]:
+    """Return the targets' encoding, the examples to train on, and those that are held out."""
+    targets: Classes | Values
+    kept, held = held_out_rows(len(examples)) if hold_out else (np.arange(len(examples)), None)
+    if reading.task == "classification" or (reading.task is None and not are_measurements(y)):
+        labels = as_labels(y, "y_train", examples, fractions=reading.task is not None)
+        targets = Classes(classes_of(labels, "y_train", limited=True))
+        whole = Split(examples, targets.numbers(labels, "y_train"))
+        if hold_out and not reading.former_rules:
+            kept, held = held_out_rows(len(examples), whole.targets)
+    else:
+        if (values := as_values(y, "y_train", examples)).ndim > 2:
+            raise DataError(
+                f"y_train has shape {values.shape}; give one value, or one row of them, per example."
+            )
+        names = [f"prediction{i if values[0].size > 1 else ''}" for i in range(values[0].size)]
+        targets = Values.learned(values[kept], names, reading.former_rules)
+        whole = Split(examples, targets.standardised(values))
+    return (targets, whole, None) if held is None else (targets, whole.only(kept), whole.only(held))

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
-from fastdist._data import formats, hdf5, images
+from fastdist._data import folders, formats, hdf5, images
 from fastdist._data.errors import DataError
 from fastdist._data.sharing import READ_ERRORS, Arrays, Pending, host_reading
 from fastdist._files import reason
+from fastdist._wording import counted, listed, setting
 
 Planned: TypeAlias = dict[str, NDArray[Any] | Pending]
 _HDF5_NAME = re.compile(r"(?:.*/)?([xy]_(?:train|test))", re.IGNORECASE)
@@ -27,24 +28,26 @@ class Wanted(NamedTuple):
     """What to read. Except for training, that is the test split if there is one, and else the other."""
 
     use: str = "train"  # or "score", or "predict"
-    picture: int | tuple[int, ...] | None = None  # the side of a square, or an example's shape
+    picture: int | images.Format | None = None  # the side of a square, or all that a model needs
+    former_rules: bool = False  # see _migrations
 
 
 class Found(NamedTuple):
     arrays: Arrays  # as they were stored
     notes: list[str]
     files: list[str] | None = None  # if the examples are pictures, those of the last split
+    pictures: images.Format | None = None
 
 
 def read_arrays(path: Path, group: Group, wanted: Wanted) -> Found:
     """A collective."""
     with host_reading(path, group) as host:
         with failing_together(group, *READ_ERRORS):
-            planned, notes, files = _plan(path, wanted)
-        return Found(host.decode(planned), notes, files)
+            planned, found = _plan(path, wanted)
+        return found._replace(arrays=host.decode(planned))
 
 
-def _plan(path: Path, wanted: Wanted) -> tuple[Planned, list[str], list[str] | None]:
+def _plan(path: Path, wanted: Wanted) -> tuple[Planned, Found]:
     read: Callable[[Path, str], NDArray[Any] | Pending]
     try:
         names = (
@@ -56,21 +59,29 @@ def _plan(path: Path, wanted: Wanted) -> tuple[Planned, list[str], list[str] | N
         npy, idx = _keys(_NPY_NAME, names), _idx_names(names)
         if npy and idx:
             raise DataError(f"{path} holds both .npy and IDX data. Give each its own folder.")
-        listings = {} if npy or idx else images.listings(path)
+        notes: list[str] = []
+        labelled = wanted.use != "predict"
+        listings = {} if npy or idx else folders.splits_in(path, labelled, wanted.former_rules, notes)
         if any(listing.files for listing in listings.values()):
-            return _pictures(path, listings, wanted)
+            return _pictures(path, listings, wanted, notes)
         found, read = npy or idx, _read_npy if npy else _read_idx
     elif path.suffix.lower() in hdf5.SUFFIXES:
-        names, read = hdf5.names_in(path), hdf5.read_dataset
+        names, read = hdf5.names_in(path, not wanted.former_rules), hdf5.read_dataset
         found = _keys(_HDF5_NAME, names)
+    elif wanted.use == "predict" and path.suffix.lower() in folders.SUFFIXES:
+        return _pictures(path, {"test": folders.Listing(path.parent, [path.name], 0)}, wanted, [])
     elif wanted.use == "predict" and path.suffix.lower() != ".npz":
-        return {"x_test": formats.read_npy(path)}, [], None
+        return {"x_test": formats.read_npy(path)}, Found({}, [])
     else:
         names, read = formats.npz_members(path), formats.read_npz_member
         found = _keys(_NPY_NAME, names)
     if isinstance(wanted.picture, int):
-        raise DataError(f"--image-size is for a folder of pictures, which {path} is not. Leave it out.")
-    return {key: read(path, _only(path, key, names, found)) for key in _needed(set(found), wanted)}, [], None
+        raise DataError(
+            f"{setting('image_size')} is for a folder of pictures, which {path} is not. Leave it out."
+        )
+    return {key: read(path, _only(path, key, names, found)) for key in _needed(set(found), wanted)}, Found(
+        {}, []
+    )
 
 
 def _read_npy(folder: Path, name: str) -> NDArray[Any] | Pending:
@@ -88,26 +99,37 @@ def _needed(present: set[str], wanted: Wanted) -> list[str]:
 
 
 def _pictures(
-    path: Path, listings: dict[str, images.Listing], wanted: Wanted
-) -> tuple[Planned, list[str], list[str]]:
+    path: Path, listings: dict[str, folders.Listing], wanted: Wanted, notes: list[str]
+) -> tuple[Planned, Found]:
     keys = _needed({f"x_{split}" for split, listing in listings.items() if listing.files}, wanted)
-    if keys[0][2:] not in listings or not listings[keys[0][2:]].files:
+    if (first := listings.get(keys[0][2:])) is None or not first.files:
         raise DataError(
             f"{path} has no pictures to train on. Put them in train/, in a folder for each class."
         )
-    shape = wanted.picture
-    if not isinstance(shape, tuple):
-        shape = images.shape_for(listings[keys[0][2:]], shape)
-    if len(shape) != 3 or shape[2] not in (1, 3):
-        raise DataError(f"{path} holds pictures, but examples of shape {shape} are needed.")
+    form = wanted.picture
+    if not isinstance(form, images.Format):
+        form = images.format_for(first.paths(), form, notes)
+        form = form._replace(depth=8) if wanted.former_rules else form
+    if len(form.shape) != 3 or form.shape[2] not in (1, 3):
+        raise DataError(f"{path} holds pictures, but examples of shape {form.shape} are needed.")
     planned: Planned = {}
     for key in keys:
         listing = listings[key[2:]]
-        planned[key] = images.read_pictures(listing, shape) if key[0] == "x" else images.labels_of(listing)
-    strays = sum(listing.strays for listing in listings.values())
-    note = f"Pictures: read at {shape[0]}x{shape[1]} in {'colour' if shape[2] == 3 else 'grey'}"
-    note += f"; {strays:,} other file{'s' * (strays > 1)} left out" if strays else ""
-    return planned, [note], listing.files
+        planned[key] = (
+            images.read_pictures(str(listing.folder), listing.paths(), form)
+            if key[0] == "x"
+            else listing.labels()
+        )
+    if wanted.use == "train":
+        height, width, channels = form.shape
+        colour = ("colour" if channels == 3 else "grey") + " of 16 bits" * (form.depth == 16)
+        notes.append(f"Pictures: read at {height}x{width} in {colour} (or pass {setting('image_size')})")
+        notes.append(f"Classes: {listed(f'{name} ({count:,})' for name, count in first.classes().items())}")
+    else:
+        notes = [f"Read {counted(len(first.files), 'picture')} in {first.folder}"]
+    if strays := sum(listings[split].strays for split in {key[2:] for key in keys}):
+        notes.append(f"Left out: {counted(strays, 'other file')}")
+    return planned, Found({}, notes, listing.files, form)
 
 
 def _keys(pattern: re.Pattern[str], names: list[str]) -> dict[str, list[str]]:
@@ -132,8 +154,8 @@ def _only(path: Path, key: str, names: list[str], found: dict[str, list[str]]) -
     if key not in found:
         raise DataError(
             f"{path} has no {key}; it holds {names[:8]}{' and more' if names[8:] else ''}. Data is a .csv, "
-            ".tsv or .parquet table; an .npz, an .h5 or a folder of .npy files, with x_train, y_train and "
-            "optionally x_test, y_test; a folder of IDX files; or a folder of pictures for each class."
+            ".tsv, .xlsx or .parquet table; an .npz, an .h5 or a folder of .npy files, with x_train, y_train "
+            "and optionally x_test, y_test; a folder of IDX files; or a folder of pictures for each class."
         )
     if len(found[key]) > 1:
         raise DataError(f"{path} has several candidates for {key}: {found[key]}. Keep one.")

@@ -7,18 +7,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist import _migrations
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, host_array
+from fastdist._data.moments import mean_and_deviation
+from fastdist._wording import listed, setting
 
+MOST_CLASSES = 100_000  # in data that is read from a file or a table
 _BLOCK_VALUES = 1 << 20
+_LONGEST_PADDED = 100  # an array of strings gives each the room of the longest
 _FEW = 20  # so many different numbers may well be classes
 _REGRESSION = " For values, use --task regression, or in Python loss=nn.mean_squared_error."
 
 
 @dataclass(frozen=True)
 class Classes:
-    labels: NDArray[Any]
+    labels: NDArray[Any]  # Python's own strings, if one is long
     name: str = "label"
 
     @property
@@ -45,20 +50,25 @@ class Classes:
 
     def numbers(self, labels: NDArray[Any], name: str) -> NDArray[np.int64]:
         classes = self.labels
-        kinds = {array.dtype.kind if array.dtype.kind in "SU" else "number" for array in (labels, classes)}
-        if len(kinds) > 1:
-            raise DataError(
-                f"{name} holds {labels.dtype}, but training had {classes.dtype}. Use one kind of label."
-            )
-        order = np.argsort(classes)
-        numbers = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
-        if (unknown := np.flatnonzero(classes[numbers] != labels)).size:
-            raise DataError(
-                f"{name}[{unknown[0]}] is the label {labels[unknown[0]].item()!r}, which training never has "
-                f"(its classes are {np.array2string(classes, threshold=12)}). "
-                "Correct it, or remove the example."
-            )
+        if len({{"S": bytes, "U": str, "O": str}.get(array.dtype.kind) for array in (labels, classes)}) > 1:
+            kinds = ["text" if array.dtype.kind == "O" else array.dtype for array in (labels, classes)]
+            raise DataError(f"{name} holds {kinds[0]}, but training had {kinds[1]}. Use one kind of label.")
+        if classes.dtype.kind in "SUO":
+            places = {label: place for place, label in enumerate(classes.tolist())}
+            numbers = np.fromiter((places.get(label, -1) for label in labels), np.int64, len(labels))
+        else:
+            order = np.argsort(classes)
+            numbers = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
+            numbers[classes[numbers] != labels] = -1
+        if (unknown := np.flatnonzero(numbers < 0)).size:
+            raise self.unknown_label(f"{name}[{unknown[0]}]", labels[unknown[:1]].item())
         return numbers
+
+    def unknown_label(self, where: str, label: Any) -> DataError:
+        return DataError(
+            f"{where} is the label {label!r}, which training never has (its classes are "
+            f"{listed(map(repr, self.labels.tolist()), 12)}). Correct it, or remove the example."
+        )
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,10 @@ class Values:
     deviations: list[float] | None = None
 
     @classmethod
-    def learned(cls, values: NDArray[Any], names: list[str]) -> "Values":
+    def learned(cls, values: NDArray[Any], names: list[str], former_rules: bool) -> "Values":
         columns = values.reshape(len(values), -1).astype(np.float64)
         with np.errstate(all="ignore"):
-            means, deviations = columns.mean(axis=0), columns.std(axis=0)
+            means, deviations = (_migrations.former_moments if former_rules else mean_and_deviation)(columns)
         if (bad := np.flatnonzero(~np.isfinite(deviations) | (np.ptp(columns, axis=0) == 0))).size:
             raise DataError(
                 f"the target {names[bad[0]]} is constant, or beyond float64's range. It cannot be learned."
@@ -123,10 +133,18 @@ def targets_from_json(fields: dict[str, Any]) -> Targets:
     if fields["kind"] == "values":
         return Values(tuple(fields["shape"]), fields["names"], fields["means"], fields["deviations"])
     dtype, labels = np.dtype(fields["dtype"]), fields["labels"]
-    return Classes(
-        np.array([c.encode("latin-1") for c in labels] if dtype.kind == "S" else labels, dtype),
-        fields["name"],
-    )
+    if dtype.kind in "UO":
+        return Classes(_text_array(labels, dtype), fields["name"])
+    labels = [label.encode("latin-1") for label in labels] if dtype.kind == "S" else labels
+    return Classes(np.array(labels, dtype), fields["name"])
+
+
+def _text_array(texts: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Keep the labels' dtype, unless every prediction would then take the room of a long text."""
+    if dtype.kind == "U" and dtype.itemsize <= 4 * _LONGEST_PADDED:
+        return np.array(texts, dtype)
+    fits = all(len(text) <= _LONGEST_PADDED and text[-1:] != "\0" for text in texts)  # NumPy pads with nulls
+    return np.array(texts, str if fits else object)
 
 
 def are_measurements(y: NDArray[Any]) -> bool:
@@ -152,13 +170,17 @@ def look_like_measurements(classes: NDArray[Any], examples: int) -> bool:
     return examples < 10 * len(classes) or classes[0] not in (0, 1) or int(classes[-1]) > 1.1 * len(classes)
 
 
-def doubt_about(classes: NDArray[Any], examples: int, name: str) -> str | None:
-    hint = " If they are measurements, pass --task regression." * (classes.dtype.kind in "iuf")
+def task_warning(
+    classes: NDArray[Any], examples: int, name: str, *, many_are_usual: bool = False
+) -> list[str]:
+    """Warn if labels that were not asked for as classes may be something else."""
+    are_numbers = classes.dtype.kind in "iuf"
+    hint = f" If they are measurements, pass {setting('task', 'regression')}." * are_numbers
     if len(classes) == examples > 4:
-        return f"the labels of {name} are all different, like identifiers, so none can be learned.{hint}"
-    if look_like_measurements(classes, examples):
-        return f"{name} is taken as {len(classes):,} classes, from {classes[0]:g} to {classes[-1]:g}.{hint}"
-    return None
+        return [f"the labels of {name} are all different, like identifiers, so none can be learned.{hint}"]
+    if look_like_measurements(classes, examples) if many_are_usual else are_numbers and len(classes) > _FEW:
+        return [f"{name} is taken as {len(classes):,} classes, from {classes[0]:g} to {classes[-1]:g}.{hint}"]
+    return []
 
 
 def as_values(y: Any, name: str, examples: Examples) -> NDArray[Any]:
@@ -180,10 +202,11 @@ def _require_one_each(array: NDArray[Any], name: str, examples: Examples) -> Non
 
 def as_labels(y: Any, name: str, examples: Examples, *, fractions: bool = False) -> NDArray[Any]:
     """One label per example, from a vector, a column, a row or one-hot rows."""
-    array = host_array(y, name)
+    is_list = isinstance(y, list | tuple) and len(y) > 0 and all(isinstance(label, str) for label in y)
+    array = np.array(y, object) if is_list else host_array(y, name)
     if array.dtype.kind in "OT" and all(isinstance(label, str) for label in array.flat):  # as in pandas
-        array = np.array(array.tolist(), str)
-    if array.dtype.kind not in "biufSU":
+        array = array.astype(object, copy=False)
+    elif array.dtype.kind not in "biufSU":
         raise DataError(f"{name} has dtype {array.dtype}; labels must be whole numbers or strings.")
     if array.ndim and array.size == len(examples) == max(array.shape):
         array = array.reshape(-1)
@@ -201,7 +224,7 @@ def as_labels(y: Any, name: str, examples: Examples, *, fractions: bool = False)
 
 
 def _from_one_hot(array: NDArray[Any], name: str) -> NDArray[Any]:
-    if array.ndim > 2 or array.dtype.kind in "SU" or not array.size:
+    if array.ndim > 2 or array.dtype.kind in "SUO" or not array.size:
         raise DataError(f"{name} has shape {array.shape}; give one label, or one one-hot row, per example.")
     labels = np.empty(len(array), np.int64)
     step = max(1, _BLOCK_VALUES // array.shape[1])
@@ -218,15 +241,22 @@ def _from_one_hot(array: NDArray[Any], name: str) -> NDArray[Any]:
     return labels
 
 
-def classes_of(labels: NDArray[Any], name: str) -> NDArray[Any]:
-    """The distinct labels, in order. Digits in strings count by value: "9" comes before "10"."""
-    ordered = np.sort(labels)
-    classes = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+def classes_of(labels: NDArray[Any], name: str, *, limited: bool = False) -> NDArray[Any]:
+    """Return the distinct labels, in order. Digits in strings count by value: "9" comes before "10"."""
+    is_text = labels.dtype.kind in "SUO"
+    classes: Any = set(labels.tolist()) if is_text else np.sort(labels)
+    classes = classes if is_text else classes[np.append(True, classes[1:] != classes[:-1])]
     if len(classes) < 2:
-        raise DataError(f"every label in {name} is {classes[0].item()!r}; training needs two classes.")
-    if classes.dtype.kind in "SU":
-        classes = np.array(sorted(classes.tolist(), key=_natural_order), classes.dtype)
-    return classes
+        raise DataError(f"every label in {name} is {labels[:1].item()!r}; training needs two classes.")
+    if limited and len(classes) > MOST_CLASSES:
+        raise DataError(
+            f"{name} has {len(classes):,} classes, and the most is {MOST_CLASSES:,}. If they are "
+            f"measurements, pass {setting('task', 'regression')}."
+        )
+    if not is_text:
+        return classes
+    texts = sorted(sorted(classes), key=_natural_order)
+    return np.array(texts, labels.dtype) if labels.dtype.kind == "S" else _text_array(texts, labels.dtype)
 
 
 def _natural_order(label: str | bytes) -> str:

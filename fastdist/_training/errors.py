@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastdist._files import reason
+from fastdist._wording import EscapedError
 
 
-class SettingError(ValueError):
+class SettingError(EscapedError, ValueError):
     """An argument cannot be used."""
 
 
-class RunError(RuntimeError):
+class RunError(EscapedError, RuntimeError):
     """The run cannot go on."""
 
 

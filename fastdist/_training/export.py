@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._data.columns import TableInputs
-from fastdist._data.examples import Examples
 from fastdist._data.inputs import ArrayInputs
-from fastdist._data.tables import MISSING
+from fastdist._data.tables.encoding import TableInputs
+from fastdist._data.tables.numbers import numbers_among
+from fastdist._data.tables.table import MISSING
 from fastdist._data.targets import Classes, Targets
 from fastdist._files import needed, replacing
 from fastdist._training.errors import SettingError, writing
@@ -81,7 +81,7 @@ def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
     x, scaling = graph.input("x", np.float32, inputs.stored_shape), inputs.scaling
     if inputs.dtype is None:
         return x
-    if len(inputs.shape) == 3 and Examples.of(np.empty((0, *inputs.stored_shape)), "x").channels_first:
+    if inputs.examples(np.empty((0, *inputs.stored_shape)), "x").channels_first:
         x = graph("Transpose", x, perm=[0, 2, 3, 1])
     x = graph("Reshape", x, [-1, *inputs.shape])
     offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
@@ -94,13 +94,19 @@ def _encoded_table(graph: Graph, inputs: TableInputs) -> str:
         name = feature.name + "_input" * (feature.name in ("label", "probabilities", "prediction", ""))
         x = graph("Reshape", graph.input(name, object if feature.categories else np.float32, ()), [-1, 1])
         if feature.categories is None:
+            for number in numbers_among(inputs.missing):
+                x = graph("Where", graph("Equal", x, np.float32(number)), np.float32(np.nan), x)
             x = graph("Div", graph("Sub", x, np.float32(feature.mean)), np.float32(feature.deviation))
             parts.append(graph("Where", graph("IsNaN", x), np.float32(0), x))
             continue
-        spellings = {"": MISSING, "true": ("true", "True", "TRUE"), "false": ("false", "False", "FALSE")}
-        places = {
-            key: place for place, text in enumerate(feature.categories) for key in spellings.get(text, [text])
+        spellings = {
+            "": (*MISSING, *inputs.missing),
+            "true": ("true", "True", "TRUE"),
+            "false": ("false", "False", "FALSE"),
         }
+        places = {
+            key: place for place, text in enumerate(feature.categories) for key in spellings.get(text, ())
+        } | {text: place for place, text in enumerate(feature.categories)}
         table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": -1}
         matches = graph(
             "Equal",
@@ -113,7 +119,7 @@ def _encoded_table(graph: Graph, inputs: TableInputs) -> str:
 
 def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:
     if isinstance(targets, Classes):
-        labels = np.array(targets.texts(), object) if targets.labels.dtype.kind in "SU" else targets.labels
+        labels = np.array(targets.texts(), object) if targets.labels.dtype.kind in "SUO" else targets.labels
         graph.output(
             "label", graph("Gather", labels, graph("ArgMax", y, axis=1, keepdims=0)), labels.dtype, ()
         )

@@ -16,7 +16,9 @@ from fastdist._arguments import flag
 from fastdist._comm import resolve_group
 from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import count_grains
+from fastdist._data.data import Data, dataset_of
 from fastdist._data.dataset import Dataset, dataset_as_given
+from fastdist._data.targets import Values
 from fastdist._distribute.cluster import current
 from fastdist._training import checks, scores
 from fastdist._training.allocator import reusing_freed_memory
@@ -67,11 +69,15 @@ def fit(
     ----------
     network : nn.Layer
         Made with no strategy in sight.
-    data, validation : (x, y)
+    data : (x, y) or Data
         `x` is used as it is, and may be memory-mapped. For cross entropy, `y` has a label for each example: a
-        whole number, a string or a one-hot row. Any other loss gets `y` as it is.
+        whole number, a string or a one-hot row. Any other loss gets `y` as it is. A `Data` brings its own
+        test split, and the model keeps its encoding.
+    validation : (x, y), optional
+        Scored after each epoch.
     loss : function
         ``loss(outputs, y)`` returns the loss and its gradient for `outputs`. It sees the whole global batch.
+        For a `Data` of values, the default is `nn.mean_squared_error`.
     optimizer : optimizer, optional
         Over the network's parameters. The default is `nn.Adam`.
     epochs, max_steps : int
@@ -121,7 +127,15 @@ def fit(
         settings = Settings(epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch)
         reproducible = flag("reproducible", reproducible) and device == "cpu"
         path = _folder(out, flag("resume", resume), checkpoint_every)
-    if not isinstance(data, Dataset):
+        if isinstance(data, Data) and validation is not None:
+            raise SettingError(
+                "validation is for (x, y). A Data has its own test split: see load_data's test."
+            )
+    if isinstance(data, Data):
+        data = dataset_of(data)
+        if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:
+            loss = nn.mean_squared_error
+    else:
         data = dataset_as_given(data, validation, is_cross_entropy(loss), group)
     with failing_together(group, SettingError, ValueError, TypeError):
         checks.try_out(network, data, loss, transform, settings.batch_size, group.size)
@@ -226,7 +240,7 @@ def _folder(out: Any, resume: bool, checkpoint_every: int | None) -> Path | None
 
 def _introduce(run: Run, model: str, device: str) -> None:
     learner, say, ranks = run.learner, run.progress.say, run.learner.group.size
-    for line in learner.data.notes:
+    for line in learner.data.log():
         say(line)
     say(
         f"Model: {model}, {run.identity['optimizer']} at {learner.learning_rate:g}, batches of "

@@ -1,6 +1,5 @@
 """Using a trained network on examples in the user's units. A group's ranks share the work."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,19 +16,20 @@ from fastdist._distribute.cluster import entered
 from fastdist._training import scores
 from fastdist._training.errors import SettingError
 from fastdist._training.model_file import Trained
+from fastdist._wording import warn
 from fastdist.nn import _planner
 from fastdist.nn._layer import layers_in
 
 
 def _check(trained: Trained, examples: Examples, group: Group) -> None:
-    if (doubt := trained.inputs.doubt(examples, examples.survey(group))) and group.rank == 0:
-        warnings.warn(doubt, stacklevel=4)
+    if (warning := trained.inputs.units_warning(examples, examples.survey(group))) and group.rank == 0:
+        warn(warning, stacklevel=4)
 
 
 def predictions(
     trained: Trained, examples: Examples, group: Group, *, probabilities: bool = False
 ) -> NDArray[Any]:
-    """Labels or values, or else each class's probability."""
+    """Return the values, the classes' numbers, or else each class's probability."""
     targets = trained.targets
     if probabilities and not isinstance(targets, Classes):
         raise SettingError("This model predicts values, not classes, so it has no probabilities.")
@@ -57,7 +57,7 @@ def predictions(
                 raise scores.overflow_error(examples, rows.start + overflowed[0])
             parts.append(kept(outputs))
     joined = group.all_gather(np.concatenate(parts))
-    return joined if probabilities else targets.decode(joined)
+    return joined if isinstance(targets, Classes) else targets.decode(joined)
 
 
 def evaluation(trained: Trained, split: Split, group: Group) -> dict[str, Any]:

@@ -6,10 +6,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fastdist import nn
+from fastdist import _migrations, nn
 from fastdist._comm import ALONE
 from fastdist._data.dataset import Split
+from fastdist._data.examples import Examples
+from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes
+from fastdist._data.using import encode_given, read_examples
 from fastdist._training import inference
 from fastdist._training.model_file import Trained, assemble, read_model
 
@@ -19,7 +22,7 @@ class Model:
 
     It takes examples in the units and the form of its training data, and computes on the CPU. None of its
     methods communicates. A model of a table takes a file's path, a DataFrame, a dict of columns or a list of
-    dicts.
+    dicts. A model of pictures also takes a path, a folder, or a list of paths or of Pillow's images.
 
     Examples
     --------
@@ -43,7 +46,7 @@ class Model:
         return self.network, self._trained.fields(), self._trained.loss
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._trained = Trained.of(*state[:2])
+        self._trained = Trained.of(state[0], _migrations.model_fields(state[1], {}))
         self._trained.loss = state[2]
 
     @property
@@ -64,12 +67,12 @@ class Model:
 
     def predict(self, x: Any) -> NDArray[Any]:
         """Return each example's label or, if the model does not classify, its predicted values."""
-        return inference.predictions(self._trained, self._trained.inputs.examples(x, "x"), ALONE)
+        found, targets = inference.predictions(self._trained, self._examples(x), ALONE), self._trained.targets
+        return targets.decode(found) if isinstance(targets, Classes) else found
 
     def predict_proba(self, x: Any) -> NDArray[Any]:
         """Return each example's probabilities, with a column for each of `classes`."""
-        examples = self._trained.inputs.examples(x, "x")
-        return inference.predictions(self._trained, examples, ALONE, probabilities=True)
+        return inference.predictions(self._trained, self._examples(x), ALONE, probabilities=True)
 
     def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
         """Return the ``loss`` on these examples, and further scores.
@@ -78,10 +81,9 @@ class Model:
         ``confusion_matrix``, whose rows are the true classes. A model of the squared error has ``rmse`` and
         ``r2``; with several targets also ``rmse_by_target`` and ``r2_by_target``.
         """
-        examples = self._trained.inputs.examples(x, "x")
-        return inference.evaluation(
-            self._trained, Split(examples, self._trained.targets.encode(y, "y", examples)), ALONE
-        )
+        trained, examples = self._trained, self._examples(x)
+        split = Split(examples, encode_given(y, examples, trained.inputs, trained.targets))
+        return inference.evaluation(trained, split, ALONE)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one safetensors file, for `load_model` and the command line."""
@@ -95,6 +97,9 @@ class Model:
         from fastdist._training.export import export
 
         export(self._trained, Path(path))
+
+    def _examples(self, x: Any) -> Examples:
+        return read_examples(x, self._trained.inputs, Reading(), ALONE).examples
 
 
 def model_of(trained: Trained) -> Model:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from fastdist._wording import escaped
+
 _QUIET_SECONDS = 10
 _FIGURES = {
     "train_loss": "loss {:.4f}",
@@ -32,7 +34,7 @@ class Progress:
         self._spoke_at = time.perf_counter()
         if self._speaks:
             try:
-                print(line, flush=True)
+                print(escaped(line), flush=True)
             except OSError:  # a closed pipe or a full log is no reason to lose the run
                 self._speaks = False
 

@@ -33,7 +33,7 @@ def require_same_run(folder: Path, then: dict[str, Any], now: dict[str, Any]) ->
             f"{folder / CHECKPOINT} was not written by {trainer}. Name another {setting('out')}."
         )
     if differences := [
-        f"{setting(name)} holds other examples or labels"
+        f"{setting(name)} holds other examples or labels, or is read otherwise"
         if name == "data"
         else f"{setting(name.replace('-', '_'))} is {value}, not {then[name]}"
         for name, value in now.items()

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn, Protocol
@@ -21,7 +20,7 @@ from fastdist._training.progress import Progress
 from fastdist._training.run_folder import CHECKPOINT, RunFolder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
-from fastdist._wording import setting
+from fastdist._wording import setting, warn
 
 # A checkpoint holds the whole history. Past this many epochs, saving may take only a tenth of the time.
 _SHORT_HISTORY = 100
@@ -177,7 +176,7 @@ class Run:
         if len(overflowed) and not self._warned and self.learner.group.rank == 0:
             self._warned = True
             error = scores.overflow_error(test.examples, overflowed[0])
-            warnings.warn(f"{error} It counts as wrong, and has no part in the test loss.", stacklevel=1)
+            warn(f"{error} It counts as wrong, and has no part in the test loss.")
         return found
 
     def _report(self) -> None:
@@ -220,6 +219,7 @@ class Run:
             "rate": self._asked_rate,
             "in_on_epoch": self._in_on_epoch,
             "inputs": self.learner.data.inputs.as_json(),
+            "former_rules": self.learner.data.former_rules,
             "epoch": self.step // self.epoch_steps,
             "step": self.step,
             "tally": asdict(self._tally),

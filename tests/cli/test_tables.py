@@ -74,7 +74,8 @@ def test_tables_in_python_give_what_the_file_gives(classifier, convert):
 
 def test_an_unseen_category_is_no_error_but_a_missing_column_is(classifier):
     model, row = fd.load_model(classifier), TABLE.iloc[200].to_dict()
-    assert model.predict([{**row, "island": "Atlantis"}]).tolist() == [row["species"]]
+    with pytest.warns(UserWarning, match="'island' in 100% of the rows, such as 'Atlantis'"):
+        assert model.predict([{**row, "island": "Atlantis"}]).tolist() == [row["species"]]
     with pytest.raises(ValueError, match="no column 'island' for the model"):
         model.predict(TABLE.drop(columns="island"))
     with pytest.raises(ValueError, match="the model takes a table"):
@@ -96,6 +97,7 @@ def test_regression_is_scored_in_the_targets_units(regressor, tmp_path, capsys):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*training never had")
 @pytest.mark.parametrize("fixture", ["classifier", "regressor"])
 def test_the_onnx_graph_takes_raw_columns(fixture, request, tmp_path):
     runtime, path = pytest.importorskip("onnxruntime"), request.getfixturevalue(fixture)

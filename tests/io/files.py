@@ -1,6 +1,8 @@
 """Data files, written without the code under test."""
 
+import csv
 import gzip
+import io
 import struct
 
 import numpy as np
@@ -16,6 +18,14 @@ def clean_arrays(shape=(6, 6, 1), train=40, test=12, classes=4):
     x = random.integers(0, 20, (train + test, *shape), dtype=np.uint8)
     x[np.arange(len(y)), y] += 100
     return {"x_train": x[:train], "y_train": y[:train], "x_test": x[train:], "y_test": y[train:]}
+
+
+def text_of(table, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(
+        [table, *zip(*table.values(), strict=True)]
+    )
+    return text.getvalue()
 
 
 def idx_bytes(array):

@@ -105,7 +105,7 @@ def test_a_missing_test_split_is_held_out_and_plays_no_part_in_scaling(tmp_path)
     x, y = np.arange(50.0), np.arange(50) % 2
     data = load_dataset(write_npy(tmp_path / "a", {"x_train": x, "y_train": y}), ALONE)
     train, test = data.train.examples.rows, data.test.examples.rows
-    assert "held out" in data.notes[1]
+    assert "held out" in data.log()[1]
     assert (len(test), sorted([*train, *test])) == (10, list(range(50)))
     np.testing.assert_array_equal(data.test.targets, test % 2)
 
@@ -154,8 +154,8 @@ def spoiled(key, at, value):
         ({"x_train": CLEAN["x_train"].astype(str)}, "must be real numbers"),
         ({"x_train": CLEAN["x_train"][:0]}, "at least two examples"),
         ({"x_train": np.ones((40, 0))}, "a row of values"),
-        ({"x_train": np.ones((40, 35))}, "no height and width"),
-        ({"x_train": np.ones((40, 5, 6, 7))}, "ambiguous"),
+        ({"x_train": np.ones((40, 35)), "x_test": np.ones((12, 35))}, "no height and width"),
+        ({"x_train": np.ones((40, 5, 6, 7)), "x_test": np.ones((12, 5, 6, 7))}, "ambiguous"),
         ({"x_test": np.ones((12, 4, 9))}, r"x_test has shape \(12, 4, 9\), but x_train has .* \(6, 6, 1\)"),
         ({"x_train": COLOUR["x_train"], "x_test": np.ones((12, 90))}, r"x_test has shape \(12, 90\)"),
         ({"y_test": None}, "has no y_test"),

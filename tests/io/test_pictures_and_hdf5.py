@@ -10,6 +10,7 @@ from fastdist._files import MissingPackageError
 from tests.io.files import changed, clean_arrays, write_hdf5, write_pictures
 
 Image, h5py = map(pytest.importorskip, ("PIL.Image", "h5py"))
+pytestmark = pytest.mark.usefixtures("as_flags")
 ARRAYS = clean_arrays()
 
 
@@ -65,7 +66,9 @@ def test_pictures_give_the_arrays_whatever_lies_beside_them(tmp_path):
     (folder / "train/1/loop").symlink_to(folder / "train")
     data = load_dataset(folder, ALONE)
     assert_holds(data, ARRAYS)
-    assert "Pictures: read at 6x6 in grey; 2 other files left out" in data.notes
+    assert {"Pictures: read at 6x6 in grey (or pass --image-size)", "Left out: 2 other files"} <= set(
+        data.notes
+    )
 
 
 def test_without_a_test_folder_a_fifth_is_held_out(tmp_path):

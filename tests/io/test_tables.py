@@ -1,18 +1,19 @@
 import csv
 import gzip
-import io
 import unicodedata
 
 import numpy as np
 import pytest
 
 from fastdist._comm import ALONE
-from fastdist._data import columns, tabular
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from fastdist._data.targets import Classes, Values
+from fastdist._data.tables.columns import MOST_CATEGORIES
+from fastdist._data.targets import MOST_CLASSES, Classes, Values
+from tests.io.files import text_of
 
 duckdb = pytest.importorskip("duckdb")
+pytestmark = pytest.mark.usefixtures("as_flags")
 
 ROWS = 60
 RANDOM = np.random.default_rng(0)
@@ -23,14 +24,6 @@ CLEAN = {
     "species": ["Adelie", "Gentoo"] * (ROWS // 2),
 }
 CLEAN["length"][7] = CLEAN["island"][9] = ""
-
-
-def text_of(table, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(
-        [table, *zip(*table.values(), strict=True)]
-    )
-    return text.getvalue()
 
 
 def each_cell(change):
@@ -53,14 +46,15 @@ def load(tmp_path):
 
 def assert_is_the_clean_table(data):
     """Encoded by hand, from the training rows alone."""
-    training = data.train.examples.rows
-    assert sorted([*training, *data.test.examples.rows]) == list(range(ROWS))
+    used = np.sort([*data.train.examples.rows, *data.test.examples.rows])  # empty rows have no target
+    training = np.searchsorted(used, data.train.examples.rows)
+    assert len(set(used)) == len(used) == ROWS
     numbers = np.array([[float(cell or "nan") for cell in CLEAN[name]] for name in ("length", "mass")]).T
     numbers = (numbers - np.nanmean(numbers[training], 0)) / np.nanstd(numbers[training], 0)
     islands = np.array(CLEAN["island"])
     expected = np.hstack([np.nan_to_num(numbers), islands[:, None] == np.unique(islands[training])])
     for split in (data.train, data.test):
-        rows = split.examples.rows
+        rows = np.searchsorted(used, split.examples.rows)
         np.testing.assert_allclose(data.inputs.batch(split.examples, slice(None)), expected[rows], 0, 1e-12)
         assert data.targets.decode(split.targets).tolist() == np.array(CLEAN["species"])[rows].tolist()
 
@@ -82,6 +76,8 @@ FORMS = {
     "padded headers in capitals": {f" {name.upper()} ": cells for name, cells in CLEAN.items()},
     "decomposed accents": unicodedata.normalize("NFD", text_of(CLEAN)),
     "a title": "Penguins of 2008\n" + text_of(CLEAN),
+    "a title as wide as the table": "Penguins,,,\n" + text_of(CLEAN),
+    "decimal commas": text_of(each_cell(lambda cell: cell.replace(".", ",")), delimiter=";"),
     "a separator at each line's end": text_of(CLEAN).replace("\n", ",\n"),
     "pandas' index": {"": list(range(ROWS)), **CLEAN},
 }
@@ -111,28 +107,17 @@ def test_parquets_other_types_are_categories_or_are_left_out(load, tmp_path):
         "[i, i] as pair, {'a': i} as record, uuid() as token, i % 3 as species from range(60) as rows(i)"
     ).write_parquet(str(tmp_path / "typed.parquet"))
     content = (tmp_path / "typed.parquet").read_bytes()
-    with pytest.raises(DataError, match="--ignore 'pair'"):
-        load(content, "table.parquet")
-    data = load(content, "table.parquet", ignore=["pair"])
+    data = load(content, "table.parquet")
     features = [(feature.name, feature.categories) for feature in data.inputs.features]
     assert features == [("price", None), ("flag", ["false", "true"])]
 
 
 REFUSED = {
-    "a decimal comma": (
-        text_of(each_cell(lambda cell: cell.replace(".", ",")), delimiter=";"),
-        r"'length' .* row 1 has '40,6'. Write numbers with a decimal point",
-    ),
     "a unit": (with_cell("mass", "3200 g"), r"'mass' .* row 5 has '3200 g'.* --ignore 'mass'"),
     "a word": (with_cell("length", "broken"), r"'length' .* row 5 has 'broken'"),
     "a spreadsheet's error": (with_cell("length", "#DIV/0!"), r"row 5 has '#DIV/0!'"),
-    "prices": ({**CLEAN, "mass": [f"${int(cell):,}" for cell in CLEAN["mass"]]}, r"'mass' .* row 1 has '\$"),
     "a slip among few numbers": ({**CLEAN, "legs": ["2", "4"] * 29 + ["2", "for"]}, r"row 60 has 'for'"),
     "infinity": (with_cell("length", "inf"), r"'length' .* has inf in row 5"),
-    "a title as wide as the table": (
-        "Penguins,,,\n" + text_of(CLEAN),
-        "no column 'species' .* 'Penguins'.* make the header the first line",
-    ),
     "no header": (text_of(CLEAN).partition("\n")[2], "no column 'species' .* the header"),
     "a short row": (text_of(CLEAN) + "1,2\n" + text_of(CLEAN).partition("\n")[2], "as many cells"),
     "Windows-1252": (text_of(CLEAN).encode("cp1252"), "Save it as UTF-8"),
@@ -185,29 +170,31 @@ def test_columns_that_cannot_generalise_are_left_out_with_a_note(load):
     }
     data = load({**useless, **CLEAN}, ignore=["'); drop table rows; --"])
     assert_is_the_clean_table(data)
-    assert set(data.notes[2:]) == {
-        "Numbers, standardised: length (1 missing), mass",
-        "Categories: island (4)",
-        "Left out: customer_id (identifiers), code (identifiers), remark (free text), day (dates or times), "
+    assert [note.split("): ", 1)[1] for note in data.notes[1:]] == [
+        "length (1 missing), mass",
+        "island (4)",
+        "customer_id (identifiers), code (identifiers), remark (free text), day (dates or times), "
         "study (one value)",
-    }
+    ]
 
 
 def test_rows_without_a_target_are_left_out_with_a_note(load):
-    data = load(with_cell("species", "NA"))
+    with pytest.warns(UserWarning, match="'NA' .* is taken as no label"):
+        data = load(with_cell("species", "NA"))
     assert 4 not in [*data.train.examples.rows, *data.test.examples.rows]
-    assert "Left out: 1 row without a target" in data.notes
+    assert data.notes[0].endswith("; 1 row without a target left out")
 
 
 @pytest.mark.parametrize(
     ("table", "message"),
     [
+        ({**CLEAN, "mass": [f"${int(cell):,}" for cell in CLEAN["mass"]]}, r"'mass' has cells such as '\$"),
         (with_cell("island", "biscoe"), "'Biscoe' and 'biscoe'"),
         (with_cell("species", "Total"), "'Total' only once"),
         ({**CLEAN, "species": ["Adelie", "adelie", "Gentoo"] * 20}, "'Adelie' and 'adelie'"),
         ({**CLEAN, "species": [*np.arange(59) + 0.5, 1740.5]}, "the sum of the others"),
         (
-            {**CLEAN, "doors": ["2", "3", "4", "5more"] * 15},
+            {**CLEAN, "doors": ["2", "3", "4", "5more", "2"] * 12},
             "row 4 has '5more', so its 4 values are .* categ",
         ),
     ],
@@ -231,7 +218,7 @@ def test_what_may_be_a_mistake_gets_a_warning(load, table, message):
 def test_the_task_is_inferred_and_told(load, cells, task, kind):
     data = load({**CLEAN, "species": cells}, task=task)
     assert isinstance(data.targets, kind)
-    assert ("regression" if kind is Values else "classification") in data.notes[0]
+    assert ("regression" if kind is Values else "classification") in data.log()[0]
 
 
 def test_a_test_file_is_matched_by_name_and_teaches_nothing(load, tmp_path):
@@ -243,7 +230,8 @@ def test_a_test_file_is_matched_by_name_and_teaches_nothing(load, tmp_path):
         "length": [""] * 2,
     }
     (tmp_path / "test.tsv").write_text(text_of(other, delimiter="\t"))
-    data = load(CLEAN, test_data=tmp_path / "test.tsv")
+    with pytest.warns(UserWarning, match="never had.* 'island' in 50% of the rows"):
+        data = load(CLEAN, test=tmp_path / "test.tsv")
     mass = np.array(CLEAN["mass"], float)
     assert (len(data.train), data.test.targets.tolist()) == (ROWS, [1])
     np.testing.assert_allclose(
@@ -253,10 +241,10 @@ def test_a_test_file_is_matched_by_name_and_teaches_nothing(load, tmp_path):
 
 
 def test_the_limits_on_categories_and_classes(load):
-    count = columns.MOST_CATEGORIES + 1000
+    count = MOST_CATEGORIES + 1000
     rows = "".join(f"c{row % count}x,{row % 2}\n" for row in range(4 * count))
     with pytest.raises(DataError, match=r"the most is 50,000.* --ignore 'city'"):
         load("city,species\n" + rows.replace("c", "city of "))
-    rows = "".join(f"{row % 3},kind {row}\n" for row in range(tabular.MOST_CLASSES + 1))
-    with pytest.raises(DataError, match=r"100,001 different texts.* 100,000 classes"):
+    rows = "".join(f"{row % 3},kind {row}\n" for row in range(MOST_CLASSES + 1))
+    with pytest.raises(DataError, match=r"100,001 classes, and the most is 100,000"):
         load("legs,species\n" + rows)

@@ -11,13 +11,13 @@ from numpy.testing import assert_allclose
 
 import fastdist as fd
 from tests.cli.commands import metrics_in, run_here, run_on
-from tests.released import objects, runs
+from tests.released import former_rules, objects, runs
 
 FOLDER = Path(__file__).with_name("format_2")
 
 
-def assert_resumed_as_then(name, run):
-    then = map(json.loads, (FOLDER / f"{name}_resumed.jsonl").read_text().splitlines())
+def assert_resumed_as_then(name, run, folder=FOLDER):
+    then = map(json.loads, (folder / f"{name}_resumed.jsonl").read_text().splitlines())
     for found, wanted in zip(metrics_in(run), then, strict=True):
         for key in wanted.keys() - {"weights", "samples_per_second"}:
             assert found[key] == pytest.approx(wanted[key], rel=1e-3, abs=1e-5), key
@@ -29,6 +29,26 @@ def test_the_commands_runs_resume_as_they_did_then(tmp_path, ranks):
     run_on(ranks, *(runs.command(name, FOLDER, run) for name, run in copies.items()))
     for name, run in copies.items():
         assert_resumed_as_then(name, run)
+
+
+@pytest.mark.parametrize("name", former_rules.COMMANDS)
+def test_a_run_keeps_the_rules_that_it_began_with_through_every_resume(tmp_path, name):
+    folder = FOLDER / "former_rules"
+    run = shutil.copytree(folder / f"{name}_run", tmp_path / "run")
+    for more in (["--max-steps", 2], []):
+        assert run_here(*former_rules.command(name, folder, run, *more)) == 0
+    assert_resumed_as_then(name, run, folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*training never had")
+@pytest.mark.parametrize("name", ["codes", "answers", "deep"])
+def test_its_model_reads_the_data_as_it_did_then(name):
+    folder = FOLDER / "former_rules"
+    model, data = folder / f"{name}_run/model.safetensors", folder / former_rules.COMMANDS[name][0]
+    found = fd.load_model(model).predict_proba(data)
+    answered = found if name == "deep" else np.delete(found, 21, axis=0)  # an empty row then got no answer
+    assert_allclose(answered, np.load(folder / f"{name}_predicted.npy"), 1e-4, 1e-6)
+    assert run_here("evaluate", model, data) == 0
 
 
 def test_a_run_of_fit_resumes_as_it_did_then(tmp_path):

@@ -1,0 +1,117 @@
+"""Data, as users hold it."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from fastdist._comm import resolve_group
+from fastdist._data.dataset import Dataset
+from fastdist._data.loading import load_dataset
+
+Names: TypeAlias = str | Sequence[str]
+
+
+class Data:
+    """Examples and targets for `fit`, split and with their encoding. `load_data` makes one.
+
+    Examples
+    --------
+    >>> data = fd.load_data(None)
+    >>> data
+    <fastdist.Data of 1,438 training and 359 test examples of shape (8, 8, 1), for 10 classes>
+    """
+
+    _dataset: Dataset
+
+    def __init__(self) -> None:
+        raise TypeError("A Data comes from fd.load_data.")
+
+    def __repr__(self) -> str:
+        dataset = self._dataset
+        counts = f"{len(dataset.train):,} training and {len(dataset.test or ()):,} test examples"
+        return f"<fastdist.Data of {counts} of shape {self.example_shape}, for {dataset.targets.summary}>"
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        """The shape of one example as the network takes it. Pictures have their channels last."""
+        return self._dataset.inputs.shape
+
+    @property
+    def outputs(self) -> int:
+        """The number of outputs that the network needs: one for each class, or for each target."""
+        (outputs,) = self._dataset.targets.output_shape or ()
+        return outputs
+
+
+def data_of(dataset: Dataset) -> Data:
+    data = object.__new__(Data)
+    data._dataset = dataset
+    return data
+
+
+def dataset_of(data: Data) -> Dataset:
+    return data._dataset
+
+
+def load_data(
+    source: Any,
+    target: Names | None = None,
+    *,
+    test: Any = None,
+    ignore: Names = (),
+    categories: Names = (),
+    numbers: Names = (),
+    missing: Names = (),
+    task: str | None = None,
+    encoding: str = "utf-8",
+    header: bool = True,
+    decimal: str | None = None,
+    image_size: int | None = None,
+    dtype: str = "float32",
+    comm: Any = "auto",
+) -> Data:
+    """Read a table, pictures or arrays, and learn their encoding from the training examples. A collective.
+
+    What may be a mistake gets a warning at once. `fit` prints how the data was read.
+
+    Parameters
+    ----------
+    source : path, table or None
+        A file or a folder, as for ``fastdist train --data``; a DataFrame, a dict of columns or a list of
+        dicts; or None for the built-in digits.
+    target : str or list of str
+        Of a table: the column to predict, or several for a regression.
+    test : path or table, optional
+        The test split. The default is the source's own, or else a fixed fifth of it.
+    ignore : str or list of str
+        Columns not to learn from.
+    categories, numbers : str or list of str
+        Columns to read so, whatever they look like.
+    missing : str or list of str
+        What stands for a missing value, such as ``"-999"``. Among text, it replaces ``NA`` and the like.
+    task : {"classification", "regression"}, optional
+        The default follows the targets.
+    encoding : str
+        Of a CSV.
+    header : bool
+        Without one, the columns are named ``"1"``, ``"2"`` and so on.
+    decimal : {".", ","}, optional
+        The decimal mark. The default is whichever the numbers show.
+    image_size : int, optional
+        Pictures become squares of this side. The default is their usual size, up to 64.
+    dtype : {"float32", "float64"}
+        That of the network.
+    comm
+        The ranks that will train together. Those of a host share one copy of a file's data.
+
+    Examples
+    --------
+    >>> plants = {"height": np.arange(200) % 40 / 10, "soil": ["wet", "dry", "dry", "dry"] * 50}
+    >>> data = fd.load_data({**plants, "kind": np.where(plants["height"] > 2, "tall", "short")}, "kind")
+    >>> network = nn.Dense(*data.example_shape, data.outputs, seed=0)
+    >>> model = fd.fit(network, data, optimizer=nn.Adam(network.parameters(), 0.5))  # doctest: +ELLIPSIS
+    Data: ...
+    >>> model.predict([{"height": 3.5, "soil": "wet"}]).tolist()
+    ['tall']
+    """
+    options = {name: value for name, value in locals().items() if name not in ("source", "comm")}
+    return data_of(load_dataset(source, resolve_group(comm), **options))

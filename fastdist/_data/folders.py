@@ -1,0 +1,125 @@
+"""Folders of pictures: which are splits, which are classes, and what lies in them."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist import _migrations
+from fastdist._data.errors import DataError
+from fastdist._files import reason
+from fastdist._wording import listed
+
+SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".ppm",
+    ".pgm",
+)
+_TRAIN, _TEST = (
+    ("train", "training"),
+    ("test", "testing", "val", "valid", "validation"),
+)  # the first is preferred
+
+
+class Listing(NamedTuple):
+    folder: Path
+    files: list[str]  # relative to it
+    strays: int
+
+    def paths(self) -> list[str]:
+        return [os.path.join(self.folder, name) for name in self.files]
+
+    def classes(self) -> Counter[str]:
+        return Counter(name.partition(os.sep)[0] for name in self.files if os.sep in name)
+
+    def labels(self) -> NDArray[np.object_]:
+        if loose := next((name for name in self.files if os.sep not in name), None):
+            raise DataError(
+                f"{self.folder / loose} is in no class's folder. Put each picture in a folder that has "
+                "its class's name."
+            )
+        return np.array([name.partition(os.sep)[0] for name in self.files], object)
+
+
+def splits_in(path: Path, labelled: bool, former_rules: bool, notes: list[str]) -> dict[str, Listing]:
+    """Return the pictures by split. Without a folder for either, they are all for training."""
+    suffixes = tuple(set(SUFFIXES).difference(_migrations.FORMERLY_SKIPPED_PICTURES if former_rules else ()))
+    folders = _folders_in(path)
+    trains, tests = (_named(folders, words, exactly=former_rules) for words in (_TRAIN, _TEST))
+    if len(trains) + len(tests) < len(folders):
+        # A class may be called "train" or "test tube". It then has pictures, and other classes beside it.
+        trains = [f for f in trains if _folders_in(f) and (tests or f.name.lower() in _TRAIN)]
+        tests = tests if trains else []
+    if not trains and not tests:
+        return {"train": _listing(path, suffixes)}
+    if len(trains) > 1 and trains[0].name.lower() not in _TRAIN:
+        raise DataError(
+            f"{path} has several folders to train on: {listed(f.name for f in trains)}. Name one."
+        )
+    found = {"train": _listing(_unwrapped(trains[0]), suffixes)} if trains else {}
+    unused = dict.fromkeys(folders, "")
+    for folder in tests:
+        listing = _listing(_unwrapped(folder), suffixes)
+        classes = listing.classes().keys()
+        is_sorted = len(classes) > 1 or classes & (found["train"].classes().keys() if found else classes)
+        if listing.files and (is_sorted or not labelled):
+            found["test"] = listing
+            break
+        unused[folder] = " (not sorted into the classes)"
+    roles = [f"{found[split].folder.relative_to(path)}/ to {split} on" for split in found]
+    used = {path / listing.folder.relative_to(path).parts[0] for listing in found.values()}
+    if rest := [f"{folder.name}/{why}" for folder, why in unused.items() if folder not in used]:
+        roles.append(f"not used: {listed(rest)}")
+    notes.append(f"Folders: {'; '.join(roles)}")
+    return found
+
+
+def _named(folders: list[Path], words: tuple[str, ...], *, exactly: bool) -> list[Path]:
+    """Return the folders whose name is one of the words, and then those such as `seg_train`."""
+    exact = [folder for word in words for folder in folders if folder.name.lower() == word]
+    patterns = [re.compile(rf"(^|[^a-z]){word}([^a-z]|set$|$)") for word in words if not exactly]
+    return list(dict.fromkeys(exact + [f for p in patterns for f in folders if p.search(f.name.lower())]))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often leaves `train/train/`."""
+    return folder / folder.name if _folders_in(folder) == [folder / folder.name] else folder
+
+
+def _folders_in(path: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in path.iterdir() if entry.is_dir() and not _is_hidden(entry.name))
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {reason(error)}") from error
+
+
+def _listing(folder: Path, suffixes: tuple[str, ...]) -> Listing:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"cannot read {error.filename}: {reason(error)}")
+
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        seen.add(os.path.realpath(parent))  # a link may lead back up
+        inside = (name for name in folders if not _is_hidden(name))
+        folders[:] = [name for name in inside if os.path.realpath(os.path.join(parent, name)) not in seen]
+        start = os.path.relpath(parent, folder)
+        files += [os.path.normpath(os.path.join(start, name)) for name in names if not _is_hidden(name)]
+    pictures = sorted(name for name in files if name.lower().endswith(suffixes))
+    return Listing(folder, pictures, len(files) - len(pictures))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.upper() == "__MACOSX"

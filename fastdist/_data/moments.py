@@ -1,0 +1,26 @@
+"""Statistics of the training data. They reach the weights, so their sums have one order on every machine."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def total(values: NDArray[Any]) -> Any:
+    """Add the rows one after another. NumPy's `sum` promises no order."""
+    return np.cumsum(values, axis=0, dtype=np.float64)[-1].copy()
+
+
+def mean_and_deviation(values: NDArray[np.float64]) -> tuple[Any, Any]:
+    """Return those of each column."""
+    mean = values[0] + total(values - values[0]) / len(values)
+    return mean, np.sqrt(total(np.square(values - mean)) / len(values))
+
+
+def equal_but_for_rounding(low: Any, high: Any) -> Any:
+    """Whether two numbers differ only in the last bits of a float64, or by a little, in those of a float32.
+
+    Whole numbers, such as the seconds of one minute since 1970, are closer than float32 can tell.
+    """
+    size = np.maximum(np.abs(low), np.abs(high))
+    return high - low <= np.maximum(size * 2.0**-50, np.minimum(size * 2.0**-22, 1e-3))
