@@ -27,8 +27,24 @@ def transpose(source: NDArray[Any], target: NDArray[Any]) -> None:
 def sum_rows(matrix: NDArray[Any], edges: NDArray[np.intp]) -> NDArray[np.float64]:
     """The sum of each run of a C-ordered float32 or float64 matrix's rows, taken in order."""
 
-def combine_rows(table: NDArray[Any], pairs: tuple[tuple[int, int], ...], statistics: bool) -> None:
-    """Add each pair's second row to its first, or merge them as packed statistics. Column 0 is skipped."""
+def parent_of(left: int, right: int) -> int:
+    """Return the node whose children these are, or 0."""
+
+def roots(table: NDArray[Any], statistics: bool = False) -> NDArray[Any]:
+    """Return a new table of the largest subtrees that a C-ordered table's rows complete. It spoils `table`.
+
+    Rows are added, or merged as packed statistics.
+    """
+
+def total(table: NDArray[Any], statistics: bool = False) -> NDArray[Any]:
+    """Return the values of the whole tree, from a table that covers it, in which they are left."""
+
+class Buffers:
+    """Large arrays whose memory is used again once nothing refers to it."""
+
+    def empty(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None = None
+    ) -> NDArray[Any]: ...
 
 class Gate:
     """A barrier in zeroed shared memory, `size * MAILBOX_BYTES` long, to which each rank brings a header."""
@@ -43,7 +59,7 @@ class Gate:
     def headers(self) -> list[bytes | None]:
         """What each rank brought to this meeting; None for one that has not arrived."""
 
-class Reducer:
+class Slots:
     def __init__(
         self,
         gate: Gate,
@@ -58,6 +74,8 @@ class Reducer:
         """
     def reduce(self, source: NDArray[Any], target: NDArray[Any], op: str, header: bytes, what: str) -> None:
         """The arrays are flat, contiguous, aligned and alike, and may be the same."""
+    def gather(self, rows: NDArray[Any], header: bytes, what: str) -> NDArray[Any]:
+        """Return the ranks' rows of a C-ordered matrix, in rank order."""
 
 def move_statistics(
     batch: NDArray[np.float64],

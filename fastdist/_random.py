@@ -1,10 +1,8 @@
 """Random numbers that depend on an example's place in the global batch, and not on who holds it."""
 
-import contextlib
 import itertools
 import math
 import secrets
-import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -21,11 +19,6 @@ def keys_for(seed: int, purpose: int, step: int = 0) -> Iterator[Key]:
     return zip(*map(itertools.repeat, (seed, purpose, step)), itertools.count(), strict=False)
 
 
-class _Step(threading.local):
-    dropout: Iterator[Key] | None = None
-
-
-_step = _Step()
 _keys: dict[int, Iterator[Key]] = {}  # empty until there is a seed
 
 
@@ -47,18 +40,7 @@ def set_seed(seed: int) -> None:
 
 
 def next_key(purpose: int) -> Key:
-    keys = (purpose == DROPOUT and _step.dropout) or _keys.get(purpose)
-    return next(keys or keys_for(secrets.randbits(64), purpose))
-
-
-@contextlib.contextmanager
-def at_step(seed: int, step: int) -> Iterator[None]:
-    """A trainer's dropout follows the step, so that a resumed run draws what an unbroken one would."""
-    before, _step.dropout = _step.dropout, keys_for(seed, DROPOUT, step)
-    try:
-        yield
-    finally:
-        _step.dropout = before
+    return next(_keys.get(purpose) or keys_for(secrets.randbits(64), purpose))
 
 
 def words(key: Key, first: int, rows: int, each: int) -> NDArray[np.uint64]:

@@ -1,15 +1,18 @@
 """Batch norm with state: moving statistics, and the one-call form."""
 
+import functools
 from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
 
 from fastdist._arguments import flag, integer, real
-from fastdist._averages.remeasuring import measure, measuring
-from fastdist._backend import Array, Running, Statistics, backend_for, move
+from fastdist._averages.remeasuring import measure
+from fastdist._backend import CPU, Array, Running, Statistics, backend_for, move
 from fastdist._backend.arrays import as_floats, compute_dtype
+from fastdist._comm.sums import sums_over
 from fastdist._distribute.cluster import Replica, current
+from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import Writing, storage_of
 from fastdist._distribute.strategy import current_cluster, require_replica
 from fastdist._distribute.variable import Variable
@@ -40,12 +43,16 @@ def update_statistics(
     decay: float,
     unbiased: bool = False,
     batches: Array = None,
+    warns: bool = True,
 ) -> None:
     """Move the variables towards a batch's statistics, unless it was empty or not finite."""
-    backend = storage_of(mean).backend
-    batch = Statistics(move(statistics.packed, backend))
-    with Writing(map(storage_of, (mean, variance))) as (means, variances):
-        backend.track(batch, Running(means, variances, 1 - decay, unbiased, batches), _NOT_FINITE)
+    storages = storage_of(mean), storage_of(variance)
+    backend = storages[0].backend
+    if backend is not CPU or type(statistics.packed) is not np.ndarray:
+        statistics = Statistics(move(statistics.packed, backend))
+    with Writing(storages) as moving:
+        running = Running(moving[0], moving[1], 1 - decay, unbiased, batches)
+        backend.track(statistics, running, _NOT_FINITE if warns else "")
 
 
 def batch_normalize(
@@ -103,20 +110,21 @@ def batch_normalize(
         require_replica("batch_normalize in training")  # before the state is filled
     gamma, beta, mean, variance = _variables_in(state, x, None if seed is None else integer("seed", seed))
     x, scale = move(x, backend_for(storage_of(beta).current())), gamma if scaled else None
-    if storage_of(mean).frozen or not (training or measuring()):
+    step = current_step() or Step(training)
+    if storage_of(mean).frozen or (not training and step.measured is None):
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, mean=mean, variance=variance)
     else:
-        replica, batch = (
-            training_replica("batch_normalize in training", mean),
-            Batch(x, -1, None, scale, beta, epsilon),
-        )
+        replica = training_replica("batch_normalize in training", mean)
+        batch = Batch(x, -1, None, scale, beta, epsilon)
+        batch = batch.ordered_for(sums := sums_over(replica.group, len(x)))
         y = batch.empty()
         if training:
-            found = normalize(batch, y, replica.group, "batch_norm_forward")
-            replica.once("batch_normalize", mean, lambda _: update_statistics(found, mean, variance, decay))
+            found = normalize(batch, y, sums, "batch_norm_forward")
+            update = functools.partial(update_statistics, found, mean, variance, decay, warns=step.warns)
+            replica.once("batch_normalize", mean, lambda _: update())
         else:
-            found = measure(batch, y, mean, variance)
-        saved = Saved(batch, found, replica.group)
+            found = measure(step, batch, y, mean, variance)
+        saved = Saved(batch, found, sums)
     return (y, saved) if return_saved else y
 
 

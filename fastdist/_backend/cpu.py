@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import warnings
 from collections.abc import Collection, Sequence
@@ -16,11 +17,11 @@ from fastdist._backend import products, winograd
 from fastdist._backend.protocol import (
     NOWHERE,
     Array,
+    Backend,
     Destinations,
     Operands,
     OptimizerStep,
     Running,
-    Shape,
     Statistics,
     Window,
 )
@@ -28,6 +29,7 @@ from fastdist._threads import get_num_threads
 
 _IMAGES_IN_A_RUN, _MOST_RUNS = 4, 32
 _CACHED_VALUES = 1 << 18
+_NOTHING_TO_DO = contextlib.nullcontext()
 
 
 def _choose_instruction_set() -> str:
@@ -77,14 +79,14 @@ def _overflow(dtype: np.dtype[Any]) -> float:
     return float(limits.get(dtype.name, "inf"))
 
 
-class Cpu:
+class Cpu(Backend):
     name = "cpu"
     xp: Any = np
     empty: Any = staticmethod(_core.aligned_empty)
     empty_pinned: Any = empty
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        return _NOTHING_TO_DO
 
     def put(self, array: Array) -> Array:
         return array
@@ -126,7 +128,6 @@ class Cpu:
     def sum_by_grain(
         self, operands: Operands, edges: Array, statistics: Statistics | None = None, dy: Array = None
     ) -> Array:
-        """A row for each run of `outer`: a zero, then its statistics or, with `dy`, backward's sums."""
         known = None if statistics is None else statistics.packed
         return kernels[operands.x.dtype].sum_by_grain(operands, known, dy, edges, get_num_threads())
 
@@ -134,7 +135,7 @@ class Cpu:
         return Statistics(_core.merge_statistics(parts, between))
 
     def track(self, batch: Statistics, running: Running, warning: str) -> None:
-        count = batch.count()
+        count = batch.packed.item(2, 0) if batch.packed.size else 0
         if count == 0:
             return
         rate = 1 / (int(running.batches) + 1) if running.rate is None else running.rate
@@ -142,7 +143,8 @@ class Cpu:
         limits = _overflow(running.mean.dtype), _overflow(running.variance.dtype)
         factor = count / (count - 1) if running.unbiased and count > 1 else 1
         if not _core.move_statistics(batch.packed, arrays, limits, rate, factor):
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            if warning:
+                warnings.warn(warning, RuntimeWarning, stacklevel=2)
         elif running.batches is not None:
             running.batches[()] += 1
 
@@ -162,41 +164,53 @@ class Cpu:
         parameters: Sequence[Array],
         gradients: Sequence[Array],
         slots: Sequence[Sequence[Array]],
+        averages: Sequence[Array] = (),
+        others: Sequence[Array] = (),
     ) -> None:
-        for parameter, gradient, own in zip(parameters, gradients, slots, strict=True):
-            kernels[parameter.dtype].optimize(step, parameter, gradient, own, get_num_threads())
+        threads, count = get_num_threads(), len(parameters)
+        for arrays in itertools.zip_longest(parameters, gradients, slots, averages[:count]):
+            kernels[arrays[0].dtype].optimize(step, *arrays, threads)
+        if others:
+            self.average([*averages[count:]], [*others], [step.average_rate] * len(others), others[0].dtype)
 
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         chosen = np.arange(len(logits)), labels
         with np.errstate(all="ignore"):
-            shifted = logits - logits.max(axis=1, keepdims=True)
+            shifted = logits - np.maximum.reduce(logits, axis=1, keepdims=True)
             gradient = np.exp(shifted)
-            total = gradient.sum(axis=1)
+            total = np.add.reduce(gradient, axis=1)
             gradient /= total[:, None]
             gradient[chosen] -= 1
             return np.log(total) - shifted[chosen], gradient
 
     def product(self, a: Array, b: Array, out: Array) -> None:
-        if a.dtype.char in "fd":
-            products.product(_multiply(a.dtype), a, b, out)
-        else:
+        if a.dtype.char not in "fd":
             np.matmul(a, b, out=out)
+        elif b.flags.c_contiguous:
+            kernels[a.dtype].product(a, b, out, get_num_threads())
+        else:  # transposing a batch costs less than transposing the weights
+            factor, result = self.empty(a.shape[::-1], a.dtype), self.empty(out.shape[::-1], out.dtype)
+            _core.transpose(np.ascontiguousarray(a), factor)
+            kernels[a.dtype].product(b.T, factor, result, get_num_threads())
+            _core.transpose(result, out)
 
     def products_of_runs(self, x: Array, dy: Array, edges: Array) -> Array:
-        """As `weight_gradients`, for x.T @ dy. None if all of them at once would not stay in the cache."""
         if x.dtype.char not in "fd" or len(edges) * x.shape[1] * dy.shape[1] > _CACHED_VALUES:
             return None
-        return products.products_of_runs(_multiply(x.dtype), x, dy, edges)
+        table = self.empty((len(edges) - 1, 1 + x.shape[1] * dy.shape[1]), x.dtype)
+        product, threads = kernels[x.dtype].product, get_num_threads()
+        for (start, stop), target in zip(itertools.pairwise(edges.tolist()), table[:, 1:], strict=True):
+            product(x[start:stop].T, dy[start:stop], target, threads)
+        return table
 
-    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
+    def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
         multiply = _multiply(weight.dtype)
         if not winograd.applies(window, *weight.shape[2:]):
-            return products.convolve(multiply, window, images, weight)
+            products.convolve(multiply, window, images, weight, y)
+            return
         points = self.empty((16, weight.size // 9), weight.dtype)
-        products.product(multiply, winograd.to_points(weight.dtype), weight.reshape(9, -1), points)
-        y = self.empty((len(images), *window.output, weight.shape[3]), images.dtype)
+        self.product(winograd.to_points(weight.dtype), weight.reshape(9, -1), points)
         kernels[y.dtype].winograd(images, points, y, window.padding, get_num_threads())
-        return y
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
         if not winograd.applies(window, images.shape[3], dy.shape[3]):
@@ -207,24 +221,21 @@ class Cpu:
             return table[:, 1:].sum(axis=0).reshape(3, 3, images.shape[3], dy.shape[3])
 
     def weight_gradients(self, window: Window, images: Array, dy: Array, edges: Array) -> Array:
-        """A row for each run of images: a spare value, and its gradient. None if no one call gives them."""
         if not winograd.applies(window, images.shape[3], dy.shape[3]):
             return None
         table = self.empty((len(edges) - 1, 1 + 9 * images.shape[3] * dy.shape[3]), dy.dtype)
         kernels[dy.dtype].winograd_gradients(images, dy, edges, table, window.padding, get_num_threads())
         return table
 
-    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
+    def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array) -> None:
         if not winograd.applies(window, *weight.shape[2:]):
-            return products.input_gradient(_multiply(dy.dtype), window, dy, weight, shape)
-        over_dy = Window((3, 3), (1, 1), (2 - window.padding[0], 2 - window.padding[1]), (shape[1], shape[2]))
-        return self.convolve(over_dy, dy, np.ascontiguousarray(weight[::-1, ::-1].mT))
+            products.input_gradient(_multiply(dy.dtype), window, dy, weight, dx)
+            return
+        over_dy = Window((3, 3), (1, 1), (2 - window.padding[0], 2 - window.padding[1]), dx.shape[1:3])
+        self.convolve(over_dy, dy, np.ascontiguousarray(weight[::-1, ::-1].mT), dx)
 
-    def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
-        shape = (len(images), *window.output, images.shape[3])
-        pooled, winners = self.empty(shape, images.dtype), self.empty(shape, images.dtype)
+    def max_pool(self, window: Window, images: Array, pooled: Array, winners: Array) -> None:
         kernels[images.dtype].max_pool(window, images, pooled, winners, get_num_threads())
-        return pooled, winners
 
     def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
         kernels[images.dtype].max_unpool(window, pooled, winners, images, get_num_threads())

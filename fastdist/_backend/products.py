@@ -1,4 +1,4 @@
-"""Plain products and convolutions by the CPU's product kernel, which reads patches where they lie."""
+"""Convolutions by the CPU's product kernel, which reads patches where they lie."""
 
 import functools
 import itertools
@@ -30,34 +30,9 @@ class Axis:
     step: int
 
 
-def product(multiply: Multiply, a: _Array, b: _Array, out: _Array) -> None:
-    if len(b) == 0:
-        out.fill(0)
-    elif b.flags.c_contiguous:
-        rows, terms = _line(len(a), a.strides[0] // a.itemsize), _line(len(b), a.strides[1] // a.itemsize)
-        multiply(a, rows, terms, b, out, _line(*out.shape))
-    else:  # transposing a batch costs less than transposing the weights
-        factor, result = aligned_empty(a.shape[::-1], a.dtype), aligned_empty(out.shape[::-1], out.dtype)
-        transpose(np.ascontiguousarray(a), factor)
-        product(multiply, b.T, factor, result)
-        transpose(result, out)
-
-
-def products_of_runs(multiply: Multiply, x: _Array, dy: _Array, edges: _Array) -> _Array:
-    """A row for each run of their rows: a spare value, and then x.T @ dy."""
-    (_, inputs), (_, outputs) = x.shape, dy.shape
-    table = np.zeros((len(edges) - 1, 1 + inputs * outputs), x.dtype)
-    columns, rows = _line(inputs, 1), _line(inputs, outputs)
-    for (start, stop), target in zip(itertools.pairwise(edges.tolist()), table[:, 1:], strict=True):
-        multiply(x[start:stop], columns, _line(stop - start, inputs), dy[start:stop], target, rows)
-    return table
-
-
-def convolve(multiply: Multiply, window: Window, images: _Array, weight: _Array) -> _Array:
-    y = aligned_empty((len(images), *window.output, weight.shape[3]), images.dtype)
+def convolve(multiply: Multiply, window: Window, images: _Array, weight: _Array, y: _Array) -> None:
     for some, padded in _padded_pieces(window, images, weight.size):
         multiply(padded, *_patches(window, padded.shape), _matrix(weight), y[some], _rows(y[some].shape))
-    return y
 
 
 def weight_gradient(multiply: Multiply, window: Window, images: _Array, dy: _Array) -> _Array:
@@ -68,11 +43,12 @@ def weight_gradient(multiply: Multiply, window: Window, images: _Array, dy: _Arr
     return gradient
 
 
-def input_gradient(multiply: Multiply, window: Window, dy: _Array, weight: _Array, shape: Shape) -> _Array:
-    """For each place in the stride, a convolution of dy with the weights that reach it, flipped."""
-    if math.prod(weight.shape[:3]) <= _FEW_TAPS and shape[3] < 4:
-        return _scattered_gradient(multiply, window, dy, weight, shape)
-    dx, (over_dy, phases) = aligned_empty(shape, dy.dtype), _phases(window, shape[1:3])
+def input_gradient(multiply: Multiply, window: Window, dy: _Array, weight: _Array, dx: _Array) -> None:
+    """Convolve dy, for each place in the stride, with the weights that reach it, flipped."""
+    if math.prod(weight.shape[:3]) <= _FEW_TAPS and dx.shape[3] < 4:
+        _scattered_gradient(multiply, window, dy, weight, dx)
+        return
+    over_dy, phases = _phases(window, dx.shape[1:3])
     if len(phases) < math.prod(window.stride):
         _clear(dx)
     flipped = weight[::-1, ::-1].swapaxes(2, 3)
@@ -85,23 +61,20 @@ def input_gradient(multiply: Multiply, window: Window, dy: _Array, weight: _Arra
                 *_patches(phase.window, padded.shape),
                 matrix,
                 pixels,
-                _patches(phase.over_dx, (len(padded), *shape[1:]))[0],
+                _patches(phase.over_dx, (len(padded), *dx.shape[1:]))[0],
             )
-    return dx
 
 
-def _scattered_gradient(
-    multiply: Multiply, window: Window, dy: _Array, weight: _Array, shape: Shape
-) -> _Array:
+def _scattered_gradient(multiply: Multiply, window: Window, dy: _Array, weight: _Array, dx: _Array) -> None:
     """So few channels would leave most of a vector idle. Here the vectors run along the pixels instead."""
     (top, left), (down, across), (rows, columns) = window.padding, window.stride, window.output
-    dx, taps = aligned_empty(shape, dy.dtype), _matrix(weight)
+    shape, taps = dx.shape, _matrix(weight)
     step = max(1, PIECE_BYTES // (math.prod(dy.shape[1:]) * dy.itemsize))
     for start in range(0, len(dy), step):
         some = dy[start : start + step]
         terms = aligned_empty((len(taps), some.size // taps.shape[1]), dy.dtype)
         transpose(_matrix(some), by_channel := aligned_empty((taps.shape[1], terms.shape[1]), dy.dtype))
-        product(multiply, taps, by_channel, terms)
+        multiply(taps, _rows(taps.shape), _line(taps.shape[1], 1), by_channel, terms, _rows(terms.shape))
         terms = terms.reshape(*weight.shape[:3], *some.shape[:3])
         padded = np.zeros((shape[3], len(some), *_padded_shape(window, shape)[1:3]), dy.dtype)
         with np.errstate(all="ignore"):
@@ -110,7 +83,6 @@ def _scattered_gradient(
         dx[start : start + step] = padded[:, :, top:, left:][:, :, : shape[1], : shape[2]].transpose(
             1, 2, 3, 0
         )
-    return dx
 
 
 class _Phase(NamedTuple):

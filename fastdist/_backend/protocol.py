@@ -107,6 +107,7 @@ class OptimizerStep:
     first_rate: float = 0.0
     second_rate: float = 0.0
     second_correction: float = 1.0
+    average_rate: float = 0.0  # then average += (p - average) * average_rate
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +169,23 @@ class Backend(Protocol):
         sums also go to the `destinations`. `dx` may be `dy`, and there is no `dresidual` without it.
         """
 
+    def sum_by_grain(
+        self, operands: Operands, edges: Array, statistics: Statistics | None = None, dy: Array = None
+    ) -> Array:
+        """Return a row for each run of `outer`: a zero, then its statistics or, with `dy`, backward's sums.
+
+        A device without this cannot give reproducible sums.
+        """
+        raise TypeError(f"{self.name} has no reproducible sums.")
+
+    def products_of_runs(self, x: Array, dy: Array, edges: Array) -> Array:
+        """Return a row for each run of their rows: a spare value, then x.T @ dy. None if it cannot."""
+        return None
+
+    def weight_gradients(self, window: Window, images: Array, dy: Array, edges: Array) -> Array:
+        """Do as `products_of_runs`, for `weight_gradient`."""
+        return None
+
     def merge(self, parts: Array, between: bool) -> Statistics:
         """The statistics of a whole from the packed ones of its parts, (parts, 3, channels).
 
@@ -177,7 +195,7 @@ class Backend(Protocol):
     def track(self, batch: Statistics, running: Running, warning: str) -> None:
         """Move the running statistics, unless the batch was empty or any of them would not be finite.
 
-        The latter gives a RuntimeWarning, which may come later, to avoid waiting.
+        The latter gives a RuntimeWarning, unless `warning` is empty. It may come later, to avoid waiting.
         """
 
     def average(
@@ -204,8 +222,13 @@ class Backend(Protocol):
         parameters: Sequence[Array],
         gradients: Sequence[Array],
         slots: Sequence[Sequence[Array]],
+        averages: Sequence[Array] = (),
+        others: Sequence[Array] = (),
     ) -> None:
-        """Update each parameter and its slots in place. All are C-ordered and of one dtype."""
+        """Update each parameter and its slots, and then move the `averages`, if any, in place.
+
+        Those follow the parameters and then the `others`. All arrays are C-ordered and of one dtype.
+        """
 
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         """Each row's softmax cross entropy, and its gradient. Inputs are C-ordered; `labels` is int64."""
@@ -213,17 +236,17 @@ class Backend(Protocol):
     def product(self, a: Array, b: Array, out: Array) -> None:
         """out = a @ b. `out` is C-ordered, and `b` C- or Fortran-ordered."""
 
-    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
-        """`weight` is C-ordered (window height, window width, the images' channels, the result's)."""
+    def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
+        """Write `y`. `weight` is C-ordered (window height, window width, input channels, output channels)."""
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
         """The gradient of sum(convolve(window, images, weight) * dy) for `weight`."""
 
-    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
-        """The same for `images`, which have `shape`."""
+    def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array) -> None:
+        """Write the same for `images`."""
 
-    def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
-        """The maxima of windows that do not overlap, and a record of the first place of each."""
+    def max_pool(self, window: Window, images: Array, pooled: Array, winners: Array) -> None:
+        """Write the maxima of windows that do not overlap, and a like array of the first place of each."""
 
     def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
         """Overwrite `images` with `pooled` at the recorded places and zero elsewhere."""

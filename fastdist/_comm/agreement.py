@@ -1,13 +1,10 @@
 """How members share small facts, and how one member's error becomes everyone's."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from fastdist._comm.group import Group
+from fastdist._comm.group import Group, OverPrimitives
 from fastdist._files import reason
 
 
@@ -16,9 +13,8 @@ class OutOfMemoryError(MemoryError):
 
 
 def gather_json(group: Group, value: Any) -> list[Any]:
-    """Every member's value, in rank order."""
-    line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
-    return [json.loads(text) for text in group.all_gather(line).tobytes().splitlines()]
+    """Return every member's value, in rank order."""
+    return OverPrimitives(group).gather_json(value, "a comparison of the members' settings")
 
 
 @contextmanager

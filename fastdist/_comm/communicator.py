@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from fastdist import _forks
 from fastdist._arguments import integer, real
 from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import copy_of
-from fastdist._comm import failure, launcher, thread_level, tree
-from fastdist._comm.errors import CLOSING, CollectiveError
-from fastdist._comm.group import Group
-from fastdist._comm.transport import Division
+from fastdist._comm import failure, launcher, thread_level
+from fastdist._comm.errors import CLOSING, ORDER_MARK, CollectiveError
+from fastdist._comm.group import Route
+from fastdist._comm.process_group import ProcessGroup
+from fastdist._comm.transport import Transport
 
 if TYPE_CHECKING:
     from fastdist._comm.topology import Connection
@@ -41,7 +42,7 @@ def check_not_finalized() -> None:
         raise CollectiveError(f"A communicator cannot be used now. {_ENDED}")
 
 
-class Communicator(Group):
+class Communicator(ProcessGroup):
     """MPI ranks whose collectives check that the ranks agree, and have a deadline.
 
     Creating one is a collective. It lasts until `close`, or as long as the process. From then on, an
@@ -85,18 +86,12 @@ class Communicator(Group):
             self._thread_level = thread_level.provided(sys.modules["mpi4py.MPI"])
             with self._calling_mpi("Communicator"):
                 self._connection: Connection = topology.connect(mpi4py_comm, self._timeout)
-            self._transport, self._device_buffers = self._connection.transport, self._connection.buffers
+            self._transport, self._direct = self._connection.transport, self._connection.direct
             failure.watch(self)
             launcher.claim_rank()
 
     def __repr__(self) -> str:
         return f"<fastdist.Communicator rank {self.rank} of {self.size}>"
-
-    def __deepcopy__(self, memo: Any) -> "Communicator":
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A Communicator belongs to its process and cannot be pickled.")
 
     def split(self, color: int) -> "Communicator":
         """Return the communicator of the ranks that pass the same `color`, in their order. A collective.
@@ -135,90 +130,57 @@ class Communicator(Group):
                 self._barrier(CLOSING)  # so that the blocking calls below are safe
                 self._call(lambda _: self._connection.resources.close(), CLOSING)
                 self._obstacle = _CLOSED
+                self._transport = self._connection.transport = Transport()  # its memory goes with it
                 failure.forget(self)
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         if self.size == 1:
             with backend_for(source).activate():
                 target[...] = source
-        elif type(source) is np.ndarray and self._device_buffers.direct is None:
+        elif self._direct is None and type(source) is np.ndarray:  # the usual case, spared two calls
             self._call(self._transport.reduce, source, target, op, what)
-        else:
-            self._call(self._device_buffers.reduce, source, target, op, what)
+        elif not (
+            self._direct and self._call(self._direct.reduce, self._transport, source, target, op, what)
+        ):
+            super()._reduce(source, target, op, what)
 
     def _gather(self, array: Array, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        return self._call(self._device_buffers.gather, array, what)
+        joined = self._direct and self._call(self._direct.gather, self._transport, array, what)
+        return super()._gather(array, what) if joined is None else joined
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        return self._call(self._device_buffers.broadcast, array, root, self.rank == root, what)
+        result = self._direct and self._call(self._direct.broadcast, self._transport, array, root, what)
+        return super()._broadcast(array, root, what) if result is None else result
 
     def _barrier(self, what: str) -> None:
         if self.size > 1:
             self._call(self._transport.barrier, what)
 
-    def _division(self) -> Division:
-        return self._transport.division if self.size > 1 else super()._division()
-
-    def _barrier_of_division(self, what: str) -> None:
-        self._call(self._transport.barrier_of_division, what)
-
-    def _total(self, table: tree.Table, statistics: bool, what: str) -> Array:
-        return self._call(self._transport.total, table, statistics, what)
-
-    def _gather_each(self, matrices: list[Array], tables: list[bool], what: str) -> list[Array]:
-        return self._call(self._transport.gather_each, matrices, tables, what)
-
-    def _sends_in_background(self) -> bool:
-        return self.size > 1 and self._transport.sends_in_background
-
-    def _start_gather_each(
-        self, matrices: list[Array], tables: list[bool], what: str
-    ) -> Callable[[], list[Array]]:
-        arrive = self._call(self._transport.start_gather_each, matrices, tables, what)
-        return lambda: self._call(arrive, what)
-
-    def _gather_statistics(self, packed: Array, what: str) -> Array:
-        """Messages are merged on their way, so that they do not grow with the ranks."""
-        if self._division().members == self.size or self._device_buffers.direct is not None:
-            return super()._gather_statistics(packed, what)
-        backend, table = backend_for(packed), np.empty((1, 1 + packed.size))
-        table[0, 0], table[0, 1:] = tree.leaf(self.rank), backend.to_host(packed).ravel()
-        return backend.put(self._total(table, True, what).reshape(1, *packed.shape))
-
-    def _shared_zeros(self, size: int, willing: bool) -> Array:
-        if self.size == 1:
-            return None
-        return self._call(self._transport.shared_zeros, size, willing, f"the sharing of {size} bytes")
+    def _route(self, what: str) -> Route:
+        return self._transport, self._call
 
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
-        """The last argument is `what`."""
+        """Run one collective at a time, and none after one has failed. The last argument is `what`."""
         if self._generation != _forks.generation:
-            raise CollectiveError(
-                f"A forked child of rank {self.rank} called {args[-1]}. Only the rank itself can "
-                "communicate; pass comm=None in the child."
-            )
+            self._refuse_forked_child(args[-1])
         with self._lock:
             if self._obstacle is not None:
                 raise CollectiveError(f"The communicator is unusable for {args[-1]}. {self._obstacle}")
-            if self._thread_level == "multiple":  # the usual case, without the cost of a `with`
-                return self._attempt(collective, args)
-            with self._calling_mpi(args[-1]):
-                return self._attempt(collective, args)
-
-    def _attempt(self, collective: Callable[..., _T], args: tuple[Any, ...]) -> _T:
-        try:
-            self._obstacle = _BUSY
-            result = (
-                collective(*args[:-1], self._with_claim(args[-1])) if self._claimed else collective(*args)
-            )
-            self._obstacle = None
-        except BaseException as error:
-            self._abandon(error, args[-1])
-            raise
+            # The usual level needs no guard, and taking the lock again is the cheapest way to do nothing.
+            with self._lock if self._thread_level == "multiple" else self._calling_mpi(args[-1]):
+                try:
+                    self._obstacle = _BUSY
+                    if self._order:
+                        args = *args[:-1], self._with_order(args[-1])
+                    result = collective(*args)
+                    self._obstacle = None
+                except BaseException as error:
+                    self._abandon(error, args[-1].partition(ORDER_MARK)[0])
+                    raise
         return result
 
     def _calling_mpi(self, what: str) -> AbstractContextManager[None]:
@@ -247,7 +209,7 @@ class Communicator(Group):
         if not self._lock.acquire(blocking=False):
             return []
         try:
-            if self._obstacle is _CLOSED or not (gone := self._transport.gone()):
+            if not (gone := self._transport.gone()):
                 return []
             ranks = self._connection.comm.group.Translate_ranks(gone, comm.group)
         finally:

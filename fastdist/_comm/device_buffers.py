@@ -1,7 +1,4 @@
-"""Collectives of GPU arrays: straight to a CUDA-aware MPI, or else through pinned host memory.
-
-mpi4py never waits for a stream, so both ways wait for it first.
-"""
+"""Collectives of GPU arrays: straight to a CUDA-aware MPI. mpi4py never waits for a stream, so they do."""
 
 import ctypes
 import importlib.util
@@ -16,7 +13,8 @@ from mpi4py import MPI
 from fastdist._backend import CPU, Array, backend_for
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import exchange, launcher
-from fastdist._comm.transport import Buffer, Transport
+from fastdist._comm.process_group import as_bytes
+from fastdist._comm.transport import Transport
 
 
 def mpi_is_cuda_aware() -> bool:
@@ -39,79 +37,54 @@ def can_go_direct() -> bool:
     return may_use_gpu and mpi_is_cuda_aware()
 
 
-class DeviceBuffers:
-    """Wraps a transport so that each rank's arrays may be on any device. Results are on the same one.
+class Direct:
+    """Each collective starts with a vote, and gives None unless every rank's array is on a GPU.
 
-    With `direct`, which all ranks have or none, each collective starts with a vote, and bypasses the
-    transport if every rank's array is on a GPU. It then uses MPI's blocking calls, the only ones for which
-    Open MPI takes device memory; the vote has shown that all have arrived and agree.
+    It then uses MPI's blocking calls, the only ones for which Open MPI takes device memory; the vote has
+    shown that all have arrived and agree.
     """
 
-    def __init__(self, transport: Transport, direct: MPI.Intracomm | None) -> None:
-        self._transport, self.direct = transport, direct
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
 
-    def reduce(self, source: Array, target: Array, op: str, what: str) -> None:
+    def reduce(self, transport: Transport, source: Array, target: Array, op: str, what: str) -> bool | None:
         # The transport's minimum and maximum treat NaN alike on all ranks; MPI's do not.
-        if self.direct is not None and op == "sum" and self._vote(source, what):
-            with backend_for(source).activate():
-                target[...] = source  # MPI_IN_PLACE is for all ranks or none
-                backend_for(target).synchronize()
-                for piece in _pieces(target.size):
-                    self.direct.Allreduce(MPI.IN_PLACE, target[piece])
-        elif backend_for(source) is CPU:
-            self._transport.reduce(source, target, op, what)
-        else:
-            staged = _staged(source)
-            self._transport.reduce(staged, staged, op, what)
-            with backend_for(target).activate():
-                target[...] = backend_for(target).xp.asarray(staged)
+        if op != "sum" or not _vote(transport, source, what):
+            return None
+        with backend_for(source).activate():
+            target[...] = source  # MPI_IN_PLACE is for all ranks or none
+            backend_for(target).synchronize()
+            for piece in _pieces(target.size):
+                self._comm.Allreduce(MPI.IN_PLACE, target[piece])
+        return True
 
-    def gather(self, array: Array, what: str) -> Array:
-        backend, row_shape = backend_for(array), array.shape[1:]
-        row_bytes = math.prod(row_shape) * array.itemsize
-        counts = self._vote(array, what, len(array)) if self.direct is not None else []
-        if self.direct is not None and 0 < sum(counts) * row_bytes <= exchange.MAX_COUNT:
-            joined = backend.empty((sum(counts), *row_shape), array.dtype)
-            sizes = [count * row_bytes for count in counts]
-            starts = list(itertools.accumulate(sizes[:-1], initial=0))
-            backend_for(array).synchronize()
-            with backend.activate():
-                self.direct.Allgatherv(_bytes(array), [_bytes(joined), (sizes, starts), MPI.BYTE])
-            return joined
-        rows = self._transport.gather(_bytes(_staged(array)).reshape(len(array), row_bytes), what)
-        return backend.put(rows.reshape(-1).view(array.dtype).reshape(len(rows), *row_shape))
+    def gather(self, transport: Transport, array: Array, what: str) -> Array:
+        backend, counts = backend_for(array), _vote(transport, array, what, len(array))
+        sizes = [count * math.prod(array.shape[1:]) * array.itemsize for count in counts]
+        if not 0 < sum(sizes) <= exchange.MAX_COUNT:
+            return None
+        joined = backend.empty((sum(counts), *array.shape[1:]), array.dtype)
+        starts = list(itertools.accumulate(sizes[:-1], initial=0))
+        backend.synchronize()
+        with backend.activate():
+            self._comm.Allgatherv(as_bytes(array), [as_bytes(joined), (sizes, starts), MPI.BYTE])
+        return joined
 
-    def broadcast(self, array: Array, root: int, is_root: bool, what: str) -> Array:
-        backend = backend_for(array)
-        result = copy_of(array) if is_root else backend.empty(array.shape, array.dtype)
-        if self.direct is not None and self._vote(result, what):
-            backend_for(result).synchronize()
-            with backend.activate():
-                for piece in _pieces(result.nbytes):
-                    self.direct.Bcast(_bytes(result)[piece], root)
-            return result
-        if backend is CPU or is_root:
-            self._transport.broadcast(_bytes(_staged(result)), root, what)
-            return result
-        staged = backend_for(result).empty_pinned(result.shape, result.dtype)
-        self._transport.broadcast(_bytes(staged), root, what)
-        return backend.put(staged)
-
-    def _vote(self, array: Array, what: str, rows: int = 0) -> list[int]:
-        """If every rank's array is on a GPU, their numbers of rows; otherwise an empty list."""
-        ballot = np.array([[backend_for(array) is not CPU, rows]], np.int64)
-        on_gpu, counts = self._transport.gather(ballot.view(np.uint8), what).view(np.int64).T
-        return counts.tolist() if on_gpu.all() else []
+    def broadcast(self, transport: Transport, array: Array, root: int, what: str) -> Array:
+        if not _vote(transport, array, what):
+            return None
+        backend, result = backend_for(array), copy_of(array)
+        backend.synchronize()
+        with backend.activate():
+            for piece in _pieces(result.nbytes):
+                self._comm.Bcast(as_bytes(result)[piece], root)
+        return result
 
 
-def _staged(array: Array) -> Buffer:
-    """A host array itself, or a device array's values once the stream has produced them."""
-    gpu = backend_for(array)
-    return array if gpu is CPU else gpu.to_host(array, out=gpu.empty_pinned(array.shape, array.dtype))
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
+def _vote(transport: Transport, array: Array, what: str, rows: int = 0) -> list[int]:
+    """Return the ranks' numbers of rows if every rank's array is on a GPU, and otherwise an empty list."""
+    on_gpu, counts = transport.gather(np.array([[backend_for(array) is not CPU, rows]], np.int64), what).T
+    return counts.tolist() if on_gpu.all() else []
 
 
 def _pieces(size: int) -> list[slice]:

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 from fastdist._arguments import real
@@ -13,9 +14,9 @@ from fastdist._core import HEADER_BYTES
 
 LEAVING = "the end of the program"
 CLOSING = "the closing of a communicator"
-CLAIM_MARK = "\0"
-_CLAIM_BYTES = 16
-_TEXT_BYTES = HEADER_BYTES - _CLAIM_BYTES - 8
+ORDER_MARK = "\0"
+_ORDER_BYTES = 16
+_TEXT_BYTES = HEADER_BYTES - _ORDER_BYTES - 8
 
 
 class CollectiveError(RuntimeError):
@@ -44,13 +45,13 @@ class CollectiveError(RuntimeError):
 def header(what: str, rows: int = 0) -> bytes:
     """What a member says it is doing. Every header has one size, so that exchanging them is always safe.
 
-    After CLAIM_MARK, `what` may have a sampler's claim, which not every member need make.
+    After ORDER_MARK, `what` may have a sampler's `order_digest`, which not every member need give.
     """
-    what, _, claim = what.partition(CLAIM_MARK)
+    what, _, order = what.partition(ORDER_MARK)
     text = what.encode(errors="backslashreplace")
     if len(text) > _TEXT_BYTES:
         text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
-    return text.ljust(_TEXT_BYTES) + claim.encode().ljust(_CLAIM_BYTES) + rows.to_bytes(8, "little")
+    return text.ljust(_TEXT_BYTES) + order.encode().ljust(_ORDER_BYTES) + rows.to_bytes(8, "little")
 
 
 def agreed_rows(headers: Sequence[bytes]) -> list[int]:
@@ -60,13 +61,18 @@ def agreed_rows(headers: Sequence[bytes]) -> list[int]:
         error = disagreement("rank", enumerate(text.decode(errors="replace").rstrip() for text in texts))
         error._shared = True
         raise error
-    check_claims({item[_TEXT_BYTES:-8] for item in headers})
+    check_orders({item[_TEXT_BYTES:-8] for item in headers})
     return [int.from_bytes(item[-8:], "little") for item in headers]
 
 
-def check_claims(claims: set[bytes]) -> None:
-    """The first half of a claim stands for a sampler's data, and the second for its order."""
-    if len(claims) > 1 and len({claim[: _CLAIM_BYTES // 2] for claim in claims}) < len(claims):
+def order_digest(data: object, order: object) -> str:
+    """Return a text whose first half stands for a sampler's data, and its second for the order."""
+    return "".join(f"{zlib.crc32(repr(part).encode()):08x}" for part in (data, order))
+
+
+def check_orders(orders: set[bytes]) -> None:
+    """Warn if samplers of the same data have different orders."""
+    if len(orders) > 1 and len({order[: _ORDER_BYTES // 2] for order in orders}) < len(orders):
         warnings.warn(
             "The members of a group made ShardedSamplers with different seeds or weights, so they cut up "
             "different batches: some examples are seen twice, and others never. Give all the same seed.",
@@ -89,7 +95,7 @@ def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveEr
 
 
 def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
-    return disagreement("rank", [(me, what.partition(CLAIM_MARK)[0]), *((rank, LEAVING) for rank in gone)])
+    return disagreement("rank", [(me, what.partition(ORDER_MARK)[0]), *((rank, LEAVING) for rank in gone)])
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:
@@ -110,7 +116,7 @@ class Deadline:
     """One wait for other members: silent at first, then a warning, then an error."""
 
     def __init__(self, what: str, timeout: float, who: str, late: Callable[[], str] = str) -> None:
-        self._what, self._timeout, self._who, self._late = what.partition(CLAIM_MARK)[0], timeout, who, late
+        self._what, self._timeout, self._who, self._late = what.partition(ORDER_MARK)[0], timeout, who, late
         self._start = time.monotonic()
         self._warned = False
         self.warning_time = min(60.0, timeout / 2)

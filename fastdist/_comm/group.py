@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,9 +20,9 @@ from fastdist._backend.arrays import (
     overlap,
     same_elements,
 )
-from fastdist._comm import pieces, tree
-from fastdist._comm.errors import CLAIM_MARK
-from fastdist._comm.transport import Division
+from fastdist._comm import tree
+from fastdist._comm.errors import ORDER_MARK
+from fastdist._comm.transport import Buffer, Division, Transport
 from fastdist._core import can_sum_into
 
 OPERATIONS = ("sum", "mean", "min", "max")
@@ -41,8 +42,7 @@ class Group(abc.ABC):
 
     rank: int
     size: int
-    _claimed = ""  # see `header`
-    _grains: tree.Grains | None = None  # this member's part of the batch, if sums over it are reproducible
+    _order = ""  # a sampler's, for the next header
 
     @abc.abstractmethod
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
@@ -59,56 +59,20 @@ class Group(abc.ABC):
     @abc.abstractmethod
     def _barrier(self, what: str) -> None: ...
 
-    def _expect_batch(self, rows: int) -> None:
-        """Statistics are about to be measured, so `_grains` should be this batch's."""
+    def _route(self, what: str) -> "Route":
+        """Return the transport beneath the primitives, and what guards each call to it."""
+        return OverPrimitives(self), operator.call
+
+    def _grains(self, rows: int) -> tree.Grains | None:
+        """Return this member's part of the batch, if sums over it are reproducible. A collective if so."""
         return None
 
-    def _division(self) -> Division:
-        return Division(self.rank, self.size)
+    def _declare_order(self, order: str) -> None:
+        self._order = self._order or order
 
-    def _barrier_of_division(self, what: str) -> None:
-        """It need wait only for the members that divide work with this one."""
-        self._barrier(what)
-
-    def _total(self, table: tree.Table, statistics: bool, what: str) -> Array:
-        """The sum of the members' subtrees, or their merged statistics. `table` is of float64."""
-        return tree.total(self._gather(table, what), statistics)
-
-    def _gather_each(self, matrices: list[Array], tables: list[bool], what: str) -> list[Array]:
-        """Each NumPy matrix with the rows of all the members, to be read until the next call.
-
-        Of those that are `tables`, the rows may have been combined into larger subtrees.
-        """
-        message = self._gather(pieces.encode(pieces.of_member(self.rank, matrices)), what)
-        return pieces.joined(pieces.decode(message, matrices), len(matrices))
-
-    def _sends_in_background(self) -> bool:
-        """Whether it has `_start_gather_each`. All the members give the same answer."""
-        return False
-
-    def _start_gather_each(
-        self, matrices: list[Array], tables: list[bool], what: str
-    ) -> Callable[[], list[Array]]:
-        """`_gather_each` in two halves, each a collective. The matrices must not change in between."""
-        raise NotImplementedError
-
-    def _gather_statistics(self, packed: Array, what: str) -> Array:
-        """(parts, 3, channels), whose merge is that of all the members' statistics."""
-        return self._gather(packed[None], what)
-
-    def _shared_zeros(self, size: int, willing: bool) -> Array:
-        """Bytes that the members of a division share, until the next call reuses them. A collective.
-
-        None unless the group has several members, and all are willing and able.
-        """
-        return None
-
-    def _claim(self, claim: str) -> None:
-        self._claimed = self._claimed or claim
-
-    def _with_claim(self, what: str) -> str:
-        claim, self._claimed = self._claimed, ""
-        return f"{what}{CLAIM_MARK}{claim}"
+    def _with_order(self, what: str) -> str:
+        order, self._order = self._order, ""
+        return f"{what}{ORDER_MARK}{order}"
 
     def all_reduce(self, array: Any, op: str = "sum", out: Any = None) -> Any:
         """Combine the members' arrays element by element. A collective.
@@ -237,6 +201,32 @@ class Group(abc.ABC):
             for target, result in zip(out, results, strict=True):
                 target[...] = result
         return list(out)
+
+
+class OverPrimitives(Transport):
+    """The transport of a group that has nothing but its primitives."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self.rank, self.size = group, group.rank, group.size
+        self.division = Division(group.rank, group.size)
+
+    def barrier(self, what: str) -> None:
+        self._group._barrier(what)
+
+    def gather(self, rows: Buffer, what: str) -> Buffer:
+        return self._group._gather(rows, what)
+
+
+Route: TypeAlias = tuple[Transport, Callable[..., Any]]
+
+
+def route_of(group: Group, what: str) -> Route:
+    return group._route(what)
+
+
+def declare_order(group: Group, order: str) -> None:
+    """Add a sampler's `order_digest` to the next header, which warns if the members' differ."""
+    group._declare_order(order)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,11 +11,11 @@ import numpy as np
 from mpi4py import MPI
 
 from fastdist._comm import pieces, tree
-from fastdist._comm.errors import CLAIM_MARK, LEAVING, Deadline, agreed_rows, departure, header
+from fastdist._comm.errors import LEAVING, ORDER_MARK, Deadline, agreed_rows, departure, header
 from fastdist._comm.exchange import INLINE_BYTES, MAX_COUNT, Exchange, Operation, Transfer
 from fastdist._comm.group import UFUNCS
 from fastdist._comm.stragglers import Stragglers
-from fastdist._comm.transport import LINGER_SECONDS, Arrival, Buffer, Division
+from fastdist._comm.transport import LINGER_SECONDS, Arrival, Buffer, Division, Transport
 from fastdist._core import HEADER_BYTES, sum_of_two
 
 # Two ranks cannot do better than to swap their arrays, but that takes memory for two more.
@@ -63,18 +63,18 @@ _MEETING = Operation(np.asarray, np.asarray, lambda *_: _NOTHING)
 _CONCATENATION = Operation(np.asarray, np.asarray, lambda *parts: np.concatenate(parts))
 
 
-class Messages:
+class Messages(Transport):
     """Small data travels with the header. For large data, the ranks agree first, and then use MPI's own."""
 
     name = "MPI"
     sends_in_background = True
 
     def __init__(self, comm: MPI.Intracomm, hosts: list[list[int]], timeout: float) -> None:
-        self._comm, self._timeout = comm, timeout
+        self.comm, self.rank, self.size, self._timeout = comm, comm.rank, comm.size, timeout
         self.division = Division(0, 1, comm.rank == 0)
         self._who = f"rank {comm.rank}"
         self._exchange, self._stragglers = Exchange(comm, hosts), Stragglers(comm)
-        self._background = Exchange(comm, hosts, eager=True)
+        self.background = Exchange(comm, hosts, eager=True)
         self._transfer: Transfer | None = None
         self._headers = bytearray(HEADER_BYTES * comm.size)
         self._meetings = 0
@@ -88,58 +88,58 @@ class Messages:
         pass
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        if source.nbytes <= (_PAIR_BYTES if self._comm.size == 2 else INLINE_BYTES):
+        if source.nbytes <= (_PAIR_BYTES if self.size == 2 else INLINE_BYTES):
             target[...] = self._agree(what, source, _reduction(op, source.dtype))
         else:
             self.barrier(what)
-            self._reduce_over(self._comm, source, target, op, what)
+            self.reduce_over(self.comm, source, target, op, what)
 
     def total(self, table: Buffer, statistics: bool, what: str) -> Buffer:
         whole = self._agree(what, table, _subtrees(table.shape[1], statistics))
         return tree.total(whole.copy(), statistics)
 
     def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
-        own = pieces.of_member(self._comm.rank, matrices)
+        own = pieces.of_member(self.rank, matrices)
         return pieces.joined(self._agree(what, own, self._joining(matrices, tables)), len(matrices))
 
     def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
-        self._meet_for_transfer(what)
-        return self._start(pieces.of_member(self._comm.rank, matrices), matrices, tables)
+        self.meet_for_transfer(what)
+        return self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)
 
-    def _meet_for_transfer(self, what: str) -> None:
+    def meet_for_transfer(self, what: str) -> None:
         self.barrier(what)  # so that a rank that is late or astray is named by all
         if self._transfer is not None:
             self._finish(self._transfer, what)
 
-    def _start(self, own: list[pieces.Piece], matrices: list[Buffer], tables: list[bool]) -> Arrival:
-        self._transfer = transfer = Transfer(self._background, own, self._joining(matrices, tables))
+    def start_joining(self, own: list[pieces.Piece], like: list[Buffer], tables: list[bool]) -> Arrival:
+        self._transfer = transfer = Transfer(self.background, own, self._joining(like, tables))
 
         def arrive(what: str) -> list[Buffer]:
             self._finish(transfer, what)
-            joined, transfer.result = pieces.joined(transfer.result, len(matrices)), None
+            joined, transfer.result = pieces.joined(transfer.result, len(like)), None
             if self._transfer is transfer:
                 self._transfer = self._pending = None
             return joined
 
         return arrive
 
-    def _reduce_over(self, comm: MPI.Intracomm, source: Buffer, target: Buffer, op: str, what: str) -> None:
+    def reduce_over(self, comm: MPI.Intracomm, source: Buffer, target: Buffer, op: str, what: str) -> None:
         if op != "sum" and source.dtype.kind == "f":
             keys = _ordered_integers(source, op)
-            self._reduce_over(comm, keys, keys, op, what)
+            self.reduce_over(comm, keys, keys, op, what)
             target[...] = _flip_negatives(keys).view(source.dtype)
             return
         if op != "sum" and source.dtype.kind == "u":
             # Open MPI 4.1 compares unsigned 64-bit integers as signed ones.
             top_bit = source.dtype.type(1 << (8 * source.itemsize - 1))
             keys = (source ^ top_bit).view(f"i{source.itemsize}")
-            self._reduce_over(comm, keys, keys, op, what)
+            self.reduce_over(comm, keys, keys, op, what)
             target[...] = keys.view(source.dtype) ^ top_bit
             return
         if source.itemsize < 4 and op == "sum":
             # Open MPI's vectorised sums of small integers saturate, where NumPy's wrap round.
             wide = source.astype(np.int32)
-            self._reduce_over(comm, wide, wide, op, what)
+            self.reduce_over(comm, wide, wide, op, what)
             target[...] = wide
             return
         if source.dtype.kind == "b":
@@ -152,10 +152,12 @@ class Messages:
             self._finish(comm.Iallreduce(MPI.IN_PLACE, piece, getattr(MPI, op.upper())), what)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
+        if rows.dtype != np.uint8:
+            return self.gather(rows.view(np.uint8), what).view(rows.dtype)
         # The numbers of rows travel with the header, and so do the rows if they are few.
-        small = rows.nbytes <= INLINE_BYTES // self._comm.size
+        small = rows.nbytes <= INLINE_BYTES // self.size
         own = [np.array([[len(rows)]]), rows if small else rows[:0]]
-        message = self._agree(what, pieces.encode(pieces.of_member(self._comm.rank, own)), _CONCATENATION)
+        message = self._agree(what, pieces.encode(pieces.of_member(self.rank, own)), _CONCATENATION)
         lengths, joined = pieces.joined(pieces.decode(message, own), 2)
         if len(joined) == sum(counts := lengths[:, 0].tolist()):
             return joined
@@ -164,23 +166,23 @@ class Messages:
         starts = list(itertools.accumulate(sizes, initial=0))[:-1]
         flat = joined.reshape(-1)
         if flat.size <= MAX_COUNT:
-            self._finish(self._comm.Iallgatherv(rows.reshape(-1), [flat, (sizes, starts), MPI.BYTE]), what)
+            self._finish(self.comm.Iallgatherv(rows.reshape(-1), [flat, (sizes, starts), MPI.BYTE]), what)
             return joined
         for rank, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-            if rank == self._comm.rank:
+            if rank == self.rank:
                 flat[start : start + size] = rows.reshape(-1)
             self._broadcast_agreed(flat[start : start + size], rank, what)
         return joined
 
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
         if data.nbytes <= INLINE_BYTES:
-            data[...] = self._agree(what, data if self._comm.rank == root else _NOTHING, _CONCATENATION)
+            data[...] = self._agree(what, data if self.rank == root else _NOTHING, _CONCATENATION)
         else:
             self.barrier(what)
             self._broadcast_agreed(data, root, what)
 
-    def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None:
-        return np.zeros(size, np.uint8) if self._all(willing, what) else None
+    def shared_zeros(self, size: int, what: str) -> Buffer | None:
+        return np.zeros(size, np.uint8)  # each rank is a division of its own
 
     def leave(self) -> Callable[[], bool]:
         steps = self._leaving()
@@ -201,7 +203,7 @@ class Messages:
         while not self._is_quiet():
             self._stragglers.listen()
             deadline.check()
-        finish(self._comm.Ibarrier(), deadline, lambda _: self._stragglers.listen())
+        finish(self.comm.Ibarrier(), deadline, lambda _: self._stragglers.listen())
 
     def _leaving(self) -> Iterator[bool]:
         start = time.monotonic()
@@ -209,7 +211,7 @@ class Messages:
         def requests() -> Iterator[MPI.Request]:
             yield from self._exchange.run(header(LEAVING), _NOTHING, _MEETING)
             if not self._exchange.agreed:
-                yield self._comm.Iallgather(header(LEAVING), self._headers)
+                yield self.comm.Iallgather(header(LEAVING), self._headers)
 
         for request in requests():
             while not request.Test():
@@ -220,7 +222,7 @@ class Messages:
             # MPI must not be finalized with an announcement still on its way.
             while not self._is_quiet():
                 yield False
-            request = self._comm.Ibarrier()
+            request = self.comm.Ibarrier()
             while not request.Test():
                 yield False
         else:
@@ -234,10 +236,7 @@ class Messages:
 
     def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:
         for start in range(0, data.size, MAX_COUNT):
-            self._finish(self._comm.Ibcast(data[start : start + MAX_COUNT], root), what)
-
-    def _all(self, vote: bool, what: str) -> bool:
-        return bool(self._agree(what, np.array([vote]), _reduction("min", np.dtype(bool)))[0])
+            self._finish(self.comm.Ibcast(data[start : start + MAX_COUNT], root), what)
 
     def _joining(self, matrices: list[Buffer], tables: list[bool]) -> Operation:
         return Operation(
@@ -254,11 +253,11 @@ class Messages:
             if self._transfer is not None:
                 self._transfer.Test()  # its next round may be due
             return self._exchange.take_result()
-        # Only now are all the headers needed. If they differ just in their claims, that is a warning.
-        self._finish(self._comm.Iallgather(header(what), self._headers), what)
+        # Only now are all the headers needed. If just their samplers' orders differ, that is a warning.
+        self._finish(self.comm.Iallgather(header(what), self._headers), what)
         starts = range(0, len(self._headers), HEADER_BYTES)
         agreed_rows([bytes(self._headers[start : start + HEADER_BYTES]) for start in starts])
-        return self._agree(what.partition(CLAIM_MARK)[0], value, operation)
+        return self._agree(what.partition(ORDER_MARK)[0], value, operation)
 
     def _run(self, value: Any, operation: Operation, what: str) -> None:
         wait = None
@@ -280,7 +279,7 @@ class Messages:
             if waited > deadline.warning_time / 2:
                 self._stragglers.announce(self._meetings)
             if waited > _QUIET_LEAVE_SECONDS and (gone := self._stragglers.gone(self._meetings)):
-                raise departure(self._comm.rank, what, gone)
+                raise departure(self.rank, what, gone)
 
         return functools.partial(finish, deadline=deadline, meanwhile=meanwhile)
 

@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdist._comm import tree
-from fastdist._comm.transport import Buffer
+
+Buffer: TypeAlias = NDArray[Any]
 
 _LABEL = struct.Struct("=qqq")  # the rank, the matrix and the number of rows
 

@@ -1,5 +1,6 @@
 """Which ranks share a host, and the transport that follows from that."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -7,20 +8,23 @@ from mpi4py import MPI
 
 from fastdist import _limits, _threads
 from fastdist._backend import cpu
-from fastdist._comm import device_buffers, failure, launcher, shared
-from fastdist._comm.board import OneHost
+from fastdist._comm import device_buffers, failure, launcher, memory, shared
 from fastdist._comm.errors import CLOSING, Deadline, default_timeout, departure
 from fastdist._comm.messages import Messages, finish
-from fastdist._comm.mpi_host import MpiHost
-from fastdist._comm.transport import MpiTransport
-from fastdist._comm.two_levels import TwoLevels
+from fastdist._comm.mpi_hosts import MpiHosts
+from fastdist._comm.transport import Transport
+
+_NO_SHARED_MEMORY = (
+    "fastdist: note: the ranks of a host cannot share memory, so they use MPI's messages, which are slower. "
+    "Sharing needs Linux, and ranks that see each other in /proc. FASTDIST_SHARED_MEMORY=0 hides this note."
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Connection:
     comm: MPI.Intracomm
-    transport: MpiTransport
-    buffers: device_buffers.DeviceBuffers
+    transport: Transport
+    direct: device_buffers.Direct | None
     rank_on_host: int
     cores: float  # this rank's part of its host
     cores_in_use: int  # by all the ranks of this host
@@ -61,21 +65,23 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
     hosts: dict[int, list[int]] = {}
     for rank, leader in enumerate(leader_of):
         hosts.setdefault(leader, []).append(rank)
-    transport: MpiTransport = Messages(comm, list(hosts.values()), timeout)
-    possible = comm.allreduce(wanted and shared.has_room(shared.window_bytes(host.size)), MPI.LAND)
-    if possible and len(hosts) < comm.size:
-        windows = MpiHost(host)
-        resources.callback(windows.free)
-        window = OneHost(windows, ranks, cores < 1, timeout) if host.size > 1 else None
-        if window is not None and host.size == comm.size:
-            transport = window
-        else:
+    transport: Transport
+    transport = messages = Messages(comm, list(hosts.values()), timeout)
+    window = None
+    if len(hosts) < comm.size and comm.allreduce(wanted, MPI.LAND):
+        window = memory.shared_zeros(shared.window_bytes(host.size), comm.rank, ranks[0], comm.allgather)
+        if window is None and comm.rank == 0:
+            logging.getLogger("fastdist").warning(_NO_SHARED_MEMORY)
+    if window is not None:
+        # A late rank may be waiting for a message of this one's, which moves only inside MPI calls.
+        transport = shared.SharedMemory(window, ranks, comm.rank, cores < 1, timeout, host.Iprobe)
+        if len(hosts) > 1:
             leaders = MPI.Intracomm(comm.Split(0 if host.rank == 0 else MPI.UNDEFINED, comm.rank))
             resources.callback(leaders.free)
-            transport = TwoLevels(comm, list(hosts.values()), timeout, window, leaders)
-    if isinstance(transport, Messages):
-        resources.callback(transport.drain, CLOSING)
-    buffers = device_buffers.DeviceBuffers(transport, comm if comm.allreduce(direct, MPI.LAND) else None)
+            transport = MpiHosts(messages, transport, leaders, list(hosts.values()))
+    if window is None or len(hosts) > 1:
+        resources.callback(messages.drain, CLOSING)
+    gpus = device_buffers.Direct(comm) if comm.allreduce(direct, MPI.LAND) else None
     if comm.size == MPI.COMM_WORLD.size:
         failure.unlink_mpich_files()
-    return Connection(comm, transport, buffers, host.rank, cores, len(frozenset().union(*masks)), resources)
+    return Connection(comm, transport, gpus, host.rank, cores, len(frozenset().union(*masks)), resources)

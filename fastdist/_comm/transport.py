@@ -1,13 +1,16 @@
-"""How bytes travel between the ranks of a communicator."""
+"""How bytes travel between the members of a group."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
 
-Buffer: TypeAlias = NDArray[Any]
+from fastdist._comm import pieces, tree
+from fastdist._comm.pieces import Buffer as Buffer
+
 Arrival: TypeAlias = Callable[[str], list[Buffer]]  # waits for matrices that are on their way
 
 # A rank that has left early stays out of MPI_Finalize while the others end the job: Open MPI's launcher
@@ -33,59 +36,78 @@ class Division(NamedTuple):
         return slice(rows.start * width, rows.stop * width)
 
 
-class Transport(Protocol):
-    """Every call first checks that the ranks agree on `what`, and ends by the deadline.
+WHOLE = Division(0, 1)
 
-    Buffers are C-ordered NumPy arrays.
+
+class Transport:
+    """A subclass supplies four collectives, and may have a faster way for those that are built on them.
+
+    Every call first checks that the members agree on `what`, and ends by the deadline. Buffers are C-ordered
+    NumPy arrays.
     """
 
     name: str
+    rank: int
+    size: int
+    division: Division
+    sends_in_background = False
 
-    def barrier(self, what: str) -> None: ...
+    def barrier(self, what: str) -> None:
+        raise NotImplementedError
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        """As `Group._reduce`."""
+        """Do as `Group._reduce`."""
+        raise NotImplementedError
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
-        """Join the ranks' bytes, each (rows, bytes in a row)."""
+        """Return the members' rows of a matrix of numbers, in rank order."""
+        raise NotImplementedError
 
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
         """Overwrite the flat bytes with the root's."""
+        raise NotImplementedError
 
     def leave(self) -> Callable[[], bool]:
-        """Tell the others that this rank is done. The result says whether all of them have answered."""
+        """Tell the other MPI ranks that this one is done. The result says whether all have answered."""
+        raise NotImplementedError
 
     def gone(self) -> list[int]:
-        """The ranks that are known to have left. It does not wait."""
+        """Return the ranks that are known to have left. It does not wait."""
+        return []
 
+    def gather_json(self, value: Any, what: str) -> list[Any]:
+        """Return every member's value, in rank order."""
+        line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
+        return [json.loads(text) for text in self.gather(line[:, None], what).tobytes().splitlines()]
 
-class MpiTransport(Transport, Protocol):
-    """With the primitives for which `Group` has only a plain way. They mean what they mean there."""
+    def total(self, table: tree.Table, statistics: bool, what: str) -> Buffer:
+        """Return the sum of the members' float64 subtrees, or their merged statistics."""
+        return tree.total(self.gather(table, what), statistics)
 
-    division: Division
-    sends_in_background: bool
+    def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
+        """Return each matrix with the rows of all the members, to be read until the next call.
 
-    def barrier_of_division(self, what: str) -> None: ...
+        Of those that are `tables`, the rows may have been combined into larger subtrees.
+        """
+        return self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)(what)
 
-    def total(self, table: Buffer, statistics: bool, what: str) -> Buffer: ...
+    def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
+        """Do `gather_each` in two halves, each a collective. The matrices must not change in between."""
+        return functools.partial(self.gather_each, matrices, tables)
 
-    def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]: ...
+    def start_joining(self, own: list[pieces.Piece], like: list[Buffer], tables: list[bool]) -> Arrival:
+        """Do `start_gather_each` for the rows of several ranks, for which this member stands."""
 
-    def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival: ...
+        def arrive(what: str) -> list[Buffer]:
+            message = self.gather(pieces.encode(own).reshape(-1, 1), what).reshape(-1)
+            return pieces.joined(pieces.decode(message, like), len(like))
 
-    def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None: ...
+        return arrive
 
+    def shared_zeros(self, size: int, what: str) -> Buffer | None:
+        """Return new bytes that the members of a division share, or None on all if any cannot."""
+        return None
 
-class Host(Protocol):
-    """The ranks that can map the same memory. Only `poll` may be called without all of them."""
-
-    rank: int
-    size: int
-
-    def allocate(self, size: int) -> Buffer:
-        """Bytes that all see, aligned to a cache line."""
-
-    def barrier(self) -> None: ...
-
-    def poll(self) -> None:
-        """Called again and again while this rank waits for a late one."""
+    def barrier_of_division(self, what: str) -> None:
+        """Wait for the members that divide work with this one."""
+        self.barrier(what)

@@ -1,79 +1,68 @@
-"""The transport across hosts: large data is combined on each host, and crosses the network once."""
+"""The route across hosts: a host's ranks meet in shared memory, and only its first uses the network."""
 
 import functools
 
 import numpy as np
-from mpi4py import MPI
 
 from fastdist._comm import pieces
-from fastdist._comm.board import OneHost
-from fastdist._comm.exchange import INLINE_BYTES, Exchange
-from fastdist._comm.messages import Messages
-from fastdist._comm.transport import Arrival, Buffer, Division
+from fastdist._comm.shared import SharedMemory
+from fastdist._comm.transport import Arrival, Buffer, Division, Transport
 
 
-class TwoLevels(Messages):
+class TwoLevels(Transport):
     name = "shared memory on each host, MPI between them"
 
-    def __init__(
-        self,
-        comm: MPI.Intracomm,
-        hosts: list[list[int]],
-        timeout: float,
-        host: OneHost | None,
-        leaders: MPI.Intracomm,
-    ) -> None:
-        """`host` is None for a rank that is alone there, and `leaders` is null for all but a host's first."""
-        super().__init__(comm, hosts, timeout)
-        self._host, self._leaders = host, leaders
-        self._neighbours = next(ranks for ranks in hosts if comm.rank in ranks)
-        self.division = Division(
-            self._neighbours.index(comm.rank), len(self._neighbours), 0 in self._neighbours
-        )
-        if leaders:
-            self._background = Exchange(comm, [ranks[:1] for ranks in hosts], eager=True)
+    def __init__(self, host: SharedMemory, leaders: Transport | None, hosts: list[list[int]]) -> None:
+        """`leaders` joins the first ranks of the `hosts`, and is None on every other rank."""
+        self._host, self._leaders, self._hosts = host, leaders, hosts
+        self.rank, self.size = host.ranks[host.rank], sum(map(len, hosts))
+        self.division = Division(host.rank, host.size, 0 in host.ranks)
+
+    def barrier(self, what: str) -> None:
+        self._host.barrier(what)
+        if self._leaders is not None:
+            self._leaders.barrier(what)
+        self._host.barrier(what)
 
     def barrier_of_division(self, what: str) -> None:
-        if self._host is not None:
-            self._host.barrier(what)
+        self._host.barrier(what)
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
-        if source.nbytes <= INLINE_BYTES:
-            super().reduce(source, target, op, what)
-            return
-        self.barrier(what)
-        if self._host is not None:
-            self._host.reduce(source, target, op, what)
-            source = target
-        if self._leaders:
-            self._reduce_over(self._leaders, source, target, op, what)
-        if self._host is not None:
-            self._host.broadcast(target.view(np.uint8), 0, what)
+        self._host.reduce(source, target, op, what)
+        if self._leaders is not None:
+            self._leaders.reduce(target, target, op, what)
+        self._host.broadcast(target.view(np.uint8), 0, what)
+
+    def gather(self, rows: Buffer, what: str) -> Buffer:
+        return self.gather_each([rows], [False], what)[0].copy()
+
+    def broadcast(self, data: Buffer, root: int, what: str) -> None:
+        if root in self._host.ranks:
+            self._host.broadcast(data, self._host.ranks.index(root), what)
+        else:
+            self._host.barrier(what)
+        if self._leaders is not None:
+            self._leaders.broadcast(data, [root in ranks for ranks in self._hosts].index(True), what)
+        self._host.broadcast(data, 0, what)
 
     def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
         return self.start_gather_each(matrices, tables, what)(what)
 
     def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
-        if (host := self._host) is None:
-            return super().start_gather_each(matrices, tables, what)
-        self._meet_for_transfer(what)
+        host = self._host
         wholes, lengths = host.post(matrices, what)
-        if not self._leaders:
+        if self._leaders is None:
             return functools.partial(host.gather_each, [matrix[:0] for matrix in matrices], tables)
         own = [
             pieces.Piece(rank, number, rows)
             for number, whole in enumerate(wholes)
-            for rank, rows in zip(
-                self._neighbours, np.split(whole, lengths[:-1, number].cumsum()), strict=True
-            )
+            for rank, rows in zip(host.ranks, np.split(whole, lengths[:-1, number].cumsum()), strict=True)
         ]
-        # A copy, since the board has other uses before the transfer ends.
+        # A copy, since the host's memory has other uses before the transfer ends.
         own = pieces.decode(pieces.encode(pieces.combined(own, tables)), matrices)
-        arrive = self._start(own, matrices, tables)
+        arrive = self._leaders.start_joining(own, matrices, tables)
         return lambda what: host.gather_each(arrive(what), tables, what)
 
-    def shared_zeros(self, size: int, willing: bool, what: str) -> Buffer | None:
-        memory = super().shared_zeros(size, willing, what)
-        if memory is not None and self._host is not None:
-            memory = self._host.shared_zeros(size, True, what)
-        return memory if self._all(memory is not None, what) else None
+    def shared_zeros(self, size: int, what: str) -> Buffer | None:
+        memory = self._host.shared_zeros(size, what)
+        return memory if all(self.gather_json(memory is not None, what)) else None

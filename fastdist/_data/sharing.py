@@ -1,12 +1,10 @@
 """One decoded copy of the data for all the ranks of a host."""
 
 import contextlib
-import ctypes
+import functools
 import math
 import mmap
-import os
 import socket
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +15,13 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
+from fastdist._comm.memory import SharedFile, open_shared
 from fastdist._data.errors import DataError
 from fastdist._files import MissingPackageError, reason
 from fastdist._limits import memory_limits
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 READ_ERRORS = (DataError, MissingPackageError)
-_MFD_CLOEXEC = 1
 _ADDRESSES = 1 << 44  # of the shared file, whose pages exist only once they are written
 
 
@@ -40,13 +38,10 @@ class Pending:
 
 
 class Host:
-    """The ranks that read one file on one machine. Its methods are collectives of the whole group.
+    """The ranks that read one file on one machine. Its methods are collectives of the whole group."""
 
-    They share a file that has no name, so nothing is left behind, and /dev/shm's size does not limit it.
-    """
-
-    def __init__(self, group: Group, descriptor: int | None, ranks: list[int]) -> None:
-        self._group, self._descriptor, self._ranks, self._used = group, descriptor, ranks, 0
+    def __init__(self, group: Group, file: SharedFile | None, ranks: list[int]) -> None:
+        self._group, self._file, self._ranks, self._used = group, file, ranks, 0
 
     def decode(self, planned: dict[str, NDArray[Any] | Pending]) -> Arrays:
         """The ranks share the work."""
@@ -82,10 +77,10 @@ class Host:
     def _allocate(self, item: Pending) -> NDArray[Any]:
         size = max(1, math.prod(item.shape) * item.dtype.itemsize)
         try:
-            if self._descriptor is None or len(self._ranks) == 1:
-                memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            if self._file is None or len(self._ranks) == 1:
+                memory: Any = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             else:
-                memory = mmap.mmap(self._descriptor, size, offset=self._used)
+                memory = self._file.map(size, self._used)
                 self._used += -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         except OSError as error:
             raise DataError(
@@ -100,35 +95,16 @@ class Host:
 
 @contextlib.contextmanager
 def host_reading(path: Path, group: Group) -> Iterator[Host]:
-    """A collective. A rank that cannot share, as outside Linux, reads for itself."""
-    source = link = descriptor = None
-    if group.size > 1 and hasattr(ctypes.CDLL(None), "memfd_create"):
-        with contextlib.suppress(OSError):
-            source = [socket.gethostname(), (status := path.stat()).st_dev, status.st_ino]
-    first = gather_json(group, source).index(source)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            if source and first == group.rank:
-                stack.callback(os.close, made := _memory_file(name := f"fastdist-{uuid.uuid4().hex}"))
-                os.ftruncate(made, _ADDRESSES)
-                descriptor, link = made, (f"/proc/{os.getpid()}/fd/{made}", name)
-        link = gather_json(group, link)[first]
-        with contextlib.suppress(OSError):
-            # In another container, that process number may be a stranger's.
-            if link and descriptor is None and link[1] in os.readlink(link[0]):
-                stack.callback(os.close, descriptor := os.open(link[0], os.O_RDWR))
-        leaders = gather_json(group, group.rank if descriptor is None else first)
-        yield Host(
-            group, descriptor, [rank for rank, leader in enumerate(leaders) if leader == leaders[group.rank]]
-        )
-
-
-def _memory_file(name: str) -> int:
-    """As os.memfd_create, which conda's builds of Python lack."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return descriptor
+    """Find the ranks that read this very file. A collective. One that cannot share reads for itself."""
+    source = file = None
+    with contextlib.suppress(OSError):
+        source = [socket.gethostname(), (status := path.stat()).st_dev, status.st_ino]
+    gather = functools.partial(gather_json, group)
+    first = gather(source or group.rank).index(source or group.rank)
+    if group.size > 1:
+        file = open_shared(_ADDRESSES, group.rank, first, gather)
+    leaders = gather(group.rank if file is None else first)
+    yield Host(group, file, [rank for rank, leader in enumerate(leaders) if leader == leaders[group.rank]])
 
 
 def _check_memory(pending: list[Pending]) -> None:

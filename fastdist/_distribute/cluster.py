@@ -13,7 +13,7 @@ import numpy as np
 from fastdist._backend import Array, Backend, backend_for, move
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group, labelled, tree
-from fastdist._comm.errors import check_claims
+from fastdist._comm.errors import check_orders
 from fastdist._comm.group import UFUNCS
 from fastdist._distribute import rendezvous
 from fastdist._ops.partition import rows_of
@@ -46,7 +46,7 @@ class Cluster:
         self._starts = list(itertools.accumulate(self.counts, initial=0))
         self.size = self._starts[-1]
         self.ranks = range(self._starts[comm.rank], self._starts[comm.rank + 1])  # of the local replicas
-        self.claims: dict[int, str] = {}  # of the local replicas' samplers, until they next meet
+        self.orders: dict[int, str] = {}  # of the local replicas' samplers, until they next meet
         self.replicas = [Replica(self, index) for index in range(len(backends))]
 
     def locate(self, rank: int) -> tuple[int, int]:
@@ -85,38 +85,26 @@ class Replica:
         self.rank, self.size = cluster.ranks[index], cluster.size
         self.has_neighbours = len(cluster.backends) > 1
         self._frame = Frame(cluster, self, "strategy.run")
-        self._is_told_batches = self.knows_batch = False  # the latter: since this `call` began
-
-    def take_batch(self, examples: int) -> slice:
-        """Its rows of the next global batch. A trainer that tells it so saves `find_batch`'s collective."""
-        rows = self.rows_of(examples)
-        if self.cluster.reproducible:
-            labelled.set_grains(self.group, tree.grains_of(examples, self.rank, self.size))
-            self._is_told_batches = self.knows_batch = True
-        return rows
 
     def rows_of(self, examples: int) -> slice:
         return rows_of(self.rank, self.size, examples, self.cluster.reproducible)
 
-    def find_batch(self, rows: int, *, strictly: bool = True) -> None:
-        """Learn its place in the global batch from everyone's number of rows. A collective."""
-        if self._is_told_batches:
-            return
+    def find_grains(self, rows: int, *, strictly: bool) -> tree.Grains | None:
+        """Return its part of the global batch, if the replicas' rows are whole grains. A collective."""
         found = labelled.gather(self.group, np.array([rows]), "a forward pass in training").tolist()
         parts = [tree.grains_of(sum(found), member, self.size) for member in range(self.size)]
         if found == (wanted := [part.rows.stop - part.rows.start for part in parts]):
-            labelled.set_grains(self.group, parts[self.rank])
-            self.knows_batch = True
-        elif strictly:
+            return parts[self.rank]
+        if strictly:
             raise ValueError(
                 f"The replicas have {found} examples, but reproducible=True needs them split as {wanted}. "
                 "Use strategy.distribute_dataset, or ShardedSampler(..., reproducible=True)."
             )
+        return None
 
     def call(self, fn: Callable[..., _T], args: Sequence[Any], kwargs: dict[str, Any]) -> _T:
         """Call `fn` as this replica. Using `entered` would double the cost of a run."""
         before, current.frame = current.frame, self._frame
-        self.knows_batch = self._is_told_batches
         try:
             with self.backend.activate():
                 return fn(*args, **kwargs)
@@ -125,13 +113,14 @@ class Replica:
 
     def once(self, what: str, subject: object, action: Callable[[list[Any]], _T], payload: Any = None) -> _T:
         """Meet the rank's other replicas, and run `action` on their payloads while all are paused."""
-        self.require_inside(what)
+        if current.frame is not self._frame:
+            self.require_inside(what)
         if not self.has_neighbours:
             return action([payload])
 
         def act(payloads: list[Any]) -> _T:
-            claims, self.cluster.claims = self.cluster.claims, {}
-            check_claims({claim.encode() for claim in claims.values()})
+            orders, self.cluster.orders = self.cluster.orders, {}
+            check_orders({order.encode() for order in orders.values()})
             return action(payloads)
 
         return rendezvous.meet(rendezvous.Meeting(what, subject, act, payload))
@@ -153,6 +142,7 @@ class Frame:
 
 class _Current(threading.local):
     frame: Frame | None = None  # None outside every scope
+    steps: tuple[Any, ...] = ()  # see `current_step`
 
 
 current = _Current()
@@ -171,12 +161,6 @@ def current_replica() -> Replica | None:
     """None anywhere but inside `strategy.run`."""
     frame = current.frame
     return None if frame is None else frame.replica
-
-
-def current_grains() -> tree.Grains | None:
-    """None unless sums over the examples are reproducible."""
-    replica = current_replica()
-    return None if replica is None else labelled.grains(replica.group)
 
 
 def once_per_rank(what: str, subject: object, action: Callable[[], _T]) -> _T:

@@ -6,9 +6,10 @@ from typing import Any
 from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group, labelled, tree
-from fastdist._comm.transport import Division
+from fastdist._comm.group import Route, declare_order, route_of
 from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.cluster import Frame, Replica, entered
+from fastdist._distribute.step import current_step
 from fastdist._distribute.values import PerReplica, select
 
 
@@ -69,37 +70,16 @@ class ReplicaContext(Group):
             what, lambda arrays: labelled.broadcast(comm, arrays[sender], worker, what), array
         )
 
-    def _expect_batch(self, rows: int) -> None:
-        if self._cluster.reproducible and not self._replica.knows_batch:
-            self._replica.find_batch(rows, strictly=False)
-
-    def _division(self) -> Division:
-        return labelled.division(self._cluster.comm) if self._is_whole_rank else super()._division()
-
-    def _total(self, table: tree.Table, statistics: bool, what: str) -> Array:
-        if not self._is_whole_rank:
-            return super()._total(table, statistics, what)
+    def _route(self, what: str) -> Route:
         self._replica.require_inside(what)
-        return labelled.total(self._cluster.comm, table, what, statistics=statistics)
+        return route_of(self._cluster.comm, what) if self._is_whole_rank else super()._route(what)
 
-    def _gather_statistics(self, packed: Array, what: str) -> Array:
-        if not self._is_whole_rank:
-            return super()._gather_statistics(packed, what)
-        self._replica.require_inside(what)
-        return labelled.gather_statistics(self._cluster.comm, packed, what)
-
-    def _gather_each(self, matrices: list[Array], tables: list[bool], what: str) -> list[Array]:
-        if not self._is_whole_rank:
-            return super()._gather_each(matrices, tables, what)
-        return labelled.gather_each(self._cluster.comm, matrices, tables, what)
-
-    def _sends_in_background(self) -> bool:
-        return self._is_whole_rank and labelled.sends_in_background(self._cluster.comm)
-
-    def _start_gather_each(
-        self, matrices: list[Array], tables: list[bool], what: str
-    ) -> Callable[[], list[Array]]:
-        return labelled.start_gather_each(self._cluster.comm, matrices, tables, what)
+    def _grains(self, rows: int) -> tree.Grains | None:
+        if not self._cluster.reproducible:
+            return None
+        if (step := current_step()) and step.sums and step.sums.group is self:
+            return step.sums.grains
+        return self._replica.find_grains(rows, strictly=False)
 
     def _receive(self, what: str, collective: Callable[[list[Array]], Array], array: Array) -> Array:
         """The collective's result, as this replica's own array on the device of the one it sent."""
@@ -107,10 +87,10 @@ class ReplicaContext(Group):
         moved = move(shared, backend_for(array))
         return copy_of(shared) if moved is shared and self._replica.has_neighbours else moved
 
-    def _claim(self, claim: str) -> None:
-        self._cluster.claims.setdefault(self._replica.index, claim)
+    def _declare_order(self, order: str) -> None:
+        self._cluster.orders.setdefault(self._replica.index, order)
         if self._replica.index == 0:
-            labelled.pass_on_claim(self._cluster.comm, claim)
+            declare_order(self._cluster.comm, order)
 
     def _barrier(self, what: str) -> None:
         self._replica.once(what, None, lambda _: labelled.barrier(self._cluster.comm, what))

@@ -1,9 +1,7 @@
 """One replica's accumulated gradient of one variable."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from fastdist._backend import Array, Backend, Destination, Shape
 from fastdist._comm.transport import Division
@@ -45,36 +43,35 @@ class Gradient:
         else:
             self.read()[...] += value
 
-    def destination(self, division: Division | None = None) -> Destination:
-        """For a kernel that is about to add a share to this gradient, or with a `division` the whole."""
-        if division is not None:
-            return _WholeDestination(self, division)
+    def destination(self) -> Destination:
+        """Return where a kernel is to put a share that it is about to compute."""
         if self.cleared:
             self.cleared = False
             return Destination(self.array)
         return Destination(self.read(), add=True)
 
-    def add_product(self, a: Array, b: Array) -> None:
-        target = self.array if self.cleared else self.backend.empty(self.array.shape, self.array.dtype)
-        self.backend.product(a, b, target)
-        if not self.cleared:
-            self.add(target)
-        self.cleared = False
+    def add_product(self, a: Array, b: Array, division: Division | None = None) -> None:
+        """Add the share a @ b or, with a `division`, this replica's rows of the whole a @ b."""
+        rows = slice(None) if division is None else division.rows_of(len(a))
+        a = a[rows]
+        if self.cleared:
+            self.backend.product(a, b, self.array[rows])
+            self.cleared, self.divided = False, division
+            return
+        self.backend.product(a, b, more := self.backend.empty((len(a), b.shape[1]), self.array.dtype))
+        if division is None:
+            self.add(more)
+        else:
+            self.add_part(division, more.reshape(-1))
 
-    def add_part(self, division: Division, fill: Callable[[Array], object]) -> None:
-        """`fill` writes this replica's part of a sum over all the replicas' examples into a flat array."""
+    def add_part(self, division: Division, values: Array) -> None:
+        """Add this replica's flat part of a sum over all the replicas' examples."""
         part = self.array.reshape(-1)[division.part_of(self.array.shape)]
         if self.cleared:
-            fill(part)
+            part[...] = values
             self.cleared, self.divided = False, division
         elif self.divided is not None or division.counts:
-            fill(more := np.empty_like(part))
-            part += more
-
-    def clear(self) -> None:
-        self.cleared, self.divided = True, None
-        if self.exposed:
-            self.set(0)
+            part += values.astype(part.dtype, copy=False)
 
     def move_into(self, array: Array) -> None:
         before, self.array = None if self.cleared else self.read(), array
@@ -82,10 +79,8 @@ class Gradient:
             self.set(before)
 
 
-class _WholeDestination(Destination):
-    def __init__(self, gradient: Gradient, division: Division) -> None:
-        self._gradient, self._division = gradient, division
-
-    def take(self, gradient: Array) -> None:
-        part = gradient[self._division.part_of(gradient.shape)]
-        self._gradient.add_part(self._division, lambda out: np.copyto(out, part))
+def clear(gradients: Iterable[Gradient]) -> None:
+    for gradient in gradients:
+        gradient.cleared, gradient.divided = True, None
+        if gradient.exposed:
+            gradient.set(0)

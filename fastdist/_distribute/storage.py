@@ -59,11 +59,12 @@ class Storage:
         self._gradients: list[Gradient | None] = [None] * len(backends)
 
     @contextlib.contextmanager
-    def lent_to(self, cluster: Cluster) -> Iterator[None]:
-        """For a while it belongs to another strategy, from rank 0's value on. Entering is a collective."""
+    def moved_to(self, cluster: Cluster) -> Iterator[None]:
+        """Belong to another cluster for a block, from rank 0's value on. Entering is a collective."""
         own = {name: getattr(self, name) for name in _PLACEMENT}
         what = label(f"the start of variable {self.name!r}", self._home.shape, self._home.dtype)
-        self.place(move(labelled.broadcast(cluster.comm, self._home, 0, what), cluster.home), cluster)
+        self.set(labelled.broadcast(cluster.comm, self._home, 0, what))
+        self.place(move(self._home, cluster.home), cluster)
         try:
             yield
         finally:
@@ -83,15 +84,18 @@ class Storage:
         frame = current.frame
         if frame is None:
             return None
-        self.require_owner(frame.cluster)
+        if frame.cluster is not self.cluster:
+            self.require_owner(frame.cluster)
         return frame.replica
 
     def current(self) -> Array:
         """The array that the current replica reads."""
-        replica = self.replica()
-        if replica is not None and self._local:
-            array = self._local[replica.index]
-            return move(self._home, replica.backend) if array is None else array
+        frame = current.frame
+        if frame is not None and frame.cluster is not self.cluster:
+            self.require_owner(frame.cluster)
+        elif frame is not None and frame.replica is not None:
+            array = self._local[frame.replica.index]
+            return move(self._home, frame.replica.backend) if array is None else array
         if self.on_read and self.cluster is not None and self.cluster.size > 1:
             raise RuntimeError(
                 f"The variable {self.name!r} is 'on_read', so each replica has its own value. "
@@ -185,7 +189,8 @@ class Writing:
         self._copies: list[tuple[Array, Array]] = []
         for storage in storages:
             self._homes.append(storage._home)
-            self._copies += [(mirror, storage._home) for mirror in storage._mirrors]
+            for mirror in storage._mirrors:
+                self._copies.append((mirror, storage._home))
 
     def __enter__(self) -> list[Array]:
         return self._homes
@@ -195,11 +200,8 @@ class Writing:
             overwrite(mirror, home)
 
 
-def storage_of(variable: Any) -> Storage:
-    return variable._storage
-
-
-value_of = operator.attrgetter("_storage.value")  # for loops that must stay in C
+storage_of: Callable[[Any], Storage] = operator.attrgetter("_storage")
+value_of = operator.attrgetter("_storage.value")
 
 
 def is_variable(candidate: object) -> bool:

@@ -78,8 +78,8 @@ def leaves(value: Any) -> list[Any]:
 def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -> Any:
     """Call `function` on the matching leaves of several nests, and nest the results the same way."""
     first = nests[0]
-    if len({_outline(nest) for nest in nests}) > 1:
-        raise ValueError(f"The replicas' values are nested differently: {list(map(_outline, nests))}.")
+    if len(set(map(nesting, nests))) > 1:
+        raise ValueError(f"The replicas' values are nested differently: {list(map(nesting, nests))}.")
     if not _is_nest(first):
         return function(nests)
     keys = first if isinstance(first, dict) else range(len(first))
@@ -107,12 +107,6 @@ def _is_nest(value: Any) -> bool:
 
 def _only_numbers(value: Any) -> bool:
     return all(map(_only_numbers, value)) if isinstance(value, list) else bool(np.isscalar(value))
-
-
-def _outline(value: Any) -> str:
-    if not _is_nest(value):
-        return "an array"
-    return f"keys {sorted(value, key=repr)}" if isinstance(value, dict) else f"{len(value)} items"
 
 
 def _children(nest: Any) -> Any:

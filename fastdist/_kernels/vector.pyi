@@ -33,7 +33,12 @@ def average(
     threads: int,
 ) -> bool: ...
 def optimize(
-    step: OptimizerStep, parameter: _Array, gradient: _Array, slots: Sequence[_Array], threads: int
+    step: OptimizerStep,
+    parameter: _Array,
+    gradient: _Array,
+    slots: Sequence[_Array],
+    average: _Array | None,
+    threads: int,
 ) -> None: ...
 def multiply(
     a: _Array,
@@ -50,6 +55,9 @@ def multiply(
 
     `b` is C-ordered. With `add`, the sums are added to `c`. Without it, there must be a term.
     """
+
+def product(a: _Array, b: _Array, c: _Array, threads: int) -> None:
+    """Do `multiply` for plain matrices. `b` and `c` are C-ordered, and `c` may be flat."""
 
 def winograd(x: _Array, weights: _Array, y: _Array, padding: tuple[int, int], threads: int) -> None:
     """`weights` are transformed: (16, x's channels, y's)."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from fastdist._arguments import flag
 from fastdist._backend import (
-    CPU,
     NOWHERE,
     Array,
+    Backend,
     Destination,
     Destinations,
     Operands,
@@ -16,8 +16,9 @@ from fastdist._backend import (
     backend_for,
 )
 from fastdist._backend.arrays import compute_dtype
-from fastdist._comm import ALONE, Group, labelled, resolve_group, tree
+from fastdist._comm import ALONE, Group, labelled, resolve_group
 from fastdist._comm.group import label
+from fastdist._comm.sums import LOCAL, Sums, sums_over
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Gradients, Saved
 from fastdist._ops.statistics import global_statistics
@@ -78,28 +79,25 @@ def batch_norm_forward(
     (array([ 8., 12.]), array([2.]))
     """
     batch = Batch(x, channel_axis, mask, gamma, beta, epsilon, activation, residual)
-    y = batch.empty() if out is None else batch.target(out, {"x": x, "residual": residual}, {})
-    group = ALONE if comm is None else resolve_group(comm)
     given = None if mean is None and variance is None else (mean, variance)
-    statistics = normalize(batch, y, group, "batch_norm_forward", given)
-    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, ALONE if given else group)
+    group = ALONE if comm is None else resolve_group(comm)
+    sums = LOCAL if given or group is ALONE else sums_over(group, batch.layout.shape[0])
+    if sums.grains is not None:
+        batch = batch.ordered_for(sums)
+    y = batch.empty() if out is None else batch.target(out, {"x": x, "residual": residual}, {})
+    statistics = normalize(batch, y, sums, "batch_norm_forward", given)
+    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, sums)
 
 
 def normalize(
-    batch: Batch, y: Array, group: Group, what: str, given: tuple[Any, Any] | None = None
+    batch: Batch, y: Array, sums: Sums, what: str, given: tuple[Any, Any] | None = None
 ) -> Statistics:
-    """Write `y` by the `given` mean and variance, or else by the statistics of the group's batches."""
+    """Write `y` by the `given` mean and variance, or else by the statistics of the global batch."""
     if given is not None:
         return batch.backend.inference(batch.operands, *batch.given_statistics(*given), y)
-    if group is not ALONE:
-        labelled.expect_batch(group, batch.layout.shape[0])
     # Alone, the kernel measures them on its way, while x is in the cache.
-    statistics = None if _is_alone(group) else global_statistics(batch, group, what)
+    statistics = None if sums.alone else global_statistics(batch, sums, what)
     return batch.backend.forward(batch.operands, statistics, y)
-
-
-def _is_alone(group: Group) -> bool:
-    return group.size == 1 and labelled.grains(group) is None
 
 
 def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradients:
@@ -131,7 +129,7 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     """
     if not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must be batch_norm_forward's second result.")
-    batch, statistics, group = saved._batch, saved._statistics, saved._group
+    batch, statistics, sums = saved._batch, saved._statistics, saved._sums
     backend, operands = batch.backend, batch.operands
     upstream = batch.like_x("dy", dy)
     if out is None:
@@ -143,9 +141,9 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     dgamma, dbeta = backend.empty(shape, dtype), backend.empty(shape, dtype)
     destinations = None if operands.gamma is None else Destination(dgamma), Destination(dbeta)
 
-    sums = global_backward(batch, statistics, upstream, dx, dresidual, group, destinations)
+    share = global_backward(batch, statistics, upstream, dx, dresidual, sums, destinations)
 
-    if group.rank > 0 and labelled.grains(group) is not None:
+    if sums.grains is not None and sums.group.rank > 0:
         dgamma[...] = dbeta[...] = 0  # the first member's share is the whole, since adding zeros is exact
     of_given = ()
     if operands.gamma is None or statistics.given:
@@ -153,7 +151,7 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
             if operands.gamma is None:
                 dgamma.fill(0)
             if statistics.given:
-                of_given = _gradients_of_statistics(saved, sums).astype(dtype)
+                of_given = _gradients_of_statistics(saved, share).astype(dtype)
     return Gradients(dx if out is None else batch.deliver(dx, out), dgamma, dbeta, dresidual, *of_given)
 
 
@@ -163,44 +161,43 @@ def global_backward(
     dy: Array,
     dx: Array,
     dresidual: Array,
-    group: Group,
+    sums: Sums,
     destinations: Destinations = NOWHERE,
-    what: str = _BACKWARD,
 ) -> Array:
     """Write the gradients for the sum of all members' losses, and return `measure_sums`' first result."""
     backend, operands = batch.backend, batch.operands
-    if _is_alone(group) or (dx is None and labelled.grains(group) is None):
+    if sums.grains is None and (sums.alone or dx is None):
         return backend.backward(operands, statistics, dy, None, dx, dresidual, destinations)
-    share, sums = measure_sums(operands, statistics, dy, group, destinations, what)
+    share, total = measure_sums(backend, operands, statistics, dy, sums, destinations)
     if dx is not None:
-        backend.backward(operands, statistics, dy, sums, dx, dresidual)
+        backend.backward(operands, statistics, dy, total, dx, dresidual)
     return share
 
 
 def measure_sums(
+    backend: Backend,
     operands: Operands,
     statistics: Statistics,
     dy: Array,
-    group: Group,
+    sums: Sums,
     destinations: Destinations,
-    what: str = _BACKWARD,
 ) -> tuple[Array, Array]:
-    """This member's share of backward's sums, which the `destinations` get too, and all the members'.
+    """Return this member's share of backward's sums, which the `destinations` get too, and their total.
 
-    A reproducible sum has no shares, so every member then gets the whole as both.
+    A reproducible sum has no shares, so every member then gets the total as both.
     """
-    if (grains := labelled.grains(group)) is None:
-        share = backend_for(dy).backward(operands, statistics, dy, None, None, None, destinations)
-        return share, global_sums(share, dy.dtype, group, what)
-    what = label(what, operands.extents[1:2], dy.dtype)
-    nodes, edges = grains.cut(operands.extents[0])
-    table = CPU.sum_by_grain(operands, edges, statistics, dy)
+    if sums.grains is None:
+        share = backend.backward(operands, statistics, dy, None, None, None, destinations)
+        return share, global_sums(share, dy.dtype, sums.group, _BACKWARD)
+    nodes, edges = sums.grains.cut(operands.extents[0])
+    table = backend.sum_by_grain(operands, edges, statistics, dy)
     table[:, 0] = nodes
-    sums = labelled.total(group, tree.roots(table), what).reshape(2, operands.extents[1])
-    for destination, gradient in zip(destinations, sums, strict=True):
+    total = sums.total(table, label(_BACKWARD, operands.extents[1:2], dy.dtype))
+    total = total.reshape(2, operands.extents[1])
+    for destination, gradient in zip(destinations, total, strict=True):
         if destination is not None:
             destination.take(gradient)
-    return sums, sums
+    return total, total
 
 
 def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str) -> Array:
@@ -243,7 +240,7 @@ def batch_norm_inference(
     """
     batch = Batch(x, channel_axis, None, gamma, beta, epsilon, activation, residual)
     y = batch.empty() if out is None else batch.target(out, {}, {"x": x, "residual": residual})
-    normalize(batch, y, ALONE, "", (mean, variance))
+    normalize(batch, y, LOCAL, "", (mean, variance))
     return y if out is None else batch.deliver(y, out)
 
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from fastdist._backend import Array, Shape
-from fastdist._backend.arrays import c_ordered, copy_of
+from fastdist._backend.arrays import copy_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +27,10 @@ class Layout:
         """The array itself if it lies this way and has that dtype, otherwise such a copy."""
         return array if array.dtype == dtype and self.holds(array) else copy_of(array, dtype, self.strides)
 
-    def conform_mask(self, mask: Array) -> Array:
+    def mask_order(self) -> list[int]:
+        """Return `order` for an array that lacks the channel axis."""
         axis = self.axis % len(self.shape)
-        return c_ordered(mask.transpose([a - (a > axis) for a in self.order if a != axis]))
+        return [a - (a > axis) for a in self.order if a != axis]
 
 
 def dense_order(shape: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape]:

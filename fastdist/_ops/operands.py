@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from fastdist._arguments import choice, integer, real
 from fastdist._backend import CPU, Array, Backend, Operands, backend_for
@@ -10,14 +13,18 @@ from fastdist._backend.arrays import (
     as_array,
     as_floats,
     beside,
+    c_ordered,
     check_out,
     floats_on,
+    is_float,
     overlap,
     same_elements,
 )
+from fastdist._comm.sums import Sums
 from fastdist._ops.layout import Layout, layout_of
 
-ACTIVATIONS = (None, "relu")
+_RELU = "relu"
+ACTIVATIONS = (None, _RELU)
 
 
 class Batch:
@@ -42,7 +49,7 @@ class Batch:
             channel_axis = integer("channel_axis", channel_axis, None)
         if type(epsilon) is not float or not 0 <= epsilon < 1:
             epsilon = real("epsilon", epsilon)
-        self.backend: Backend = backend_for(x)
+        self.backend: Backend = CPU if type(x) is np.ndarray else backend_for(x)
         self.layout: Layout = layout_of(x.shape, x.strides, x.itemsize, channel_axis)
         self.operands = operands = Operands(
             self.layout.extents,
@@ -51,14 +58,16 @@ class Batch:
             None if gamma is None else self.per_channel("gamma", gamma),
             None if beta is None else self.per_channel("beta", beta),
             epsilon,
-            activation is not None and choice("activation", activation, ACTIVATIONS) == "relu",
+            activation is not None
+            and (activation is _RELU or bool(choice("activation", activation, ACTIVATIONS))),
         )
         if residual is not None:
             operands.residual = self.like_x("residual", residual)
 
     def per_channel(self, name: str, value: Any) -> Array:
-        array = floats_on(self.backend, name, value, "x")
         layout = self.layout
+        usual = type(value) is np.ndarray and self.backend is CPU and is_float(value.dtype)
+        array = value if usual and value.flags.aligned else floats_on(self.backend, name, value, "x")
         if array.shape != (layout.extents[1],):
             fix = "Pass one value per channel, as a 1-D array."
             if array.ndim == 1 and array.size in layout.shape[1:]:
@@ -71,6 +80,10 @@ class Batch:
         return array
 
     def like_x(self, name: str, value: Any) -> Array:
+        x = self.operands.x
+        usual = type(value) is type(x) is np.ndarray and value.dtype == x.dtype and value.flags.aligned
+        if usual and value.shape == x.shape and value.strides == self.layout.strides:
+            return value
         array = floats_on(self.backend, name, value, "x")
         if array.shape != self.layout.shape:
             raise ValueError(f"{name} has shape {array.shape}, but must have x's shape, {self.layout.shape}.")
@@ -86,6 +99,15 @@ class Batch:
             raise ValueError(f"variance holds {variance[variance < 0][0]}, but must not be negative.")
         return mean, variance
 
+    def ordered_for(self, sums: Sums) -> "Batch":
+        """Return it in C order if the sums go by grains, each of which has to be one block of memory."""
+        old = self.operands
+        if sums.grains is None or old.x.flags.c_contiguous:
+            return self
+        mask = None if old.mask is None else old.mask.transpose(np.argsort(self.layout.mask_order()))
+        rest = old.gamma, old.beta, old.epsilon, ACTIVATIONS[old.relu], old.residual
+        return Batch(c_ordered(old.x), self.layout.axis, mask, *rest)
+
     def with_residual_and_relu(self, residual: Any) -> "Batch":
         fused = copy.copy(self)
         fused.operands = dataclasses.replace(
@@ -93,8 +115,10 @@ class Batch:
         )
         return fused
 
-    def empty(self) -> Array:
-        return self.backend.empty(self.layout.shape, self.operands.x.dtype, self.layout.strides)
+    def empty(self, allocate: Callable[..., Array] | None = None) -> Array:
+        """Return a new array like x. `allocate` takes a back end, and then the arguments of its `empty`."""
+        like = self.layout.shape, self.operands.x.dtype, self.layout.strides
+        return self.backend.empty(*like) if allocate is None else allocate(self.backend, *like)
 
     def target(self, out: Any, kept: dict[str, Any], replaceable: dict[str, Any]) -> Array:
         """Where the kernel writes: `out`, unless it lies differently from x. Then `deliver` copies.
@@ -137,4 +161,4 @@ class Batch:
                 f"mask has shape {mask.shape}, but must have x's shape without its channel axis, "
                 f"{tuple(shape)}."
             )
-        return self.layout.conform_mask(mask)
+        return c_ordered(mask.transpose(self.layout.mask_order()))

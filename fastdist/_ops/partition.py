@@ -14,7 +14,9 @@ from fastdist import _core, _random
 from fastdist._arguments import flag, integer
 from fastdist._backend import CPU, move
 from fastdist._backend.arrays import as_floats
-from fastdist._comm import labelled, resolve_group, tree
+from fastdist._comm import resolve_group, tree
+from fastdist._comm.errors import order_digest
+from fastdist._comm.group import declare_order
 
 _MAX_REPLICAS = 2**31 - 1
 
@@ -128,7 +130,7 @@ class ShardedSampler:
         group = resolve_group(comm)
         if self._shuffle:
             order = zlib.crc32(b"" if self._cumulative is None else self._cumulative.data)
-            labelled.claim_order(group, (self._examples, self._batch_size), (self._seed, order))
+            declare_order(group, order_digest((self._examples, self._batch_size), (self._seed, order)))
         self._rank, self._size = group.rank, group.size
         self._epoch = self._start = 0
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from fastdist._backend import Array, Statistics
 from fastdist._backend.arrays import copy_of
-from fastdist._comm import Group
+from fastdist._comm.sums import Sums
 from fastdist._ops.operands import Batch
 
 
 class Saved:
     """What `batch_norm_backward` needs from forward. It refers to forward's inputs and copies none."""
 
-    __slots__ = ("_batch", "_group", "_statistics")
+    __slots__ = ("_batch", "_statistics", "_sums")
 
-    def __init__(self, batch: Batch, statistics: Statistics, group: Group) -> None:
-        self._batch, self._statistics, self._group = batch, statistics, group
+    def __init__(self, batch: Batch, statistics: Statistics, sums: Sums) -> None:
+        self._batch, self._statistics, self._sums = batch, statistics, sums
 
     @property
     def mean(self) -> Array:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastdist._backend import CPU, Array, Statistics, backend_for
-from fastdist._comm import Group, labelled, resolve_group, tree
+from fastdist._backend import Array, Statistics, backend_for
+from fastdist._comm import resolve_group
 from fastdist._comm.group import label
+from fastdist._comm.sums import Sums, sums_over
 from fastdist._ops.operands import Batch
 
 
@@ -18,19 +19,16 @@ class Moments:
     count: int
 
 
-def merge(parts: Array, *, between: bool = True) -> Statistics:
-    return backend_for(parts).merge(parts, between)
-
-
-def pooled(earlier: Statistics | None, later: Statistics) -> Statistics:
-    """Those of two batches as one."""
+def accumulate(earlier: Statistics | None, later: Statistics) -> Statistics:
+    """Return the statistics of two batches as one."""
     if earlier is None:
         return later
-    return merge(backend_for(later.packed).xp.stack([earlier.packed, later.packed]))
+    backend = backend_for(later.packed)
+    return backend.merge(backend.xp.stack([earlier.packed, later.packed]), True)
 
 
 def without_bias(statistics: Statistics) -> Statistics:
-    """The variance gets the factor n / (n - 1)."""
+    """Return a copy whose variance has the factor n / (n - 1)."""
     backend = backend_for(statistics.packed)
     with backend.activate():
         corrected = Statistics(statistics.packed.copy())
@@ -38,20 +36,17 @@ def without_bias(statistics: Statistics) -> Statistics:
     return corrected
 
 
-def global_statistics(batch: Batch, group: Group, what: str) -> Statistics:
-    """The statistics of all the members' batches as one, the same bits on every member."""
+def global_statistics(batch: Batch, sums: Sums, what: str) -> Statistics:
+    """Return the statistics of all the members' batches as one, the same bits on every member."""
     operands = batch.operands
     what = label(what, operands.extents[1:2], operands.x.dtype)
-    if (grains := labelled.grains(group)) is not None:
-        nodes, edges = grains.cut(operands.extents[0])
-        table = CPU.sum_by_grain(operands, edges)
-        table[:, 0] = nodes
-        whole = labelled.total(group, tree.roots(table, statistics=True), what, statistics=True)
-        return Statistics(whole.reshape(3, operands.extents[1]).copy())
-    local = batch.backend.forward(operands, None, None)
-    if group.size == 1:
-        return local
-    return merge(labelled.gather_statistics(group, local.packed, what))
+    if sums.grains is None:
+        own = batch.backend.forward(operands, None, None)
+        return own if sums.alone else sums.merge(own, what)
+    nodes, edges = sums.grains.cut(operands.extents[0])
+    table = batch.backend.sum_by_grain(operands, edges)
+    table[:, 0] = nodes
+    return Statistics(sums.total(table, what, True).reshape(3, operands.extents[1]).copy())
 
 
 def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = None) -> Moments:
@@ -79,7 +74,7 @@ def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = Non
     >>> m.mean, m.variance, m.count
     (array([4.]), array([5.]), 4)
     """
-    batch, group = Batch(x, channel_axis, mask), resolve_group(comm)
-    labelled.expect_batch(group, batch.layout.shape[0])
-    statistics = global_statistics(batch, group, "moments")
+    batch = Batch(x, channel_axis, mask)
+    sums = sums_over(resolve_group(comm), batch.layout.shape[0])
+    statistics = global_statistics(batch.ordered_for(sums), sums, "moments")
     return Moments(statistics.mean, statistics.variance, statistics.count())

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from fastdist._data.dataset import Dataset, dataset_as_given
 from fastdist._data.targets import Values
 from fastdist._distribute.cluster import current
 from fastdist._training import checks, scores
-from fastdist._training.allocator import reusing_freed_memory
 from fastdist._training.curves import draw_curves
 from fastdist._training.errors import SettingError
 from fastdist._training.learner import LayerLearner, Transform
@@ -166,7 +164,7 @@ def fit(
             transform=transform,
             seed=settings.seed,
         )
-        with contextlib.closing(learner), reusing_freed_memory():
+        with contextlib.closing(learner):
             run = Run(settings, identity, learner, folder, progress)
             if folder and resumed:
                 run.resume(folder)
@@ -212,8 +210,7 @@ def _train(run: Run, signals: StopSignals) -> tuple[dict[str, Any], dict[str, An
     """Return the averaged and the latest state, each with its own statistics, and the former's score."""
     learner, states = run.learner, []
     # The run itself reports a non-finite loss, once and not per rank and layer.
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*not finite", RuntimeWarning)
+    with np.errstate(all="ignore"):
         stopped_by = run.train(signals)
         final = run.final_scores()
         for averaged in (True, False):

@@ -17,7 +17,7 @@ from fastdist._training import scores
 from fastdist._training.errors import SettingError
 from fastdist._training.model_file import Trained
 from fastdist._wording import warn
-from fastdist.nn import _planner
+from fastdist.nn import _plan
 from fastdist.nn._layer import layers_in
 
 
@@ -85,7 +85,7 @@ def _inference_with(trained: Trained) -> scores.Infer:
     def infer(x: NDArray[Any]) -> NDArray[Any]:
         with entered(None), np.errstate(all="ignore"):
             outputs = move(trained.network(x, training=False), CPU)
-        _planner.forget(layers)
+        _plan.forget(layers)
         return outputs
 
     return infer

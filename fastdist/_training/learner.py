@@ -9,24 +9,26 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _random, nn
+from fastdist import _core, _random, nn
 from fastdist._averages.ema import ExponentialMovingAverage
-from fastdist._averages.remeasuring import remeasured
-from fastdist._backend import CPU, Array, move
+from fastdist._averages.remeasuring import using_statistics
+from fastdist._backend import CPU, Array, Statistics, move
 from fastdist._backend.arrays import is_float
 from fastdist._comm import Group
+from fastdist._comm.sums import Sums
+from fastdist._comm.tree import grains_of
 from fastdist._data.dataset import Dataset
 from fastdist._distribute.presets import MultiWorkerMirroredStrategy
+from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
 from fastdist._training import scores
 from fastdist._training.losses import Loss, global_loss
-from fastdist.nn import _planner
+from fastdist.nn import _plan
 from fastdist.nn._batch_norm import defers_updates
-from fastdist.nn._divided import DividedOptimizer, divided
 from fastdist.nn._layer import layers_in, named_variables, variables_of
-from fastdist.nn._optimizer import Optimizer, following_parameters
+from fastdist.nn._optimizer import Optimizer, relocate, trainers_step
 
 Transform: TypeAlias = Callable[[NDArray[Any], _random.Draws], Any]
 
@@ -59,22 +61,22 @@ class LayerLearner:
         self._batch_size, self._transform, self._seed = batch_size, transform, seed
         cluster = cluster_of(MultiWorkerMirroredStrategy([device], group, reproducible=reproducible))
         (self._replica,) = cluster.replicas
-        with contextlib.ExitStack() as stack:
-            for variable in variables_of(network):
-                stack.enter_context(storage_of(variable).lent_to(cluster))
-            stack.enter_context(following_parameters(optimizer))
-            stack.callback(_planner.forget, layers_in(network))
-            self.close = stack.pop_all().close
-        self.optimizer = divided(optimizer)
-        self._layers = layers_in(network)
+        self.optimizer, self._layers = optimizer, layers_in(network)
         self._deferred = any(map(defers_updates, self._layers))
+        self._pool = _core.Buffers() if self._replica.backend is CPU else None
         self._averaged = [v for v in variables_of(network) if is_float(v.dtype) and not storage_of(v).on_read]
         self.average = ExponentialMovingAverage(AVERAGE_DECAY)
-        self.average.apply(self._averaged)  # it starts from the first weights
-        taken = set(
-            self.optimizer.take_over(self.average) if isinstance(self.optimizer, DividedOptimizer) else ()
-        )
-        self._averaged_whole = [variable for variable in self._averaged if variable not in taken]
+        with contextlib.ExitStack() as stack:
+            stack.callback(relocate, optimizer)
+            stack.callback(_plan.forget, self._layers)
+            for variable in variables_of(network):
+                stack.enter_context(storage_of(variable).moved_to(cluster))
+            relocate(optimizer)
+            self.average.apply(self._averaged)  # it starts from the first weights
+            averages = {variable: storage_of(self.average.average(variable)) for variable in self._averaged}
+            self._update = trainers_step(optimizer, averages, Sums(group))
+            self._left_to_average = list(averages)
+            self.close = stack.pop_all().close
 
     @property
     def learning_rate(self) -> float:
@@ -88,41 +90,42 @@ class LayerLearner:
         return {"model": self.network, "optimizer": self.optimizer, "average": self.average}
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float = 1.0) -> float:
-        own = self._replica.take_batch(len(batch))
+        own = self._replica.rows_of(len(batch))
         x, y = self._training_inputs(batch, own, steps_done), self.data.train.targets[batch[own]]
-        rate, self.learning_rate = self.learning_rate, self.learning_rate * rate_factor
-        try:
-            with _random.at_step(self._seed, steps_done):
-                loss = self._run(self._learn, x, y, own, steps_done)
-        finally:
-            self.learning_rate = rate
-        self.average.apply(self._averaged_whole, num_updates=steps_done)  # across replicas: it sends nothing
+        loss = self._replica.call(self._learn, (x, y, own, len(batch), steps_done, rate_factor), {})
+        if self._left_to_average:  # across replicas, so it sends nothing
+            self.average.apply(self._left_to_average, num_updates=steps_done)
         return float(loss)
 
-    def infer(self, x: NDArray[Any]) -> Array:
-        _planner.forget(self._layers)
-        return self._run(self.network, self._replica.backend.put(x), False)
+    def infer(self, x: NDArray[Any], examples: int | None = None, measured: Any = None) -> Array:
+        """Return the outputs for `x`. To fill `measured`, give the size of the global batch that it is of."""
+
+        def forward() -> Array:
+            step = self._begin(False, examples)
+            step.measured = measured
+            return _plan.run_forward(_plan.plan_of(self.network), self._replica.backend.put(x), step)
+
+        return self._replica.call(forward, (), {})
 
     @contextlib.contextmanager
     def measured(self, *, averaged: bool) -> Iterator[None]:
-        """For a block, the latest or the averaged weights have statistics to match. A collective."""
-        with self.average.swapped() if averaged else contextlib.nullcontext(), remeasured(self._see_sample):
+        with (
+            self.average.swapped() if averaged else contextlib.nullcontext(),
+            using_statistics(self._measure()),
+        ):
             yield
 
     def evaluate(self) -> scores.Evaluation:
-        """On the whole test set. A collective."""
         data = self.data
         assert data.test is not None
         return scores.evaluate(self.infer, data.inputs, data.targets, self.loss, data.test, self.group)
 
     def is_sound(self) -> bool:
-        """Whether the state is finite, and not so large that the network overflows. A collective."""
         outputs = move(self.infer(self.data.inputs.batch(self.data.train.examples, slice(2))), CPU)
         arrays = [outputs, *map(np.asarray, self._averaged), *self.optimizer.state_dict()["slots"].values()]
         return bool(self.group.all_reduce(np.array([all(np.isfinite(a).all() for a in arrays)]), "min")[0])
 
     def digest(self) -> str:
-        """Of the latest weights and moving statistics, for comparing runs at a glance."""
         digest = hashlib.sha256()
         for variable in variables_of(self.network):
             if not (storage := storage_of(variable)).on_read:
@@ -130,7 +133,7 @@ class LayerLearner:
         return digest.hexdigest()[:8]
 
     def summed_by_rank(self) -> list[str]:
-        """The parameters whose `grad` a user's layer has added to by itself."""
+        """Return the parameters whose `grad` a user's layer has added to by itself."""
         variables = named_variables(self.network).items()
         return [name for name, v in variables if v in self._averaged and storage_of(v).gradient().exposed]
 
@@ -143,30 +146,38 @@ class LayerLearner:
         random = _random.Draws(self._seed, steps_done, own.start, len(x))
         return transformed(self._transform, x, random)[:rows]
 
-    def _learn(self, x: Array, y: NDArray[Any], own: slice, steps_done: int) -> Any:
-        _planner.forget(self._layers)  # or the last step's activations would lie beside this one's
-        outputs = self.network(self._replica.backend.put(x), training=True)
-        loss, gradient = global_loss(self.loss, outputs, y, own, self.group)
-        _planner.backward([self.network], gradient, input_gradient=False)
-        if self._deferred:
-            self.network.apply_updates()
-        if isinstance(self.optimizer, DividedOptimizer):
-            self.optimizer.step(warmed_up(AVERAGE_DECAY, steps_done))
-        else:
-            self.optimizer.step()
+    def _begin(self, training: bool, examples: int | None) -> Step:
+        _plan.forget(self._layers)  # or the last step's activations would lie beside this one's
+        replica, step = self._replica, Step(training)
+        step.buffers, step.warns = self._pool, False  # the run itself reports a loss that is not finite
+        if examples is not None:
+            grains = grains_of(examples, replica.rank, replica.size) if replica.cluster.reproducible else None
+            step.sums = Sums(replica.group, grains)
+        return step
+
+    def _learn(
+        self, x: Array, y: NDArray[Any], own: slice, examples: int, steps_done: int, rate_factor: float
+    ) -> Any:
+        step, plan = self._begin(True, examples), _plan.plan_of(self.network)
+        step.keys = _random.keys_for(self._seed, _random.DROPOUT, steps_done)
+        with step:
+            outputs = _plan.run_forward(plan, self._replica.backend.put(x), step)
+            loss, gradient = global_loss(self.loss, outputs, y, own, self.group)
+            _plan.differentiate(plan, gradient, False, last_use=True)
+            if self._deferred:
+                self.network.apply_updates()
+        self._update(rate_factor, 1 - warmed_up(AVERAGE_DECAY, steps_done))
         return loss
 
-    def _see_sample(self) -> None:
-        """The same examples in the same batches, whatever the ranks."""
+    def _measure(self) -> dict[Any, Statistics]:
+        """Return batch norm's statistics over the same examples in the same batches, whatever the ranks."""
         inputs, examples = self.data.inputs, self.data.train.examples
         sample = examples.sample(_MEASURED_EXAMPLES)
         size = max(self._batch_size, 32, _MEASURED_VALUES // math.prod(inputs.shape))
-        count = -(-len(sample) // size)
+        count, measured = -(-len(sample) // size), dict[Any, Statistics]()
         for batch in (sample[start::count] for start in range(count)):  # mixed, even if the data is sorted
-            self.infer(inputs.batch(examples, batch[self._replica.take_batch(len(batch))]))
-
-    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self._replica.call(function, args, {})
+            self.infer(inputs.batch(examples, batch[self._replica.rows_of(len(batch))]), len(batch), measured)
+        return measured
 
 
 def transformed(transform: Transform, x: NDArray[Any], random: _random.Draws) -> NDArray[Any]:

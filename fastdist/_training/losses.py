@@ -32,7 +32,7 @@ def global_loss(loss: Loss, outputs: Array, y: Array, own: slice, group: Group) 
 
     A user's loss may take a plain mean, or compare examples. So it sees the whole batch, as in one process.
     """
-    if name_of(loss):
+    if loss in BUILT_IN.values():
         return loss(outputs, y)
     outputs, y = group.all_gather(outputs), group.all_gather(y)
     with entered(None):

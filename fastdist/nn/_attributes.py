@@ -7,15 +7,8 @@ from typing import Any
 from fastdist._distribute.cluster import current
 
 _ABSENT = object()
-_BOOKKEEPING = ("_builder", "_kept")
+_BOOKKEEPING = ("_builder", "_kept", "_kept_plan", "_steps")
 _lock = threading.Lock()
-
-
-class _Call(threading.local):
-    network: Any = None  # the outermost layer whose forward pass this thread is in
-
-
-call = _Call()
 
 
 class _Values(dict[int | None, Any]):
@@ -81,7 +74,7 @@ def _own_attribute(owner: ReplicaLocal, name: str) -> Any:
 
 def _user() -> Any:
     """What is using layers in this thread: a replica, a forward pass outside any, or nothing."""
-    return (current.frame and current.frame.replica) or (None if call.network is None else call)
+    return (current.frame and current.frame.replica) or (current if current.steps else None)
 
 
 def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:

@@ -1,40 +1,38 @@
 """The batch-norm layer."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer, real
 from fastdist._averages.normalization import training_replica, update_statistics
-from fastdist._averages.remeasuring import measure, measuring
-from fastdist._backend import CPU, Array, Destinations, Statistics, backend_for, move
+from fastdist._averages.remeasuring import measure
+from fastdist._backend import CPU, NOWHERE, Array, Destinations, Statistics, backend_for, move
 from fastdist._backend.arrays import as_array, as_floats, c_ordered
-from fastdist._comm import ALONE, Group, labelled
-from fastdist._distribute.cluster import created_once, current_grains
+from fastdist._comm.sums import LOCAL, Sums
+from fastdist._distribute.cluster import created_once
+from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.strategy import current_cluster
 from fastdist._distribute.variable import Variable
-from fastdist._ops import pooled_norm
 from fastdist._ops.batch_norm import global_backward, normalize
 from fastdist._ops.operands import ACTIVATIONS, Batch
-from fastdist._ops.statistics import global_statistics, merge, pooled, without_bias
+from fastdist._ops.statistics import accumulate, global_statistics, without_bias
 from fastdist.nn import _renorm
-from fastdist.nn._layer import UNSAID, Layer, layer_dtype
+from fastdist.nn._layer import DEFAULT_MODE, Layer, layer_dtype, step_for
+from fastdist.nn._plan import BuiltIn
+from fastdist.nn._sums import Backward
 
 _FORWARD = "BatchNorm forward"
 
 
-class _Normalized(NamedTuple):
-    """What `BatchNorm` saves."""
-
-    batch: Batch
-    statistics: Statistics
-    group: Group
-    corrections: tuple[Array, Array] | None = None  # renorm's
+# What a forward pass finds, beside its output: the statistics, how they were summed, and renorm's r and d.
+_Found: TypeAlias = tuple[Statistics, Sums, tuple[Array, Array] | None]
 
 
-class BatchNorm(Layer):
+class BatchNorm(BuiltIn):
     """Batch norm over the batches of all replicas, with moving statistics for inference.
 
     In training, forward and backward are collectives. An empty or non-finite batch leaves the moving
@@ -75,7 +73,7 @@ class BatchNorm(Layer):
     (array([-1.,  1.]), array([1.]))
     """
 
-    _new_dx = _needs_a_batch = True
+    _parameters, _needs_a_batch = ("gamma", "beta"), True
 
     def __init__(
         self,
@@ -124,103 +122,123 @@ class BatchNorm(Layer):
             "a BatchNorm", lambda: [None] * len(current_cluster().replicas)
         )
 
-    def __call__(self, x: Any, training: bool = UNSAID, *, mask: Any = None) -> Array:
+    def __call__(self, x: Any, training: bool = DEFAULT_MODE, *, mask: Any = None) -> Array:
         return self._call(x, training) if mask is None else self._call(x, training, mask=mask)
 
     def forward(self, x: Any, training: bool, mask: Any = None) -> Array:
         """Compute the output. Call the layer itself rather than this."""
-        batch = self._batch_of(x, mask)
-        self._normalize(batch, y := batch.empty(), training)
+        return self._run_forward(x, step_for(x, training), mask)
+
+    def _arguments(self) -> dict[str, Any]:
+        bounds = zip(("rmin", "rmax", "dmax"), self._bounds, strict=True)
+        return {
+            "channels": self.moving_mean.shape[0],
+            "channel_axis": self._axis,
+            "decay": self._decay,
+            "epsilon": self._epsilon,
+            "scale": self.gamma is not None,
+            "center": self.beta is not None,
+            "activation": self._activation,
+            "synchronized": self._synchronized,
+            "unbiased_variance": self._unbiased,
+            "defer_updates": self._deferred,
+            "renorm": self._renorm,
+            "renorm_decay": self._renorm_decay,
+            "renorm_clipping": {key: bound for key, bound in bounds if self._renorm and bound < np.inf},
+            "dtype": self.moving_mean.dtype.name,
+        }
+
+    def _run_forward(self, x: Any, step: Step, mask: Any = None) -> Array:
+        batch = self._batch_of(x, step, mask)
+        y, *found = self._normalize(batch, step)
+        self._save(step, (batch, *found))
         return y
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        return self._backward(dy, need_dx=flag("input_gradient", input_gradient))
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        step, saved = self._recall(backward)
+        return self._differentiate(step, saved, dy, need_dx, owns_dy)
 
-    def _normalize(self, batch: Batch, y: Array, training: bool) -> None:
-        if training and self.trainable:
-            self._train(batch, y)
-            return
-        if self.trainable and measuring():
-            statistics = measure(batch, y, self.moving_mean, self.moving_variance, self._unbiased)
-        else:
-            statistics = normalize(batch, y, ALONE, _FORWARD, (self.moving_mean, self.moving_variance))
-        self._saved = _Normalized(batch, statistics, ALONE)
-
-    def _add_and_rectify(self, x: Array, residual: Array, training: bool) -> tuple[Array, Batch]:
-        """relu(self(x) + residual), and what `_backward` needs for it. The layer saves only its own part."""
-        batch = self._batch_of(x)
-        fused = batch.with_residual_and_relu(residual)
-        self._normalize(fused, y := batch.empty(), training)
-        batch.operands.gamma, batch.operands.beta = fused.operands.gamma, fused.operands.beta  # renorm's
-        self._saved = self._recall()._replace(batch=batch)
-        return y, fused
-
-    def _can_follow_pooling(self, x: Any) -> bool:
-        if (
-            self._renorm
-            or not self.trainable
-            or backend_for(storage_of(self.moving_mean).current()) is not CPU
-        ):
-            return False
-        return pooled_norm.applies(
-            x, self._axis, None if self.gamma is None else storage_of(self.gamma).current()
-        )
-
-    def _batch_of(self, x: Any, mask: Any = None) -> Batch:
+    def _batch_of(self, x: Any, step: Step, mask: Any = None) -> Batch:
         mean = storage_of(self.moving_mean).current()
-        x = move(as_floats("x", x), backend_for(mean))
-        x = x if current_grains() is None else c_ordered(x)  # so that each grain is one block of memory
+        if type(x) is not np.ndarray or type(mean) is not np.ndarray:
+            x = move(as_floats("x", x), backend_for(mean))
+        if not x.flags.c_contiguous and step.replica and step.replica.cluster.reproducible:
+            x = c_ordered(as_floats("x", x))  # so that each grain is one block of memory
         mask = None if mask is None else move(as_array("mask", mask), backend_for(mean))
-        batch = Batch(x, self._axis, mask, self.gamma, self.beta, self._epsilon, self._activation)
-        batch.per_channel("moving_mean", mean)
+        gamma = None if self.gamma is None else storage_of(self.gamma).current()
+        beta = None if self.beta is None else storage_of(self.beta).current()
+        batch = Batch(x, self._axis, mask, gamma, beta, self._epsilon, self._activation)
+        if mean.shape != batch.operands.extents[1:2]:
+            batch.per_channel("moving_mean", mean)  # raises
         return batch
 
-    def _backward(
+    def _normalize(self, batch: Batch, step: Step) -> tuple[Array, *_Found]:
+        y, moving = batch.empty(step.empty), (self.moving_mean, self.moving_variance)
+        if step.training and self.trainable:
+            return y, *self._train(batch, y, step)
+        if self.trainable and step.measured is not None:
+            return y, measure(step, batch, y, *moving, self._unbiased), LOCAL, None
+        return y, normalize(batch, y, LOCAL, _FORWARD, moving), LOCAL, None
+
+    def _differentiate(
         self,
+        step: Step,
+        saved: tuple[Batch, *_Found],
         dy: Any,
-        *,
-        need_dx: bool = True,
-        overwrite: bool = False,
-        fused: Batch | None = None,
+        need_dx: bool,
+        owns_dy: bool,
         dresidual: Array = None,
     ) -> Array:
-        batch, statistics, group, corrections = self._recall()
-        batch, destinations = fused or batch, self._destinations(group)
-        dy = batch.like_x("dy", move(as_floats("dy", dy), batch.backend))
-        dx = None if not need_dx else dy if overwrite else batch.empty()
-        if corrections is None:
-            global_backward(batch, statistics, dy, dx, dresidual, group, destinations)
-            return dx
-        (weighted, plain), (r, d) = global_backward(batch, statistics, dy, dx, dresidual, group), corrections
-        for destination, gradient in zip(destinations, (weighted * r + plain * d, plain), strict=True):
-            if destination is not None:
-                destination.take(gradient)
+        batch, statistics, sums, corrections = saved
+        if type(dy) is not np.ndarray or batch.backend is not CPU:
+            dy = move(as_floats("dy", dy), batch.backend)
+        dy = batch.like_x("dy", dy)
+        if statistics.given and self._learns():  # forward summed nothing, but the parameters' gradients do
+            sums = step.sums or step.find_sums(len(dy))
+            sums = LOCAL if sums.grains is None else sums
+        dx = None if not need_dx else dy if owns_dy else batch.empty(step.empty)
+        direct = sums.grains is None and corrections is None  # the kernel then delivers the gradients
+        destinations = self._destinations(step) if direct else NOWHERE
+        found = global_backward(batch, statistics, dy, dx, dresidual, sums, destinations)
+        if corrections is not None:
+            found = found[0] * corrections[0] + found[1] * corrections[1], found[1]
+        if not direct:
+            self._add_gradients(step, sums, found)
         return dx
 
-    def _destinations(self, group: Group) -> Destinations:
-        division = None if labelled.grains(group) is None else labelled.division(group)
-        storages = (None if p is None else storage_of(p) for p in (self.gamma, self.beta))
-        dgamma, dbeta = (
-            None if s is None or s.frozen else s.gradient().destination(division) for s in storages
-        )
-        return dgamma, dbeta
+    def _destinations(self, step: Step) -> Destinations:
+        found = []
+        for parameter in (self.gamma, self.beta):
+            learns = parameter is not None and not storage_of(parameter).frozen
+            found.append(storage_of(parameter).gradient(step.index).destination() if learns else None)
+        return found[0], found[1]
+
+    def _add_gradients(self, step: Step, sums: Sums, found: Array) -> None:
+        """Add dgamma and dbeta: this replica's shares or, from a reproducible sum, everyone's totals."""
+        for parameter, values in zip((self.gamma, self.beta), found, strict=True):
+            if parameter is not None and not storage_of(parameter).frozen:
+                gradient = storage_of(parameter).gradient(step.index)
+                if sums.grains is None:
+                    gradient.add(values)
+                else:
+                    gradient.add_part(sums.division, values[sums.division.part_of(values.shape)])
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
-        replica = storage_of(self.moving_mean).replica()
+        replica, step = storage_of(self.moving_mean).replica(), current_step()
+        warns = step is None or step.warns
         if self._deferred and replica is not None:
-            replica.once("apply_updates", self.moving_mean, lambda _: self._apply_pending())
+            replica.once("apply_updates", self.moving_mean, lambda _: self._apply_pending(warns))
         elif self._deferred:
-            self._apply_pending()
+            self._apply_pending(warns)
 
-    def _train(self, batch: Batch, y: Array) -> None:
-        """With None for `y`, only the statistics are measured, saved and tracked."""
-        replica = training_replica("BatchNorm in training", self.moving_mean)
-        group = replica.group if self._synchronized else ALONE
+    def _train(self, batch: Batch, y: Array, step: Step) -> _Found:
+        """Measure and track the global batch's statistics, and write `y` unless it is None."""
+        replica = step.replica or training_replica("BatchNorm in training", self.moving_mean)
+        sums = (step.sums or step.find_sums(batch.layout.shape[0])) if self._synchronized else LOCAL
         operands, corrections = batch.operands, None
         if self._renorm:
-            statistics = global_statistics(batch, group, _FORWARD)
+            statistics = global_statistics(batch, sums, _FORWARD)
             moving = storage_of(self.renorm_mean).current(), storage_of(self.renorm_stddev).current()
             r, d = corrections = _renorm.corrections(statistics, *moving, self._epsilon, self._bounds)
             gamma = 1 if operands.gamma is None else operands.gamma
@@ -230,44 +248,48 @@ class BatchNorm(Layer):
             )
             batch.backend.forward(operands, statistics, y)
         else:
-            statistics = normalize(batch, y, group, _FORWARD)
-        self._saved = _Normalized(batch, statistics, group, corrections)
+            statistics = normalize(batch, y, sums, _FORWARD)
 
         if self._deferred:
             earlier = self._pending[replica.index]
-            self._pending[replica.index] = pooled(
+            self._pending[replica.index] = accumulate(
                 None if earlier is None else Statistics(earlier), statistics
             ).packed
         else:
-            replica.once("BatchNorm's update", self.moving_mean, self._update, statistics)
+            update = functools.partial(self._update, warns=step.warns)
+            replica.once("BatchNorm's update", self.moving_mean, update, statistics)
+        return statistics, sums, corrections
 
-    def _apply_pending(self) -> None:
+    def _apply_pending(self, warns: bool) -> None:
         nothing = np.zeros((3, *self.moving_mean.shape))
         parts = [Statistics(nothing if part is None else part) for part in self._pending]
         self._pending[:] = [None] * len(parts)
-        self._update(parts)
+        self._update(parts, warns)
 
-    def _update(self, parts: list[Statistics]) -> None:
-        """`parts` are the local replicas' statistics, which are all the same if synchronized."""
+    def _update(self, parts: list[Statistics], warns: bool) -> None:
+        """Move the moving statistics by the local replicas' `parts`, all the same if synchronized."""
         cluster, statistics, unbiased = storage_of(self.moving_mean).cluster, parts[0], self._unbiased
         assert cluster is not None
         if not self._synchronized and cluster.size > 1:
             what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
             rows = [(without_bias(part) if unbiased else part).packed[None] for part in parts]
-            statistics, unbiased = merge(cluster.join(rows, what), between=False), False
+            joined = cluster.join(rows, what)
+            statistics, unbiased = backend_for(joined).merge(joined, between=False), False
         if self._renorm:
-            self._update_renorm(without_bias(statistics) if unbiased else statistics)
+            self._update_renorm(without_bias(statistics) if unbiased else statistics, warns)
         else:
-            update_statistics(statistics, self.moving_mean, self.moving_variance, self._decay, unbiased)
+            update_statistics(
+                statistics, self.moving_mean, self.moving_variance, self._decay, unbiased, None, warns
+            )
 
-    def _update_renorm(self, statistics: Statistics) -> None:
+    def _update_renorm(self, statistics: Statistics, warns: bool) -> None:
         """Renorm averages deviations, which take the variances' place here. No GPU is waited for."""
         home = storage_of(self.moving_mean).backend
         xp = home.xp
         with home.activate():
             batch, moved = Statistics(move(statistics.packed, home).copy()), xp.zeros((), np.int64)
             batch.variance[...] = xp.sqrt(batch.variance + self._epsilon)
-            update_statistics(batch, self.moving_mean, self.moving_stddev, self._decay, batches=moved)
+            update_statistics(batch, self.moving_mean, self.moving_stddev, self._decay, False, moved, warns)
             batch.counts[...] *= moved
             update_statistics(batch, self.renorm_mean, self.renorm_stddev, self._renorm_decay)
             deviation, variance = storage_of(self.moving_stddev), storage_of(self.moving_variance)

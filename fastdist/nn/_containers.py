@@ -1,14 +1,14 @@
 """Layers made of layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from fastdist._arguments import flag
-from fastdist._backend import Array
-from fastdist.nn import _planner
-from fastdist.nn._layer import Layer, layers_in, on_this_device
+from fastdist.nn._fusions import Branches, fuse
+from fastdist.nn._layer import Layer, layers_in
+from fastdist.nn._plan import Container, Plan, plan_of
 
 
-class Sequential(Layer):
+class Sequential(Container):
     """Layers one after another. They are in ``layers``.
 
     Examples
@@ -17,22 +17,21 @@ class Sequential(Layer):
     (5, 2)
     """
 
-    _is_chain = True
-
     def __init__(self, *layers: Layer) -> None:
         _check_parts({f"layers[{i}]": layer for i, layer in enumerate(layers)})
         self.layers = layers
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
-        return _planner.forward(self.layers, x, training)
+    def _arguments(self) -> dict[str, Any]:
+        return {"layers": list(self.layers)}
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        return _planner.backward(self.layers, dy, flag("input_gradient", input_gradient))
+    def _parts(self) -> Sequence[Layer]:
+        return self.layers
+
+    def _list_operations(self) -> Plan:
+        return fuse([operation for layer in self.layers for operation in plan_of(layer)])
 
 
-class Residual(Layer):
+class Residual(Container):
     """``body(x) + shortcut(x)``, or ``body(x) + x`` without a shortcut.
 
     Examples
@@ -41,32 +40,18 @@ class Residual(Layer):
     array([-1.,  4.])
     """
 
-    _is_residual = _new_dx = True
-
     def __init__(self, body: Layer, shortcut: Layer | None = None) -> None:
         _check_parts({"body": body} if shortcut is None else {"body": body, "shortcut": shortcut})
         self.body, self.shortcut = body, shortcut
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
-        x = on_this_device("x", x)
-        return self._sum(self.body(x, training), self._skip(x, training))
+    def _arguments(self) -> dict[str, Any]:
+        return {"body": self.body, "shortcut": self.shortcut}
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        dy = on_this_device("dy", dy)
-        return _planner.backward_of_residual(self, dy, flag("input_gradient", input_gradient))
+    def _parts(self) -> Sequence[Layer]:
+        return (self.body,) if self.shortcut is None else (self.body, self.shortcut)
 
-    def _skip(self, x: Array, training: bool) -> Array:
-        return x if self.shortcut is None else self.shortcut(x, training)
-
-    def _sum(self, y: Array, skipped: Array) -> Array:
-        if y.shape != skipped.shape:
-            raise ValueError(
-                f"body gives shape {y.shape}, but the shortcut gives {skipped.shape}. "
-                "Pass a shortcut that changes the shape as the body does."
-            )
-        return y + skipped.astype(y.dtype, copy=False)
+    def _list_operations(self) -> Plan:
+        return (Branches(plan_of(self.body), () if self.shortcut is None else plan_of(self.shortcut)),)
 
 
 def _check_parts(parts: dict[str, Any]) -> None:

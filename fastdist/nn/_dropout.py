@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from fastdist import _random
-from fastdist._arguments import flag, real
+from fastdist._arguments import real
 from fastdist._backend import Array, backend_for
+from fastdist._distribute.step import Step
 from fastdist._distribute.strategy import require_replica
-from fastdist.nn._layer import Layer, on_this_device, upstream
+from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._plan import BuiltIn
+from fastdist.nn._sums import Backward
 
 
-class Dropout(Layer):
+class Dropout(BuiltIn):
     """In training, sets each value to zero with probability `rate`, and scales the others to keep the mean.
 
     An example's mask depends on its place in the global batch, so any split of the batch gets the same
@@ -24,37 +27,40 @@ class Dropout(Layer):
     [0.0, 2.0]
     """
 
+    _owns_dx = False  # in inference it returns dy itself
+
     def __init__(self, rate: float) -> None:
         self._rate = real("rate", rate, 1)
         if self._rate == 1:
             raise ValueError("rate is 1.0, which would drop every value. Pass a probability under 1.")
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _arguments(self) -> dict[str, Any]:
+        return {"rate": self._rate}
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)
         if x.ndim == 0:
             raise ValueError("x is a scalar, but needs a batch axis.")
-        self._saved = x, self._draw(x) if training and self._rate else None
-        return self._apply(x)
+        kept = self._draw(x, step) if step.training and self._rate else None
+        self._save(step, (x, kept))
+        return self._apply(x, kept)
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input."""
-        x, _ = self._recall()
-        return self._apply(upstream(dy, x.shape, x)) if flag("input_gradient", input_gradient) else None
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        _, (x, kept) = self._recall(backward)
+        return self._apply(upstream(dy, x.shape, x), kept)
 
-    def _apply(self, values: Array) -> Array:
-        _, kept = self._recall()
+    def _apply(self, values: Array, kept: Array) -> Array:
         if kept is None:
             return values
         result = values * kept
         result *= values.dtype.type(1 / (1 - self._rate))
         return result
 
-    def _draw(self, x: Array) -> Array:
+    def _draw(self, x: Array, step: Step) -> Array:
         replica, size = require_replica("Dropout in training"), math.prod(x.shape[1:])
 
         def share(lengths: list[int]) -> Array:
-            key = _random.next_key(_random.DROPOUT)
+            key = _random.next_key(_random.DROPOUT) if step.keys is None else next(step.keys)
             return replica.cluster.join([np.array([[n, *key]], np.uint64) for n in lengths], "Dropout")
 
         table = replica.once("Dropout", None, share, len(x))

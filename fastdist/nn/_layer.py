@@ -1,9 +1,12 @@
 """The base class of layers."""
 
+import contextlib
+import functools
+import inspect
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,25 +14,27 @@ from numpy.typing import NDArray
 
 from fastdist import _random
 from fastdist._arguments import flag, integer, real
-from fastdist._backend import Array, Shape, backend_for, move
+from fastdist._backend import CPU, Array, Shape, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, as_floats, c_ordered
+from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import created_once, current, current_replica, once_per_rank
 from fastdist._distribute.states import check_keys, matching_array
+from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import State, storage_of
 from fastdist._distribute.variable import Variable
-from fastdist.nn._attributes import ReplicaLocal, attributes, call, finish_building
+from fastdist.nn._attributes import ReplicaLocal, attributes, finish_building
 
 _WEIGHT_SUFFIX = ":debias_weight"
 
 
-class _Unsaid:
-    """The default of `training`, which is True."""
+class _DefaultMode:
+    """The default of `training`: the mode of the layer that makes the call, and otherwise True."""
 
     def __repr__(self) -> str:
         return "True"
 
 
-UNSAID: Any = _Unsaid()
+DEFAULT_MODE: Any = _DefaultMode()
 
 
 class Layer(ReplicaLocal):
@@ -39,6 +44,8 @@ class Layer(ReplicaLocal):
     object serves all of a rank's replicas at once, so an attribute that is set inside a replica, such as what
     forward saves for backward, belongs to that replica. An object that `__init__` made stays shared: assign
     to the attribute rather than change such an object in place.
+
+    A layer that calls another without ``training`` passes on its own mode.
 
     Attributes
     ----------
@@ -57,7 +64,7 @@ class Layer(ReplicaLocal):
     ...         return x * self.factor.value
     ...
     ...     def backward(self, dy):
-    ...         self.factor.grad += (dy * self.x).sum()
+    ...         nn.add_gradient(self.factor, dy * self.x)  # one term for each example
     ...         return dy * self.factor.value
     >>> layer = Scale()
     >>> layer(np.array([3.0])), layer.backward(np.array([1.0])), layer.factor.grad
@@ -65,12 +72,15 @@ class Layer(ReplicaLocal):
     """
 
     trainable = True
-    _saved: Any
-    # The planner looks for three traits: `_is_chain` (it only calls its `layers` in turn), `_is_residual`,
-    # and `_new_dx` (nobody else holds what its backward returns).
     _needs_a_batch = False  # in training
 
-    def __call__(self, x: Any, training: bool = UNSAID) -> Array:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        backward = inspect.getattr_static(cls, "backward")
+        if inspect.isfunction(backward) and backward.__globals__.get("__package__") != __package__:
+            cls.backward = _inside_its_step(backward)  # type: ignore[method-assign]
+
+    def __call__(self, x: Any, training: bool = DEFAULT_MODE) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
         return self._call(x, training)
 
@@ -87,26 +97,19 @@ class Layer(ReplicaLocal):
 
     def _call(self, x: Any, training: Any, **options: Any) -> Array:
         finish_building(self)
-        outermost = call.network is None
-        if training is UNSAID and outermost:
+        if training is DEFAULT_MODE and current_step() is None:
             _warn_of_one_example(self, x)
-        training = training is UNSAID or flag("training", training)
+        step = step_for(x, training)
+        vars(self).setdefault("_steps", {})[step.index] = step
         if self.trainable is False:
-            _freeze(self)
-        if outermost:
-            if training and (replica := current_replica()) and replica.cluster.reproducible:
-                replica.find_batch(_count_examples(x))
-            call.network = self
-        try:
-            if "cupy" not in sys.modules or current_replica():
-                return self.forward(x, training=training, **options)
+            freeze_members(self)
+        with step:
+            if step.replica or "cupy" not in sys.modules:
+                return self.forward(x, training=step.training, **options)
             # CuPy computes on the current GPU, and only a replica has chosen one already.
             homes = (storage_of(variable).value for variable in named_variables(self).values())
             with backend_for(next(homes, x)).activate():
-                return self.forward(x, training=training, **options)
-        finally:
-            if outermost:
-                call.network = None
+                return self.forward(x, training=step.training, **options)
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
@@ -171,7 +174,7 @@ class Layer(ReplicaLocal):
         """
         variables = named_variables(self)
         check_keys("state", state, variables, more_allowed=True)
-        # Format 1's release also saved a variable under the name of whatever forward kept it in.
+        # A state may also list a variable under the name of whatever forward kept it in.
         optional = [name + suffix for name in named_variables(self, True) for suffix in ("", _WEIGHT_SUFFIX)]
         check_keys("state", state, [name for name in optional if name in state])
         states = {
@@ -203,21 +206,34 @@ class Layer(ReplicaLocal):
             if isinstance(member, Layer) and parent is self:
                 member.apply_updates()
 
-    def _recall(self) -> Any:
-        """What `forward` put in `_saved`."""
-        try:
-            return self._saved
-        except AttributeError:
-            raise RuntimeError(
-                f"{type(self).__name__}.backward was called before its forward pass."
-            ) from None
-
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_warned")}
 
 
-def _freeze(layer: Layer) -> None:
-    """What `trainable = False` did not reach: it may come from the class, or before the members."""
+def step_for(x: Any, training: Any) -> Step:
+    """Return the step that the caller is inside, in this mode, or else begin one for the batch `x`."""
+    if (outer := current_step()) is not None:
+        return outer if training is DEFAULT_MODE else outer.in_mode(flag("training", training))
+    step = Step(training is DEFAULT_MODE or flag("training", training))
+    if step.training and (replica := step.replica) and replica.cluster.reproducible:
+        step.sums = Sums(replica.group, replica.find_grains(_count_examples(x), strictly=True))
+    return step
+
+
+def _inside_its_step(backward: Callable[..., Any]) -> Any:
+    """Make a user's backward run in the step of its forward pass, however it is called."""
+
+    @functools.wraps(backward)
+    def in_step(self: Layer, *args: Any, **options: Any) -> Any:
+        replica = current_replica()
+        with vars(self).get("_steps", {}).get(replica.index if replica else 0, contextlib.nullcontext()):
+            return backward(self, *args, **options)
+
+    return in_step
+
+
+def freeze_members(layer: Layer) -> None:
+    """Freeze what `trainable = False` did not reach: it may come from the class, or before the members."""
     for _, member, parent in _members(layer):
         if parent.trainable is not False:
             continue
@@ -228,7 +244,7 @@ def _freeze(layer: Layer) -> None:
 
 
 def _count_examples(x: Any) -> int:
-    """A network of the user's may take several arrays."""
+    """Return the length of a batch, which for a user's network may be of several arrays."""
     if isinstance(x, dict):
         return _count_examples(next(iter(x.values())))
     return _count_examples(x[0]) if isinstance(x, tuple) else len(x)
@@ -249,7 +265,7 @@ def _warn_of_one_example(network: Layer, x: Any) -> None:
 
 
 def variables_of(layer: Layer) -> list[Variable]:
-    """A user's layer may have an attribute of its own by the name `variables`."""
+    """Do as `Layer.variables`, a name that a user's layer may have taken for an attribute."""
     return list(dict.fromkeys(named_variables(layer).values()))
 
 
@@ -264,7 +280,7 @@ def has_trainable_variables(layer: Layer) -> bool:
 
 
 def layers_in(layer: Layer) -> list[Layer]:
-    """The layer, and all that are inside it."""
+    """Return the layer, and all that are inside it."""
     return [layer, *(member for _, member, _ in _members(layer) if isinstance(member, Layer))]
 
 
@@ -280,7 +296,7 @@ def _members(root: Layer, aliases: bool = False) -> Iterator[tuple[str, Variable
 def _walk(
     layer: Layer, prefix: str, root: Layer, aliases: bool, known: set[int]
 ) -> Iterator[tuple[str, Variable | Layer, Layer]]:
-    """No closure: one that calls itself is a cycle, which keeps the network until the collector runs."""
+    """Do the work of `_members`. As a closure it would be a cycle, and keep the network alive."""
     for name, value, kept in attributes(layer):
         for path, member in () if name == "_saved" else _members_of(prefix + name, value):
             if kept:
@@ -294,7 +310,7 @@ def _walk(
 
 
 def _declared_ids(member: Variable | Layer) -> Iterator[int]:
-    """Of itself, and of all that it was built with."""
+    """Yield its own id, and those of all that it was built with."""
     yield id(member)
     for name, value, kept in attributes(member) if isinstance(member, Layer) else ():
         for _, inner in () if kept or name == "_saved" else _members_of(name, value):
@@ -317,7 +333,7 @@ def layer_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Variable:
-    """Uniform within 1/√fan_in, as in PyTorch. The last axis is the output's."""
+    """Draw weights uniformly within 1/√fan_in, as PyTorch does. The last axis is the output's."""
     bound = 1 / math.sqrt(math.prod(shape[:-1]))
     if seed is None:
         generator = np.random.default_rng(created_once("a layer", lambda: _random.next_key(_random.WEIGHTS)))
@@ -327,13 +343,17 @@ def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Varia
 
 
 def on_this_device(name: str, value: Any) -> Array:
-    """Floats on the current replica's device."""
-    array, frame = as_floats(name, value), current.frame
-    return array if frame is None or frame.replica is None else move(array, frame.replica.backend)
+    """Return floats on the current replica's device."""
+    array, replica = as_floats(name, value), current.frame and current.frame.replica
+    if not replica or (replica.backend is CPU and type(array) is np.ndarray):
+        return array
+    return move(array, replica.backend)
 
 
 def like(name: str, value: Any, model: Array) -> Array:
-    """C-ordered floats with the device and dtype of `model`."""
+    """Return C-ordered floats with the device and dtype of `model`."""
+    if type(value) is type(model) is np.ndarray and value.dtype == model.dtype and value.flags.carray:
+        return value
     return c_ordered(move(as_floats(name, value), backend_for(model)), model.dtype)
 
 

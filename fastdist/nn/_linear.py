@@ -5,40 +5,35 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer
-from fastdist._backend import Array, Shape, Window, backend_for
+from fastdist._backend import CPU, Array, Shape, Window, backend_for
+from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
-from fastdist.nn import _sums
-from fastdist.nn._layer import Layer, layer_dtype, like, random_weight, upstream
+from fastdist.nn._layer import layer_dtype, like, random_weight, upstream
+from fastdist.nn._plan import BuiltIn
+from fastdist.nn._sums import Backward
 from fastdist.nn._windows import as_images, pair, require_channels_last
 
 
-class _Linear(Layer):
+class _Linear(BuiltIn):
     weight: Variable
     bias: Variable | None
+    _parameters, _is_slow = ("weight", "bias"), True
 
     def _create(self, shape: tuple[int, ...], bias: bool, dtype: Any, seed: int | None) -> None:
         bias, dtype = flag("bias", bias), layer_dtype(dtype)
         self.weight = random_weight(shape, dtype, seed)
         self.bias = Variable(np.zeros(shape[-1], dtype), name="bias") if bias else None
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input, and add to the parameters' ``grad``."""
-        need_dx = flag("input_gradient", input_gradient)
-        _sums.send_ahead()
-        return self._backward(dy, need_dx)
+    def _sizes(self, *names: str) -> dict[str, Any]:
+        sizes = dict(zip(names, self.weight.shape[-2:], strict=True))
+        return sizes | {"bias": self.bias is not None, "dtype": self.weight.dtype.name}
 
-    def _backward(self, dy: Any, need_dx: bool) -> Array:
-        raise NotImplementedError
-
-    def _add_bias(self, y: Array) -> Array:
-        if self.bias is not None:
-            y += storage_of(self.bias).current()
-        return y
-
-    def _sum_for_bias(self, dy: Array) -> None:
-        if self.bias is not None and not storage_of(self.bias).frozen:
-            _sums.add_rows(storage_of(self.bias).gradient(), dy.reshape(-1, dy.shape[-1]))
+    def _add_bias_gradient(self, step: Step, backward: Backward, dy: Array) -> None:
+        if not (bias := storage_of(self.bias)).frozen:
+            backward.add_rows(
+                step.sums or step.find_sums(len(dy)), bias.gradient(step.index), dy.reshape(-1, dy.shape[-1])
+            )
 
 
 class Dense(_Linear):
@@ -60,8 +55,6 @@ class Dense(_Linear):
     (5, 2)
     """
 
-    _new_dx = True
-
     def __init__(
         self,
         in_features: int,
@@ -74,8 +67,10 @@ class Dense(_Linear):
         shape = (integer("in_features", in_features, 1), integer("out_features", out_features, 1))
         self._create(shape, bias, dtype, seed)
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _arguments(self) -> dict[str, Any]:
+        return self._sizes("in_features", "out_features")
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
         weight = storage_of(self.weight).current()
         x = like("x", x, weight)
         if x.shape[-1:] != weight.shape[:1]:
@@ -83,23 +78,28 @@ class Dense(_Linear):
                 f"x has shape {x.shape}, but its last axis must be in_features, {len(weight)}. "
                 "For images, put nn.Flatten() first."
             )
-        self._saved = x
-        y = _product(x.reshape(-1, len(weight)), weight)
-        return self._add_bias(y.reshape(*x.shape[:-1], weight.shape[1]))
+        self._save(step, x)
+        y = _product(step, x, weight)
+        if self.bias is not None:
+            y += storage_of(self.bias).current()
+        return y
 
-    def _backward(self, dy: Any, need_dx: bool) -> Array:
-        x, weight = self._recall(), storage_of(self.weight).current()
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        (step, x), storage = self._recall(backward), storage_of(self.weight)
+        weight = storage.current()
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight)
-        if not storage_of(self.weight).frozen:
-            _sums.add_product(storage_of(self.weight).gradient(), x, dy)
-        self._sum_for_bias(dy)
-        return _product(dy.reshape(-1, weight.shape[1]), weight.T).reshape(x.shape) if need_dx else None
+        if not storage.frozen:
+            backward.add_product(step.sums or step.find_sums(len(x)), storage.gradient(step.index), x, dy)
+        if self.bias is not None:
+            self._add_bias_gradient(step, backward, dy)
+        return _product(step, dy, weight.T) if need_dx else None
 
 
-def _product(a: Array, b: Array) -> Array:
-    backend = backend_for(a)
-    out = backend.empty((len(a), b.shape[1]), a.dtype)
-    backend.product(a, b, out)
+def _product(step: Step, a: Array, b: Array) -> Array:
+    """Return a @ b, over the last axis of `a`."""
+    backend = CPU if type(a) is np.ndarray else backend_for(a)
+    out = step.empty(backend, (*a.shape[:-1], b.shape[1]), a.dtype)
+    backend.product(a.reshape(-1, len(b)), b, out.reshape(-1, b.shape[1]))
     return out
 
 
@@ -123,25 +123,40 @@ class _Convolution(_Linear):
         channels = (integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1))
         self._create((*size, *channels), bias, dtype, seed)
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _run_forward(self, x: Any, step: Step) -> Array:
         weight = storage_of(self.weight).current()
         x = like("x", x, weight)
         window = self._window(x.shape)
-        self._saved = x, window
-        y = backend_for(weight).convolve(window, as_images(x), _as_kernel(weight))
-        return self._add_bias(y if x.ndim == 4 else y[:, 0])
+        self._save(step, (x, window))
+        backend = backend_for(weight)
+        y = step.empty(backend, (len(x), *window.output[4 - x.ndim :], weight.shape[-1]), x.dtype)
+        backend.convolve(window, as_images(x), _as_kernel(weight), as_images(y))
+        if self.bias is not None:
+            y += storage_of(self.bias).current()
+        return y
 
-    def _backward(self, dy: Any, need_dx: bool) -> Array:
-        (x, window), weight = self._recall(), storage_of(self.weight).current()
-        backend, images = backend_for(weight), as_images(x)
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        (step, (x, window)), storage = self._recall(backward), storage_of(self.weight)
+        weight = storage.current()
         dy = as_images(upstream(dy, (len(x), *window.output[4 - x.ndim :], weight.shape[-1]), weight))
-        if not storage_of(self.weight).frozen:
-            _sums.add_convolution(storage_of(self.weight).gradient(), window, images, dy)
-        self._sum_for_bias(dy)
+        if not storage.frozen:
+            sums = step.sums or step.find_sums(len(x))
+            backward.add_convolution(sums, storage.gradient(step.index), window, as_images(x), dy)
+        if self.bias is not None:
+            self._add_bias_gradient(step, backward, dy)
         if not need_dx:
             return None
-        return backend.input_gradient(window, dy, _as_kernel(weight), images.shape).reshape(x.shape)
+        dx = step.empty(backend := backend_for(weight), x.shape, x.dtype)
+        backend.input_gradient(window, dy, _as_kernel(weight), as_images(dx))
+        return dx
+
+    def _arguments(self) -> dict[str, Any]:
+        size = self.weight.shape[:-2]
+        window = (size, self._stride) if len(size) == 2 else (size[0], self._stride[1])
+        names = "kernel_size", "stride", "padding"
+        return self._sizes("in_channels", "out_channels") | dict(
+            zip(names, (*window, self._padding), strict=True)
+        )
 
     def _window(self, shape: Shape) -> Window:
         *size, channels, _ = self.weight.shape
@@ -179,8 +194,6 @@ class Conv2D(_Convolution):
     (5, 4, 4, 4)
     """
 
-    _new_dx = True
-
     def __init__(
         self,
         in_channels: int,
@@ -209,8 +222,6 @@ class Conv1D(_Convolution):
     >>> nn.Conv1D(1, 4, 3, stride=2)(np.ones((5, 7, 1))).shape
     (5, 4, 4)
     """
-
-    _new_dx = True
 
     def __init__(
         self,

@@ -7,9 +7,11 @@ import numpy as np
 
 from fastdist import _core
 from fastdist._arguments import choice
-from fastdist._backend import Array, backend_for, move
+from fastdist._backend import CPU, Array, Backend, backend_for, move
 from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype
 from fastdist._comm import Group, labelled
+from fastdist._comm.sums import Sums
+from fastdist._distribute.step import current_step
 from fastdist._distribute.strategy import require_replica
 from fastdist.nn._layer import like, on_this_device
 
@@ -38,40 +40,46 @@ def reduce_losses(
     >>> float(loss), dlosses
     (3.5, array([0.25, 0.75]))
     """
-    choice("reduction", reduction, _REDUCTIONS)
-    replica, losses = require_replica("A loss"), on_this_device("losses", losses)
+    losses = on_this_device("losses", losses)
     backend = backend_for(losses)
-    xp = backend.xp
     with backend.activate(), np.errstate(all="ignore"):
-        if weights is None:
-            w, terms, counted = xp.ones(losses.shape, FLOAT64), losses, None
-        else:
-            w = _spread(move(as_floats("weights", weights), backend), losses)
-            terms = xp.where(w == 0, 0, w * losses.astype(FLOAT64))
-            counted = None if reduction == "sum_over_batch_size" else w if reduction == "mean" else w != 0
-        add_up = _sums_in_order if replica.cluster.reproducible else _sums
-        sums = add_up(terms, counted, replica.group, f"a loss with reduction={reduction!r}")
-        if reduction == "sum":
-            return sums[0], w.astype(losses.dtype)
-        divisor = xp.where(sums[1] == 0, np.inf, sums[1])
-        return sums[0] / divisor, xp.asarray(w / divisor).astype(losses.dtype)
+        loss, dlosses = _reduce(backend, losses, weights, reduction)
+        return loss, backend.xp.broadcast_to(dlosses, losses.shape).copy()
 
 
-def _sums(terms: Array, counted: Array, group: Group, what: str) -> Array:
-    """Of the terms, and of what is `counted`, which is otherwise one for each."""
+def _reduce(backend: Backend, losses: Array, weights: Any, reduction: str) -> tuple[Any, Array]:
+    """Do `reduce_losses` on an active back end. Without weights, the gradient is one value for all."""
+    choice("reduction", reduction, _REDUCTIONS)
+    replica, xp = require_replica("A loss"), backend.xp
+    w, terms, counted = 1.0, losses, None
+    if weights is not None:
+        w = _spread(move(as_floats("weights", weights), backend), losses)
+        terms = xp.where(w == 0, 0, w * losses.astype(FLOAT64))
+        counted = None if reduction == "sum_over_batch_size" else w if reduction == "mean" else w != 0
+    add_up = _sums_in_order if replica.cluster.reproducible else _sums
+    total, divisor = add_up(terms, counted, replica.group, f"a loss with reduction={reduction!r}")
+    if reduction == "sum":
+        return total, xp.asarray(w).astype(losses.dtype)
+    divisor = (divisor or np.float64(np.inf)) if backend is CPU else xp.where(divisor == 0, np.inf, divisor)
+    return total / divisor, xp.asarray(w / divisor).astype(losses.dtype)
+
+
+def _sums(terms: Array, counted: Array, group: Group, what: str) -> tuple[Array, Array]:
+    """Add up the terms, and what is `counted`, which is otherwise one for each."""
     sums = backend_for(terms).xp.empty(2, FLOAT64)
     sums[0], sums[1] = terms.sum(dtype=FLOAT64), terms.size if counted is None else counted.sum()
     if group.size > 1:
         labelled.reduce(group, sums, sums, "sum", what)
-    return sums
+    return sums[0], sums[1]
 
 
 def _sums_in_order(terms: Array, counted: Array, group: Group, what: str) -> Array:
-    """An example has only two terms, so they are shared as they are. That suits any split of any batch."""
+    """Do as `_sums` in the batch's order. An example has only two terms, so they are shared as they are."""
     rows, width = len(terms) if terms.ndim else 1, math.prod(terms.shape[1:])
     pairs = np.empty((terms.size, 2))
     pairs[:, 0], pairs[:, 1] = terms.ravel(), 1 if counted is None else counted.ravel()
-    of_all = labelled.gather(group, _core.sum_rows(pairs, np.arange(rows + 1) * width), what)
+    sums = step.sums if (step := current_step()) and step.sums else Sums(group)
+    of_all = sums.gather(_core.sum_rows(pairs, np.arange(rows + 1) * width), what)
     return _core.sum_rows(of_all, np.array([0, len(of_all)]))[0]
 
 
@@ -113,8 +121,9 @@ def softmax_cross_entropy(
     with backend.activate(), np.errstate(all="ignore"):
         rows = c_ordered(logits, compute_dtype(logits.dtype)).reshape(-1, logits.shape[-1])
         losses, gradient = backend.cross_entropy(rows, labels.ravel())
-        loss, dlosses = reduce_losses(losses.reshape(labels.shape), weights, reduction)
-        return loss, c_ordered(_chain(dlosses.reshape(-1, 1), gradient).reshape(logits.shape), logits.dtype)
+        loss, dlosses = _reduce(backend, losses.reshape(labels.shape), weights, reduction)
+        gradient = _chain(dlosses[..., None], gradient.reshape(logits.shape), weights)
+        return loss, c_ordered(gradient, logits.dtype)
 
 
 def _checked_labels(labels: Any, shape: tuple[int, ...]) -> Array:
@@ -129,8 +138,9 @@ def _checked_labels(labels: Any, shape: tuple[int, ...]) -> Array:
     if labels.dtype.kind not in "iub":
         raise TypeError(f"labels has dtype {labels.dtype}, but must be integers. Pass labels.astype(int).")
     host = backend_for(labels).to_host(labels)
-    if host.min() < 0 or host.max() >= shape[-1]:
-        found = host.min() if host.min() < 0 else host.max()
+    least, most = np.minimum.reduce(host, None), np.maximum.reduce(host, None)
+    if least < 0 or most >= shape[-1]:
+        found = least if least < 0 else most
         raise ValueError(
             f"labels holds {found}, but with {shape[-1]} classes must be from 0 to {shape[-1] - 1}."
         )
@@ -162,12 +172,16 @@ def mean_squared_error(
         raise ValueError(
             f"targets has shape {targets.shape}, but must have predictions' shape, {wide.shape}."
         )
-    with backend_for(wide).activate(), np.errstate(all="ignore"):
+    backend = backend_for(wide)
+    with backend.activate(), np.errstate(all="ignore"):
         error = wide - targets
-        loss, dlosses = reduce_losses(error * error, weights, reduction)
-        return loss, c_ordered(_chain(dlosses, 2 * error), predictions.dtype)
+        loss, dlosses = _reduce(backend, error * error, weights, reduction)
+        return loss, c_ordered(_chain(dlosses, 2 * error, weights), predictions.dtype)
 
 
-def _chain(dlosses: Array, gradient: Array) -> Array:
-    """An example of weight zero counts for nothing, even if it holds a NaN."""
-    return backend_for(dlosses).xp.where(dlosses == 0, 0, dlosses * gradient)
+def _chain(dlosses: Array, gradient: Array, weights: Any) -> Array:
+    """Apply the chain rule. An example of weight zero counts for nothing, even if it holds a NaN."""
+    xp = backend_for(gradient).xp
+    return (
+        xp.asarray(dlosses * gradient) if weights is None else xp.where(dlosses == 0, 0, dlosses * gradient)
+    )

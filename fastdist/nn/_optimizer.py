@@ -1,50 +1,56 @@
 """What every optimizer does: sum the gradients over the replicas, clip them, and update once."""
 
-import contextlib
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fastdist._arguments import integer, real
-from fastdist._backend import Array, Operands, OptimizerStep, backend_for, move
+from fastdist._backend import CPU, Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of
 from fastdist._comm import launch_size
+from fastdist._comm.agreement import gather_json
+from fastdist._comm.sums import Sums
 from fastdist._distribute.arrays import overwrite
-from fastdist._distribute.cluster import created_once
+from fastdist._distribute.cluster import Frame, created_once, entered
 from fastdist._distribute.states import check_keys, matching_array
-from fastdist._distribute.storage import Writing, storage_of
+from fastdist._distribute.storage import Storage, storage_of
 from fastdist._distribute.strategy import DEFAULT
 from fastdist._distribute.variable import Variable
-from fastdist.nn._flat import FlatGradients
+from fastdist.nn._update import Update
 
 
 class _State:
     """Shared by the optimizer objects that replicas create together inside `run`."""
+
+    summed = False  # whether the gradients are those of the global batch already
 
     def __init__(self, parameters: list[Variable], slots: Mapping[str, float]) -> None:
         self.steps = 0
         self.slots: dict[Variable, list[Array]] = {
             p: [_filled(p, v) for v in slots.values()] for p in parameters
         }
-        self.buffers = self.make_buffers()
+        self.arrange()
 
-    def make_buffers(self) -> list[list[FlatGradients]]:
-        """For each dtype, for each local replica."""
+    def arrange(self) -> None:
+        """Make an update for each dtype, over the arrays that the parameters and slots now have."""
         groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
         cluster = storage_of(next(iter(self.slots))).cluster
         assert cluster is not None
-        return [
-            [FlatGradients(g, cluster, replica.index) for replica in cluster.replicas] for g in groups if g
-        ]
+        self.cluster = cluster
+        self.updates = [Update(group, [self.slots[p] for p in group], cluster) for group in groups if group]
+
+    def renew_slots(self) -> None:
+        """Replace the slots by private copies, on their parameters' device."""
+        for parameter, slots in self.slots.items():
+            slots[:] = [copy_of(move(slot, storage_of(parameter).backend)) for slot in slots]
 
     def __getstate__(self) -> tuple[int, Any]:
         return self.steps, self.slots
 
     def __setstate__(self, state: tuple[int, Any]) -> None:
         self.steps, self.slots = state
-        self.buffers = self.make_buffers()
+        self.arrange()
 
 
 class Optimizer:
@@ -91,11 +97,7 @@ class Optimizer:
         """
         if closure is not None and not callable(closure):
             raise TypeError(f"closure is a {type(closure).__name__}, but must be a function.")
-        if (
-            self._state.steps == 0
-            and self._state.buffers[0][0].cluster.strategy is DEFAULT
-            and launch_size() > 1
-        ):
+        if self._state.steps == 0 and self._state.cluster.strategy is DEFAULT and launch_size() > 1:
             warnings.warn(
                 "These parameters were created outside every strategy, so each rank trains a "
                 "model of its own. Use fd.fit, or create them in the scope of a MultiWorkerMirroredStrategy; "
@@ -169,8 +171,11 @@ class Optimizer:
 
         def load() -> None:
             self._state.steps = steps
-            for name, slot in slots.items():
+            self._state.renew_slots()  # other ranks may be reading the old ones
+            for name, slot in self._named_slots().items():
                 overwrite(slot, values[name])
+            for update in self._state.updates:
+                update.own = None
 
         self._once("load_state_dict", load)
         self._learning_rate = rate
@@ -195,59 +200,81 @@ class Optimizer:
         else:
             replica.once(what, self._state, lambda _: action())
 
-    def _update(self, summed: bool) -> None:
-        state, cluster = self._state, self._state.buffers[0][0].cluster
+    def _update(self, summed: bool, average_rate: float = 0.0) -> None:
+        state = self._state
         rule = self._rule(state.steps + 1)
-        totals = []
-        for buffers in state.buffers:
-            flats = [buffer.read() for buffer in buffers]
-            total = flats[0] if summed else cluster.combine(flats, "sum", buffers[0].what, in_place=True)
-            totals.append(move(total, cluster.home))
-
+        rule.average_rate = average_rate
+        totals = [update.sum_gradients(summed or state.summed) for update in state.updates]
         if self._max_norm is not None:
             norm = math.sqrt(sum(map(_sum_of_squares, totals)))
             rule.gradient_scale = self._max_norm / max(norm, self._max_norm)
-        for buffers, total in zip(state.buffers, totals, strict=True):
-            first = buffers[0]
-            gradients = first.views if total is first.flat else first.split(total)
-            slots, moving = [state.slots[p] for p in first.parameters], first.moving()
-            with Writing(first.storages) as values:
-                if any(moving):
-                    cluster.home.optimize(
-                        rule, *([*itertools.compress(a, moving)] for a in (values, gradients, slots))
-                    )
-            for buffer in buffers:
-                buffer.clear()
+        for update, total in zip(state.updates, totals, strict=True):
+            update.apply(rule, total)
         state.steps += 1
 
 
 def settings_of(optimizer: Optimizer) -> tuple[list[Variable], dict[str, Any]]:
-    """Its parameters, and what ranks that train together must agree on."""
+    """Return its parameters, and what ranks that train together must agree on."""
     rule = optimizer._rule(optimizer._state.steps + 1)
     settings = {"optimizer": optimizer._kind().lower(), "weight_decay": optimizer._weight_decay}
     return optimizer._parameters, settings | {"rule": f"{rule}, max_grad_norm={optimizer._max_norm}"}
 
 
-@contextlib.contextmanager
-def following_parameters(optimizer: Optimizer) -> Iterator[None]:
-    """For a while its state is beside its parameters, which have been lent to another strategy."""
+def relocate(optimizer: Optimizer) -> None:
+    """Give it private slots beside its parameters, which have moved to another cluster."""
+    optimizer._state.renew_slots()
+    optimizer._state.arrange()
+
+
+def trainers_step(
+    optimizer: Optimizer, averages: dict[Variable, Storage], sums: Sums
+) -> Callable[[float, float], None]:
+    """Return the step of a rank's only replica, which lasts until `relocate`. This and it are collectives.
+
+    It takes a factor on the learning rate, and the rate of the averages that it has taken out of the dict.
+    """
     state = optimizer._state
-    slots, buffers = state.slots, state.buffers
-    state.slots = {
-        p: [copy_of(move(slot, storage_of(p).backend)) for slot in own] for p, own in slots.items()
-    }
-    state.buffers = state.make_buffers()
+    is_ours = type(optimizer).step is Optimizer.step and "step" not in vars(optimizer)
+    able = optimizer._max_norm is None and state.cluster.home is CPU  # a norm needs the whole gradient
+    divides = all(gather_json(sums.group, is_ours and able))
+    for update in state.updates if is_ours else ():
+        update.follow(averages)
+        if divides:
+            update.divide(sums)
+
+    def step(rate_factor: float, average_rate: float) -> None:
+        rate = optimizer._learning_rate
+        optimizer._learning_rate = rate * rate_factor
+        try:
+            if is_ours:
+                optimizer._update(False, average_rate)
+            else:
+                _users_step(optimizer)
+        finally:
+            optimizer._learning_rate = rate
+
+    return step
+
+
+def _users_step(optimizer: Optimizer) -> None:
+    """Call a step of the user's as one process would: with whole gradients, and outside the replica."""
+    state = optimizer._state
+    gradients = [gradient for update in state.updates for gradient in update.buffers[0].gradients]
+    exposed = [gradient.exposed for gradient in gradients]
+    for update in state.updates:
+        update.sum_gradients(False)
+    state.summed = True
     try:
-        yield
+        with entered(Frame(state.cluster, busy_in="optimizer.step")), state.cluster.home.activate():
+            optimizer.step()
     finally:
-        for parameter, own in slots.items():
-            for slot, latest in zip(own, state.slots[parameter], strict=True):
-                overwrite(slot, latest)
-        state.slots, state.buffers = slots, buffers
+        state.summed = False
+        for gradient, was_exposed in zip(gradients, exposed, strict=True):
+            gradient.exposed = was_exposed
 
 
 def _sum_of_squares(flat: Array) -> float:
-    """From the moments: unlike BLAS, they do not depend on the rank's threads, so all ranks clip alike.
+    """Add up the squares through the moments, which unlike BLAS do not depend on the rank's threads.
 
     With an epsilon, squares that underflow count as zero.
     """

@@ -1,27 +1,22 @@
 """Layers without variables."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastdist import _core
-from fastdist._arguments import flag, integer
+from fastdist._arguments import integer
 from fastdist._backend import CPU, Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
-from fastdist.nn._layer import Layer, on_this_device, upstream
+from fastdist._distribute.step import Step
+from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._plan import BuiltIn
+from fastdist.nn._sums import Backward
 from fastdist.nn._windows import as_images, pair, require_channels_last
 
 
-class Rectified(NamedTuple):
-    """What `ReLU` saves."""
-
-    gate: Array  # the input, or the output, which is positive in the same places
-    fused: Any = None  # if the planner ran it with a Residual: the operands of the two,
-    after_norm: Any = None  # and what the block's last BatchNorm saved
-
-
-class ReLU(Layer):
+class ReLU(BuiltIn):
     """``max(x, 0)``. After a batch norm, ``activation="relu"`` does the same for free.
 
     Examples
@@ -30,24 +25,18 @@ class ReLU(Layer):
     array([0., 2.])
     """
 
-    _new_dx = True
-
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)
-        self._saved = Rectified(x)
+        self._save(step, x)
         return backend_for(x).xp.maximum(x, x.dtype.type(0))
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input."""
-        x = self._recall().gate
-        if not flag("input_gradient", input_gradient):
-            return None
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        _, x = self._recall(backward)
         dx = backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
         return dx.astype(x.dtype, copy=False)  # CuPy's where widens bfloat16
 
 
-class Flatten(Layer):
+class Flatten(BuiltIn):
     """Joins all axes but the first.
 
     Examples
@@ -56,53 +45,40 @@ class Flatten(Layer):
     (5, 6)
     """
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    _owns_dx, _saves_only_a_shape = None, True
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)
         if x.ndim == 0:
             raise ValueError("x is a scalar, but needs a batch axis.")
-        self._saved = x
+        self._save(step, x)
         return x.reshape(len(x), math.prod(x.shape[1:]))
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input."""
-        x = self._recall()
-        if not flag("input_gradient", input_gradient):
-            return None
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        _, x = self._recall(backward)
         return upstream(dy, (len(x), math.prod(x.shape[1:])), x).reshape(x.shape)
 
 
-class Pooled(NamedTuple):
-    """What max pooling saves."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    window: Window
-    chosen: Array
-    winners: Array
-    before_norm: Any = None  # what the BatchNorm saved, if the planner ran the two as one
-
-
-class _MaxPool(Layer):
+class _MaxPool(BuiltIn):
     _size: tuple[int, int]
     _axes: int
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _arguments(self) -> dict[str, Any]:
+        return {"size": self._size if self._axes == 2 else self._size[1]}
+
+    def _run_forward(self, x: Any, step: Step, fusion: object = None) -> Array:
         x = on_this_device("x", x)
-        window = self._window(x.shape)
-        y, winners = backend_for(x).max_pool(window, as_images(c_ordered(x, compute_dtype(x.dtype))))
-        y = y if x.ndim == 4 else y[:, 0]
-        self._saved = Pooled(x.shape, x.dtype, window, y, winners)
+        window, backend, dtype = self._window(x.shape), backend_for(x), compute_dtype(x.dtype)
+        shape = (len(x), *window.output[4 - x.ndim :], x.shape[-1])
+        y, winners = step.empty(backend, shape, dtype), as_images(step.empty(backend, shape, dtype))
+        backend.max_pool(window, as_images(c_ordered(x, dtype)), as_images(y), winners)
+        self._save(step, (x.shape, x.dtype, window, y, winners), fusion)
         return c_ordered(y, x.dtype)
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input. Of equal maxima, the first gets it all."""
-        shape, dtype, window, y, winners, _ = self._recall()
-        if not flag("input_gradient", input_gradient):
-            return None
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        step, (shape, dtype, window, y, winners) = self._recall(backward)
         backend = backend_for(y)
-        dx = backend.empty(shape, y.dtype)
+        dx = step.empty(backend, shape, y.dtype)
         backend.max_unpool(window, as_images(upstream(dy, y.shape, y)), winners, as_images(dx))
         return c_ordered(dx, dtype)
 
@@ -115,7 +91,8 @@ class _MaxPool(Layer):
 class MaxPool2D(_MaxPool):
     """The maximum of each `size` × `size` window of channels-last images.
 
-    Windows do not overlap, and rows and columns that fill none are dropped. `size` may be a pair.
+    Windows do not overlap, and rows and columns that fill none are dropped. `size` may be a pair. Of equal
+    maxima, the first gets all the gradient.
 
     Examples
     --------
@@ -123,7 +100,7 @@ class MaxPool2D(_MaxPool):
     array([5., 7.])
     """
 
-    _axes, _new_dx = 2, True
+    _axes = 2
 
     def __init__(self, size: int | tuple[int, int]) -> None:
         self._size = pair("size", size)
@@ -138,13 +115,13 @@ class MaxPool1D(_MaxPool):
     array([1., 3.])
     """
 
-    _axes, _new_dx = 1, True
+    _axes = 1
 
     def __init__(self, size: int) -> None:
         self._size = 1, integer("size", size, 1, 2**31)
 
 
-class GlobalAveragePool(Layer):
+class GlobalAveragePool(BuiltIn):
     """The mean of each channel of each channels-last image or signal.
 
     Examples
@@ -153,13 +130,12 @@ class GlobalAveragePool(Layer):
     array([[1.5]])
     """
 
-    _new_dx = True
+    _saves_only_a_shape = True
 
-    def forward(self, x: Any, training: bool) -> Array:
-        """Compute the output. Call the layer itself rather than this."""
+    def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)
         require_channels_last(x.shape, [1] if x.ndim == 3 else [1, 1])
-        self._saved = x
+        self._save(step, x)
         if backend_for(x) is not CPU:
             return as_images(x).mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
         # NumPy's order of adding an example's values can depend on its place in the batch.
@@ -167,11 +143,8 @@ class GlobalAveragePool(Layer):
         rows = c_ordered(x, compute_dtype(x.dtype)).reshape(len(x) * pixels, x.shape[-1])
         return (_core.sum_rows(rows, np.arange(len(x) + 1) * pixels) / pixels).astype(x.dtype)
 
-    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
-        """Return the gradient of the last input."""
-        x = self._recall()
-        if not flag("input_gradient", input_gradient):
-            return None
-        dx = backend_for(x).empty(x.shape, x.dtype)
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        step, x = self._recall(backward)
+        dx = step.empty(backend_for(x), x.shape, x.dtype)
         as_images(dx)[...] = upstream(dy, (len(x), x.shape[-1]), x)[:, None, None] / math.prod(x.shape[1:-1])
         return dx

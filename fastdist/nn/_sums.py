@@ -4,22 +4,21 @@ Ordinarily a replica sums its own examples, and the optimizer adds up the replic
 the replicas share terms instead, and each completes its part of every sum, in an order that no split changes.
 """
 
-import contextlib
 import functools
 import math
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastdist import _core
-from fastdist._backend import CPU, Array, Shape, Window, backend_for, move
+from fastdist._backend import Array, Shape, Window, move
 from fastdist._backend.arrays import FLOAT64, as_floats, c_ordered, compute_dtype
-from fastdist._comm import Group, labelled, tree
-from fastdist._comm.transport import Division
-from fastdist._distribute.cluster import current_grains, current_replica
+from fastdist._comm import tree
+from fastdist._comm.sums import Sums
+from fastdist._distribute.cluster import current
 from fastdist._distribute.gradient import Gradient
+from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
 
@@ -28,57 +27,129 @@ _MOST_FACTOR_VALUES = 4
 _BUCKET_BYTES = 1 << 18  # of gradients that are worth a message of their own
 
 
-class _Subtrees(NamedTuple):
-    gradient: Gradient
-    table: tree.Table
-
-    def complete(self, division: Division, table: tree.Table) -> None:
-        part = division.part_of(self.gradient.array.shape)
-        own = np.concatenate([table[:, :1], table[:, 1:][:, part]], axis=1)
-        self.gradient.add_part(division, lambda out: np.copyto(out, tree.total(own), "same_kind"))
+# A gradient, and either a table of its subtrees, or the x and dy whose product it is.
+_Terms: TypeAlias = tuple[Gradient, tuple[Array, ...]]
 
 
-class _Factors(NamedTuple):
-    """Of x.T @ dy, whose terms the product kernel adds in the order of the global batch."""
+class Backward:
+    """One backward pass. The terms of its reproducible sums wait here, to travel in few messages."""
 
-    gradient: Gradient
-    x: Array
-    dy: Array
+    sums: Sums  # of the terms that wait
 
-    def complete(self, division: Division, x: Array, dy: Array) -> None:
-        columns = x[:, division.rows_of(x.shape[1])]
-        self.gradient.add_part(division, lambda out: CPU.product(columns.T, dy, out.reshape(-1, dy.shape[1])))
+    def __init__(self, last_use: bool = False) -> None:
+        replica = current.frame and current.frame.replica
+        self.index, self.last_use = replica.index if replica else 0, last_use
+        self.waiting: list[_Terms] = []
+        self._sent: tuple[list[_Terms], Callable[[], list[Array]]] | None = None
 
+    def add_rows(self, sums: Sums, gradient: Gradient, matrix: Array) -> None:
+        if sums.grains is None:
+            with gradient.backend.activate():
+                gradient.add(matrix.sum(axis=0, dtype=FLOAT64).reshape(gradient.array.shape))
+            return
+        nodes, edges = sums.grains.cut(len(matrix))
+        table = np.empty((len(nodes), 1 + matrix.shape[1]))
+        table[:, 1:] = _core.sum_rows(c_ordered(matrix, compute_dtype(matrix.dtype)), edges)
+        self._add_by_grain(sums, gradient, nodes, table)
 
-class _Outbox:
-    """Terms that wait for each other, to travel in one message."""
+    def add_product(self, sums: Sums, gradient: Gradient, x: Array, dy: Array) -> None:
+        """Add x.T @ dy, with all but their last axes as rows."""
+        (inputs, outputs), backend, grains = gradient.array.shape, gradient.backend, sums.grains
+        rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
+        if grains is None:
+            gradient.add_product(rows.T, drows)
+        elif x.ndim == 2 and grains.examples * (inputs + outputs) <= _MOST_FACTOR_VALUES * inputs * outputs:
+            self.sums = sums
+            self.waiting.append((gradient, (x, dy)))
+        else:
+            nodes, edges = grains.cut(len(rows))
 
-    def __init__(self) -> None:
-        self.sums: list[Any] = []
-        self._sent: tuple[list[Any], Callable[[], list[Array]]] | None = None
+            def product(grain: int) -> Array:
+                run, out = slice(*edges[grain : grain + 2]), backend.empty((inputs, outputs), x.dtype)
+                backend.product(rows[run].T, drows[run], out)
+                return out
+
+            self._add_by_grain(sums, gradient, nodes, backend.products_of_runs(rows, drows, edges), product)
+
+    def add_convolution(
+        self, sums: Sums, gradient: Gradient, window: Window, images: Array, dy: Array
+    ) -> None:
+        backend = gradient.backend
+        if sums.grains is None:
+            gradient.add(backend.weight_gradient(window, images, dy).reshape(gradient.array.shape))
+            return
+        nodes, edges = sums.grains.cut(len(images))
+
+        def convolution(grain: int) -> Array:
+            run = slice(*edges[grain : grain + 2])
+            return backend.weight_gradient(window, images[run], dy[run])
+
+        self._add_by_grain(
+            sums, gradient, nodes, backend.weight_gradients(window, images, dy, edges), convolution
+        )
 
     def send_ahead(self) -> None:
-        """The terms set off, and meanwhile the sums of those that went before them are completed."""
-        sums, self.sums = self.sums, []
-        earlier, self._sent = self._sent, (sums, labelled.start_gather_each(_group(), *_message(sums)))
-        if earlier is not None:
-            _complete(earlier[0], earlier[1]())
+        """Send the waiting terms in the background, if that is worthwhile, as a long computation begins.
 
-    def flush(self) -> None:
-        if self._sent is not None and self.sums:
-            self.send_ahead()
-        sent, sums, self._sent, self.sums = self._sent, self.sums, None, []
+        Sent any sooner, they would hold up the small messages of a batch norm in between.
+        """
+        if sum(g.array.nbytes for g, _ in self.waiting) >= _BUCKET_BYTES:
+            self._send()
+
+    def complete(self) -> None:
+        """Finish every sum so far. A collective."""
+        if self._sent is not None and self.waiting:
+            self._send()
+        sent, terms, self._sent, self.waiting = self._sent, self.waiting, None, []
         if sent is not None:
-            _complete(sent[0], sent[1]())
-        elif sums:
-            _complete(sums, labelled.gather_each(_group(), *_message(sums)))
+            self._add_up(sent[0], sent[1]())
+        elif terms:
+            self._add_up(terms, self.sums.gather_each(*_message(terms)))
+
+    def _add_by_grain(
+        self, sums: Sums, gradient: Gradient, nodes: Array, table: Array, sum_of: Any = None
+    ) -> None:
+        """Add the grains' sums: the rows of `table` or, without one, the new arrays that `sum_of` gives."""
+        if table is None:
+            table = tree.roots_of_large(nodes, sum_of, gradient.array.size, gradient.array.dtype)
+        else:
+            table[:, 0] = nodes
+            table = tree.roots(table)
+        self.sums = sums
+        self.waiting.append((gradient, (table,)))
+
+    def _send(self) -> None:
+        """Start the waiting terms on their way, and meanwhile add up those that went before them."""
+        terms, self.waiting = self.waiting, []
+        earlier, self._sent = self._sent, (terms, self.sums.start_gather_each(*_message(terms)))
+        if earlier is not None:
+            self._add_up(earlier[0], earlier[1]())
+
+    def _add_up(self, terms: list[_Terms], matrices: list[Array]) -> None:
+        """Give each gradient this replica's part of its sum, from all the replicas' terms."""
+        joined, division = iter(matrices), self.sums.division
+        for gradient, own in terms:
+            first = next(joined)
+            if len(own) == 2:  # the product kernel adds the examples in the order of the global batch
+                gradient.add_product(first.T, next(joined), division)
+            else:
+                part = first[:, 1:][:, division.part_of(gradient.array.shape)]
+                gradient.add_part(division, tree.total(np.concatenate([first[:, :1], part], axis=1)))
 
 
-class _Waiting(threading.local):
-    outbox: _Outbox | None = None  # None if each sum is completed at once
+def _message(terms: list[_Terms]) -> tuple[list[Array], list[bool], str]:
+    matrices: list[Array] = []
+    tables, kinds = [], []
+    for gradient, own in terms:
+        matrices += own
+        tables += [len(own) == 1] * len(own)
+        kinds.append((gradient.array.shape, own[0].dtype))
+    return matrices, tables, _label(tuple(kinds))
 
 
-_waiting = _Waiting()
+@functools.lru_cache(maxsize=256)
+def _label(gradients: tuple[tuple[Shape, np.dtype[Any]], ...]) -> str:
+    return f"the gradients of {', '.join(f'{dtype} {shape}' for shape, dtype in gradients)}"
 
 
 def add_gradient(variable: Variable, terms: Any) -> None:
@@ -111,115 +182,7 @@ def add_gradient(variable: Variable, terms: Any) -> None:
             f"terms has shape {terms.shape}, but must be (examples, ..., {', '.join(map(str, shape))}) for "
             f"the variable {variable.name!r}. Leave the sum over the examples to add_gradient."
         )
-    terms = move(terms, gradient.backend).reshape(math.prod(terms.shape[:summed]), math.prod(shape))
-    add_rows(gradient, terms)
-
-
-def add_rows(gradient: Gradient, matrix: Array) -> None:
-    if (grains := current_grains()) is None:
-        with gradient.backend.activate():
-            gradient.add(matrix.sum(axis=0, dtype=FLOAT64).reshape(gradient.array.shape))
-        return
-    nodes, edges = grains.cut(len(matrix))
-    table = np.empty((len(nodes), 1 + matrix.shape[1]))
-    table[:, 0], table[:, 1:] = nodes, _core.sum_rows(c_ordered(matrix, compute_dtype(matrix.dtype)), edges)
-    _post(_Subtrees(gradient, tree.roots(table)))
-
-
-def add_product(gradient: Gradient, x: Array, dy: Array) -> None:
-    """x.T @ dy, with all but their last axes as rows."""
-    (inputs, outputs), backend, grains = gradient.array.shape, backend_for(x), current_grains()
-    if grains is None:
-        gradient.add_product(x.reshape(-1, inputs).T, dy.reshape(-1, outputs))
-    elif x.ndim == 2 and grains.examples * (inputs + outputs) <= _MOST_FACTOR_VALUES * inputs * outputs:
-        _post(_Factors(gradient, x, dy))
-    else:
-        x, dy = x.reshape(-1, inputs), dy.reshape(-1, outputs)
-
-        def product(rows: slice) -> Array:
-            backend.product(x[rows].T, dy[rows], out := backend.empty((inputs, outputs), x.dtype))
-            return out
-
-        nodes, edges = grains.cut(len(x))
-        _post_by_grain(gradient, nodes, edges, CPU.products_of_runs(x, dy, edges), product)
-
-
-def add_convolution(gradient: Gradient, window: Window, images: Array, dy: Array) -> None:
-    if (grains := current_grains()) is None:
-        gradient.add(backend_for(dy).weight_gradient(window, images, dy).reshape(gradient.array.shape))
-        return
-    nodes, edges = grains.cut(len(images))
-    table = CPU.weight_gradients(window, images, dy, edges)
-    _post_by_grain(
-        gradient, nodes, edges, table, lambda run: CPU.weight_gradient(window, images[run], dy[run])
-    )
-
-
-def _post_by_grain(
-    gradient: Gradient, nodes: tuple[int, ...], edges: Array, table: Array, sum_of: Callable[[slice], Array]
-) -> None:
-    """Unless the `table` has them all, `sum_of` gives each grain's sum in turn, as a new array."""
-    if table is None:
-        size, dtype = gradient.array.size, gradient.array.dtype
-        table = tree.roots_of_large(nodes, lambda i: sum_of(slice(edges[i], edges[i + 1])), size, dtype)
-    else:
-        table[:, 0] = nodes
-        table = tree.roots(table).copy()
-    _post(_Subtrees(gradient, table))
-
-
-@contextlib.contextmanager
-def sent_together(together: bool = True) -> Iterator[None]:
-    """The block's sums are complete only at its end. Without `together`, none waits during the block."""
-    outer = _waiting.outbox
-    if together == (outer is not None):
-        yield
-        return
-    if outer is not None:
-        outer.flush()
-    _waiting.outbox = inner = _Outbox() if together else None
-    try:
-        yield
-    finally:
-        _waiting.outbox = outer
-    if inner is not None:
-        inner.flush()
-
-
-def send_ahead() -> None:
-    """Before a long computation. Any sooner, and batch norm's messages would queue behind these."""
-    outbox = _waiting.outbox
-    if outbox is None or not outbox.sums or not labelled.sends_in_background(_group()):
-        return
-    if sum(each.gradient.array.nbytes for each in outbox.sums) >= _BUCKET_BYTES:
-        outbox.send_ahead()
-
-
-def _post(terms: _Subtrees | _Factors) -> None:
-    outbox = _waiting.outbox or _Outbox()
-    outbox.sums.append(terms)
-    if outbox is not _waiting.outbox:
-        outbox.flush()
-
-
-def _group() -> Group:
-    replica = current_replica()
-    assert replica is not None
-    return replica.group
-
-
-def _message(sums: list[Any]) -> tuple[list[Array], list[bool], str]:
-    matrices = [matrix for each in sums for matrix in each[1:]]
-    tables = [isinstance(each, _Subtrees) for each in sums for _ in each[1:]]
-    return matrices, tables, _label(tuple((each.gradient.array.shape, each[1].dtype) for each in sums))
-
-
-def _complete(sums: list[Any], matrices: list[Array]) -> None:
-    joined, division = iter(matrices), labelled.division(_group())
-    for each in sums:
-        each.complete(division, *(next(joined) for _ in each[1:]))
-
-
-@functools.lru_cache(maxsize=256)
-def _label(gradients: tuple[tuple[Shape, np.dtype[Any]], ...]) -> str:
-    return f"the gradients of {', '.join(f'{dtype} {shape}' for shape, dtype in gradients)}"
+    rows = move(terms, gradient.backend).reshape(math.prod(terms.shape[:summed]), math.prod(shape))
+    step, backward = current_step() or Step(True), Backward()
+    backward.add_rows(step.sums or step.find_sums(len(terms)), gradient, rows)
+    backward.complete()

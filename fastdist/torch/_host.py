@@ -1,20 +1,11 @@
-"""The ranks of one host, with shared memory that needs no MPI."""
+"""The ranks of a process group that share a host."""
 
-import contextlib
-import json
-import mmap
 import os
-import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from fastdist._comm.errors import naming
-from fastdist._comm.shared import has_room
-from fastdist._comm.transport import Buffer
-from fastdist.torch._messages import Messages
+from fastdist._comm.memory import SharedFile
 
 
 class RankLeftError(Exception):
@@ -30,42 +21,17 @@ def host_name() -> str | None:
         return None
 
 
-def tell_all(messages: Messages, value: Any, what: str) -> list[Any]:
-    """Every rank's value, in rank order."""
-    line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
-    return [json.loads(text) for text in messages.gather(line[:, None], what).tobytes().splitlines()]
+class Presence:
+    """Which ranks of a host are still there. Each locks a byte of their file, until it ends in any way."""
 
-
-class ProcessHost:
-    """A `Host`, whose collectives the whole group makes together.
-
-    Its memory is a file that never has a name, so none can be left behind. Each rank locks one byte of it,
-    and the system releases that lock however the rank ends.
-    """
-
-    def __init__(self, messages: Messages, ranks: list[int], what: str, poll: Callable[[], None]) -> None:
-        self.rank, self.size = ranks.index(messages.rank), len(ranks)
-        self._messages = weakref.proxy(messages)  # a window is a reference cycle, and gloo must not linger
-        self._ranks, self._what, self._poll = ranks, what, poll
-        self._file = -1
+    def __init__(self, ranks: list[int], me: int, poll: Callable[[], None]) -> None:
+        self._ranks, self._place, self._poll = ranks, ranks.index(me), poll
+        self._file: SharedFile | None = None
         self._gone: list[int] = []
 
-    def allocate(self, size: int) -> Buffer:
-        """Raises OSError on every rank if any cannot have the memory."""
-        offer = memory = None
-        if self.rank == 0 and has_room(size):
-            with contextlib.suppress(OSError):
-                offer = self._create(size)
-        if (offer := tell_all(self._messages, offer, self._what)[self._ranks[0]]) is not None:
-            with contextlib.suppress(OSError):
-                memory = self._map(size, *offer)
-        if not all(tell_all(self._messages, memory is not None, self._what)) or memory is None:
-            self.close()
-            raise OSError(f"{size} bytes of shared memory are not to be had on every host")
-        return memory
-
-    def barrier(self) -> None:
-        self._messages.barrier(self._what)
+    def enter(self, file: SharedFile) -> None:
+        self._file = file
+        self._lock(self._place, os.F_TLOCK)
 
     def poll(self) -> None:
         # One call late: a rank may have come to the meeting and then left, since the caller last looked.
@@ -74,30 +40,18 @@ class ProcessHost:
         self._gone = [rank for place, rank in enumerate(self._ranks) if self._has_left(place)]
         self._poll()
 
-    def close(self) -> None:
-        """The others then see this rank as gone."""
-        if self._file >= 0:
-            os.close(self._file)
-            self._file = -1
-
-    def _create(self, size: int) -> tuple[str, int]:
-        self._file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
-        os.posix_fallocate(self._file, 0, size)  # an error now, and not a bus error later
-        return f"/proc/{os.getpid()}/fd/{self._file}", os.fstat(self._file).st_ino
-
-    def _map(self, size: int, path: str, inode: int) -> Buffer | None:
-        if os.stat(path).st_ino != inode:
-            return None
-        if self.rank > 0:
-            self._file = os.open(path, os.O_RDWR)
-        os.lseek(self._file, self.rank, os.SEEK_SET)
-        os.lockf(self._file, os.F_TLOCK, 1)
-        return np.frombuffer(mmap.mmap(self._file, size), np.uint8)
+    def leave(self) -> None:
+        """Let the others see this rank as gone."""
+        self._file = None  # closing it releases the lock
 
     def _has_left(self, place: int) -> bool:
-        os.lseek(self._file, place, os.SEEK_SET)
         try:
-            os.lockf(self._file, os.F_TEST, 1)
+            self._lock(place, os.F_TEST)
         except OSError:
             return False
-        return place != self.rank
+        return place != self._place
+
+    def _lock(self, place: int, command: int) -> None:
+        assert self._file is not None
+        os.lseek(self._file.descriptor, place, os.SEEK_SET)
+        os.lockf(self._file.descriptor, command, 1)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from fastdist._comm import CollectiveError
 from fastdist._comm.errors import Deadline, agreed_rows, header
 from fastdist._comm.group import UFUNCS
-from fastdist._comm.transport import Buffer
+from fastdist._comm.transport import Buffer, Division, Transport
 from fastdist._core import HEADER_BYTES
 
 # A round trip costs far more than these bytes, so a message this small travels with its header.
@@ -22,18 +22,19 @@ _INLINE_BYTES = 1 << 13
 _NOTHING = np.empty(0, np.uint8)
 
 
-class Messages:
-    """As `Transport`, among the members of a c10d process group or back end."""
+class C10d(Transport):
+    """The transport among the members of a c10d process group or back end."""
 
     def __init__(
         self, backend: Any, device: str, me: int, members: list[int], timeout: float, poll: Callable[[], None]
     ) -> None:
         """`members` has, for each rank, the member that speaks for it. `poll` is called while one is late."""
         self.rank, self.size = members[me], max(members) + 1
+        self.division = Division(self.rank, self.size)
         self._backend, self._device, self._me, self._members = backend, device, me, members
         self._timeout, self._poll = timeout, poll
 
-    def over_new_connection(self, store: Any, members: list[int], what: str) -> "Messages | None":
+    def over_new_connection(self, store: Any, members: list[int], what: str) -> "C10d | None":
         """A collective, after which the first rank of each of `members` has a gloo connection to the rest."""
         name = np.frombuffer(uuid.uuid4().bytes, np.uint8)
         # Over the old connection, so that a rank that has left is noticed, and all connect at the same time.
@@ -45,7 +46,7 @@ class Messages:
         patience = timedelta(seconds=max(self._timeout, 60))
         with self._reporting_failure(what):
             backend = c10d.ProcessGroupGloo(store, members[self._me], max(members) + 1, patience)
-        return Messages(backend, "cpu", self._me, members, self._timeout, self._poll)
+        return C10d(backend, "cpu", self._me, members, self._timeout, self._poll)
 
     def barrier(self, what: str) -> None:
         self._agree(what)
@@ -57,17 +58,17 @@ class Messages:
             self._run(what, dist.AllreduceOptions(), lambda how: self._backend.allreduce([summed], how))
             target[...] = summed.cpu().numpy()
         else:  # gloo lacks several dtypes, and its min and max may drop a NaN
-            parts = self.gather(source.view(np.uint8)[None], what).view(source.dtype)
+            parts = self.gather(source[None], what)
             with np.errstate(all="ignore"):
                 target[...] = UFUNCS[op].reduce(parts, dtype=source.dtype)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
-        data, width = rows.reshape(-1), rows.shape[1]
+        data, width = rows.reshape(-1).view(np.uint8), rows.shape[1] * rows.itemsize
         counts, parts = self._agree(what, data if len(data) <= _INLINE_BYTES else _NOTHING, len(rows))
         if max(counts) * width > _INLINE_BYTES:
             parts = self._exchange(what, data, max(counts) * width)
         joined = np.concatenate([part[: count * width] for part, count in zip(parts, counts, strict=True)])
-        return joined.reshape(sum(counts), width)
+        return joined.view(rows.dtype).reshape(sum(counts), rows.shape[1])
 
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
         if len(data) <= _INLINE_BYTES:

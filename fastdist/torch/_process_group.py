@@ -1,26 +1,27 @@
 """A torch process group as a fastdist group."""
 
-import math
 import threading
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 
 from fastdist import _forks
-from fastdist._backend import Array, backend_for
-from fastdist._comm import CollectiveError, Group
+from fastdist._comm import CollectiveError
 from fastdist._comm.errors import default_timeout
+from fastdist._comm.group import Route
+from fastdist._comm.process_group import ProcessGroup
 from fastdist.torch._host import RankLeftError
 from fastdist.torch._join import check_none_joined
 from fastdist.torch._topology import Connection, connect
 
 HOOK = "all_reduce_hook"  # how the one collective starts in which a rank that has joined takes part
+_SETUP = "the first collective of a process group"  # the ranks compare `what` once they are connected
 _LONGEST_TIMEOUT = 1e8  # seconds; torch's clocks overflow not far beyond
 
 
-class TorchGroup(Group):
+class TorchGroup(ProcessGroup):
     """The ranks of a process group, whose collectives check that the ranks agree, and have a deadline."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
@@ -38,44 +39,12 @@ class TorchGroup(Group):
     def __repr__(self) -> str:
         return f"<fastdist.torch communicator, rank {self.rank} of {self.size}>"
 
-    def __deepcopy__(self, memo: Any) -> "TorchGroup":
-        return self
+    def _route(self, what: str) -> Route:
+        return (self._connection or self._call(self._connect, what, sends=False)).transport, self._call
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A communicator belongs to its process and cannot be pickled.")
-
-    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        if type(source) is np.ndarray:
-            self._call("reduce", what, source, target, op)
-            return
-        backend = backend_for(source)
-        values = backend.to_host(source)
-        self._call("reduce", what, values, values, op)
-        with backend.activate():
-            target[...] = backend.put(values)
-
-    def _gather(self, array: Array, what: str) -> Array:
-        backend = backend_for(array)
-        rows = backend.to_host(array).reshape(len(array), math.prod(array.shape[1:])).view(np.uint8)
-        joined = self._call("gather", what, rows)
-        return backend.put(joined.view(array.dtype).reshape(len(joined), *array.shape[1:]))
-
-    def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        backend = backend_for(array)
-        result = backend.to_host(array).copy()
-        self._call("broadcast", what, result.reshape(-1).view(np.uint8), root)
-        return backend.put(result)
-
-    def _barrier(self, what: str) -> None:
-        self._call("barrier", what)
-
-    def _call(self, collective: str, what: str, *args: Any) -> Any:
-        """One collective at a time, and none after one has failed."""
-        if self._generation != _forks.generation:
-            raise CollectiveError(
-                f"A forked child of rank {self.rank}, such as a DataLoader's worker, called {what}. "
-                "Only the rank itself can communicate."
-            )
+    def _call(self, collective: Callable[..., Any], *args: Any, sends: bool = True) -> Any:
+        """Run one collective at a time, and none after one has failed. The last argument is `what`."""
+        self._refuse_forked_child(what := args[-1])
         with self._lock:
             if self._failure is not None:
                 raise CollectiveError(
@@ -83,8 +52,7 @@ class TorchGroup(Group):
                 )
             self._doing = what
             try:
-                route = (self._connection or self._connect(what)).route
-                return getattr(route, collective)(*args, self._with_claim(what) if self._claimed else what)
+                return collective(*args[:-1], self._with_order(what) if self._order and sends else what)
             except RankLeftError as ranks:
                 story = f"Rank {self.rank} cannot finish {what}, because another rank has left or failed"
                 self._fail(f"{story}; see the output of {ranks}.")
@@ -96,8 +64,7 @@ class TorchGroup(Group):
     def _connect(self, what: str) -> Connection:
         if (group := self.process_group()) is None:
             raise CollectiveError(f"Rank {self.rank} called {what}, but its process group was destroyed.")
-        setup = "the first collective of a process group"  # the ranks compare `what` once they are connected
-        self._connection = connect(group, self._timeout, setup, self._while_waiting)
+        self._connection = self._connection or connect(group, self._timeout, _SETUP, self._while_waiting)
         return self._connection
 
     def _while_waiting(self) -> None:
@@ -113,5 +80,5 @@ class TorchGroup(Group):
         self._connection = None
 
     def _leave_host(self) -> None:
-        if self._connection is not None and self._connection.host is not None:
-            self._connection.host.close()
+        if self._connection is not None and self._connection.presence is not None:
+            self._connection.presence.leave()

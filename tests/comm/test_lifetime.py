@@ -86,7 +86,7 @@ def check_mpi_is_asked_about_cuda_only_where_that_is_safe_and_of_use():
         ):
             comm = fd.Communicator(mpi().COMM_WORLD)
         comm.close()
-        return library().MPIX_Query_cuda_support.called, comm._device_buffers.direct is not None
+        return library().MPIX_Query_cuda_support.called, comm._direct is not None
 
     assert asked_and_direct(imported=True) == (True, True)
     assert asked_and_direct(imported=False) == (False, False)

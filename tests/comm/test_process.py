@@ -216,13 +216,13 @@ if MPI.COMM_WORLD.rank == 0:
         os.posix_fallocate(file.fileno(), 0, shutil.disk_usage("/dev/shm").free - 1_000_000)
 MPI.COMM_WORLD.Barrier()
 comm = fd.world()
-assert comm._transport.name == "MPI"
+assert comm._transport.name == "shared memory"
 assert (comm.all_reduce(np.ones(1_000_000)) == 2).all()
 """
 
 
 @pytest.mark.parametrize("mpi", ON_BOTH_MPIS)
-def test_too_little_shared_memory_falls_back_to_messages(mpi):
+def test_a_full_dev_shm_is_no_obstacle(mpi):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("a private /dev/shm needs root and unshare")
     command, env = launcher(mpi)
@@ -230,6 +230,31 @@ def test_too_little_shared_memory_falls_back_to_messages(mpi):
     words = [*private, "timeout", "60", *command, "-n", "2", sys.executable, "-c", LITTLE_SHARED_MEMORY]
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "cwd": ROOT}
     assert_silent_success(subprocess.run(words, env={**os.environ, **env}, **options))
+
+
+NO_SHARING = """
+import os, numpy as np, fastdist as fd
+from unittest import mock
+
+with mock.patch("os.readlink", return_value="a file of another container's process"):
+    comm = fd.world()
+assert comm._transport.name == "MPI"
+assert (comm.all_reduce(np.ones(1_000_000)) == 3).all()
+"""
+
+
+def test_ranks_that_cannot_share_memory_use_messages_with_one_note():
+    job = launch(3, "-c", NO_SHARING)
+    assert (job.returncode, job.stderr.count("cannot share memory"), job.stderr.count("\n")) == (0, 1, 1), (
+        job.stderr
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("component", ["pt2pt", "ucx"])
+def test_an_mpi_without_shared_windows(component):
+    code = "import fastdist as fd; assert fd.world().all_reduce(1) == 2"
+    assert_silent_success(launch(2, "-c", code, mpi="openmpi", env={"OMPI_MCA_osc": component}))
 
 
 THREADS = """

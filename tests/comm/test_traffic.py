@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,15 +39,14 @@ def count_a_step():
     comm, optimizer = fd.world(), nn.Adam(network.parameters())
     x = np.random.default_rng(0).standard_normal((BATCH, 2, 2, 8), np.float32)
     data = dataset_as_given((x, np.arange(BATCH)), None, True, comm)
-    learner, transport = LayerLearner(network, optimizer, data, comm, batch_size=BATCH), comm._transport
-    sent = collections.defaultdict(list)
-    for exchange in (transport._exchange, transport._background):
+    learner = LayerLearner(network, optimizer, data, comm, batch_size=BATCH)
+    messages, sent = getattr(comm._transport, "everyone", comm._transport), collections.defaultdict(list)
+    for exchange in (messages._exchange, messages.background):
         exchange._comm = Counting(exchange._comm, sent)
-    mpi, transport._comm = transport._comm, comm  # no collective of MPI's
-    transport._leaders = bool(getattr(transport, "_leaders", None))
-    learner.step(np.arange(BATCH), 0)
-    transport._comm = mpi
-    neighbours = getattr(transport, "_neighbours", ())
+    with mock.patch.multiple(messages, comm=None, reduce_over=None):  # no collective of MPI's
+        learner.step(np.arange(BATCH), 0)
+    learner.close()
+    neighbours = () if messages is comm._transport else comm._transport._host.ranks
     away = [size for peer, sizes in sent.items() if peer not in neighbours for size in sizes]
     everywhere = [size for sizes in sent.values() for size in sizes]
     counts = comm.all_gather(np.array([[len(away), sum(away), len(everywhere), sum(everywhere)]]))

@@ -71,8 +71,9 @@ def test_a_step_of_the_mlp(emulated):
     emulated.cuda.waits.clear()
     learner.step(np.arange(16), 0)
     assert emulated.cuda.launches.count("optimize") == emulated.cuda.launches.count("average") == 1
-    assert len(emulated.cuda.launches) == 34, emulated.cuda.launches
+    assert len(emulated.cuda.launches) == 31, emulated.cuda.launches
     assert emulated.cuda.waits == ["__float__"]  # the trainer reads the loss once all is queued
+    learner.close()
 
 
 def test_a_rank_never_selects_another_ranks_gpu(tmp_path):

@@ -46,10 +46,10 @@ def test_convolutions(cupy, monkeypatch, size, window):
     arrays, results = list(map(GENERATOR.random, shapes)), []
     for backend in (backend_named("gpu:0"), CPU):
         x, weight, dy = map(backend.put, arrays)
-        y, dweight = backend.convolve(window, x, weight), backend.weight_gradient(window, x, dy)
-        results.append(
-            map(backend.to_host, (y, dweight, backend.input_gradient(window, dy, weight, x.shape)))
-        )
+        y, dx = backend.empty(dy.shape, dy.dtype), backend.empty(x.shape, x.dtype)
+        backend.convolve(window, x, weight, y)
+        backend.input_gradient(window, dy, weight, dx)
+        results.append(map(backend.to_host, (y, backend.weight_gradient(window, x, dy), dx)))
     for found, wanted in zip(*results, strict=True):
         np.testing.assert_allclose(found, wanted, 1e-13, equal_nan=False, strict=True)
 
@@ -59,8 +59,8 @@ def test_pooling_with_ties_nan_and_spare_pixels(cupy):
     images[0, 1, 1] = np.nan
     window, results = Window((2, 3), (2, 3), (0, 0), (2, 2)), []
     for backend in (backend_named("gpu:0"), CPU):
-        pooled, winners = backend.max_pool(window, backend.put(images))
-        dx = backend.empty(images.shape, images.dtype)
+        pooled, winners, dx = (backend.empty(like.shape, like.dtype) for like in (dy, dy, images))
+        backend.max_pool(window, backend.put(images), pooled, winners)
         backend.max_unpool(window, backend.put(dy), winners, dx)
         results.append((backend.to_host(pooled), backend.to_host(dx)))
     for found, wanted in zip(*results, strict=True):

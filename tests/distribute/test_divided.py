@@ -8,7 +8,9 @@ from numpy.testing import assert_equal
 
 import fastdist as fd
 from fastdist import nn
-from fastdist.nn._divided import DividedOptimizer, divided
+from fastdist._comm.sums import Sums
+from fastdist._distribute.storage import storage_of
+from fastdist.nn._optimizer import trainers_step
 from tests.support.launch import launch
 
 OPTIMIZERS = [
@@ -23,15 +25,16 @@ def check(create, shapes, dtype):
     strategy, comm, rng = fd.MultiWorkerMirroredStrategy(), fd.world(), np.random.default_rng(0)
     starts = [rng.normal(size=shape).astype(dtype) for shape in shapes]
     alone = [fd.Variable(start) for start in starts]
+    average, whole_average = fd.ExponentialMovingAverage(0.75), fd.ExponentialMovingAverage(0.75)
     with strategy.scope():
         shared = [fd.Variable(start) for start in starts]
-        optimizer = divided(create(shared))
+        optimizer = create(shared)
     reference = create(alone)
-    assert isinstance(optimizer, DividedOptimizer)
-    average, whole_average = fd.ExponentialMovingAverage(0.75), fd.ExponentialMovingAverage(0.75)
-    average.apply(shared[-3:])
-    whole_average.apply(alone[-3:])
-    assert optimizer.take_over(average) == shared[-3:]
+    average.apply(shared)
+    whole_average.apply(alone)
+    averages = {variable: storage_of(average.average(variable)) for variable in shared}
+    update = trainers_step(optimizer, averages, Sums(comm))
+    assert not averages and optimizer._state.updates[0]._sums is not None
 
     first_state = reference.state_dict()
     for step in range(4):
@@ -44,9 +47,9 @@ def check(create, shapes, dtype):
         if comm.rank < comm.size - 1:
             for variable, gradient in zip(shared, gradients, strict=True):
                 variable.grad = gradient[comm.rank]
-        strategy.run(optimizer.step, (0.75,))
+        strategy.run(update, (1.0, 0.25))
         reference.apply_gradients([functools.reduce(np.add, terms) for terms in gradients])
-        whole_average.apply(alone[-3:])
+        whole_average.apply(alone)
         assert_equal(average.state_dict(), whole_average.state_dict())
         assert_equal([v.numpy() for v in shared], [v.numpy() for v in alone])
         assert_equal(optimizer.state_dict(), reference.state_dict())

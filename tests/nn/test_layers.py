@@ -12,9 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend import products
-from fastdist._ops import pooled_norm
 from fastdist._threads import limited_to
-from fastdist.nn import _planner
+from fastdist.nn import _fusions
+from fastdist.nn._plan import fusion_of
+from fastdist.nn._sums import Backward
 from tests.support import oracle
 from tests.support.launch import launch
 from tests.support.oracle import numerical_gradient
@@ -87,7 +88,7 @@ def test_a_large_gradient_written_in_place_is_the_same():
 @pytest.mark.parametrize("last_gamma", [0.5, 0, -2])
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatch, activation, last_gamma):
-    monkeypatch.setattr(pooled_norm, "PIECE_BYTES", 2000)  # several pieces
+    monkeypatch.setattr(_fusions, "PIECE_BYTES", 2000)  # several pieces
     rng = np.random.default_rng(0)
     x, dy = rng.integers(0, 6, (7, 5, 7, 3)).astype(float), rng.normal(size=(7, 2, 2, 3))  # with ties
     gamma, beta = [1, 3, last_gamma], [0.5, -3, 1]
@@ -98,7 +99,7 @@ def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatc
 
     model = nn.Sequential(norm, pool)
     assert_allclose(model(x), y, atol=1e-12)
-    assert _planner.was_pooled_first(norm, pool) == (last_gamma > 0)
+    assert bool(fusion_of(norm, pool, Backward())) == (last_gamma > 0)
     assert_allclose(norm.moving_mean.numpy(), 0.1 * expected.mean)
     for dx in (model.backward(dy), norm.backward(pool.backward(dy))):
         assert_allclose(dx, expected.dx, atol=1e-12)

@@ -34,7 +34,7 @@ import os, signal, sys, time, torch.distributed as dist, fastdist.torch as fdt
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
 fdt.communicator().barrier()
-print(*[line.split(None, 5)[5] for line in open("/proc/self/maps") if "/dev/shm" in line], flush=True)
+print(*[line.split(None, 5)[5] for line in open("/proc/self/maps") if "memfd:fastdist" in line], flush=True)
 if rank == 1:
     if os.fork() == 0:  # outlives its rank, as a DataLoader's worker may
         time.sleep(5)
@@ -59,7 +59,7 @@ def test_a_killed_rank_ends_the_other_and_leaves_no_file(tmp_path):
         output, errors = first.communicate(timeout=120)
     assert re.search("CollectiveError: .* barrier, because another rank has left.* rank 1", errors), errors
     mapped, *_, seconds = output.splitlines()
-    assert re.fullmatch(r"/dev/shm/\S+ \(deleted\)", mapped)
+    assert re.fullmatch(r"/memfd:\S+ \(deleted\)", mapped)
     assert float(seconds) < 4
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import fastdist as fd
 import fastdist.torch as fdt
+from fastdist._comm import memory
 from fastdist.torch import _host, _messages
 from tests.torch.checks import exercise, fails_with_company, spare_group
 from tests.torch.support import normal
@@ -38,8 +39,8 @@ def without_shared_memory():
 
 
 def uses_gloo(comm):
-    run = _messages.Messages._run
-    with mock.patch.object(_messages.Messages, "_run", autospec=True, side_effect=run) as spy:
+    run = _messages.C10d._run
+    with mock.patch.object(_messages.C10d, "_run", autospec=True, side_effect=run) as spy:
         exercise(comm)
     return spy.called
 
@@ -59,13 +60,13 @@ def check_only_the_hosts_leaders_use_gloo():
 def check_gloo_serves_when_one_rank_declines_or_there_is_no_room():
     assert uses_gloo(without_shared_memory())
     for obstacle in (
-        mock.patch.object(_host, "has_room", lambda size: False),
-        mock.patch.object(os, "posix_fallocate", side_effect=OSError("no space")),
+        mock.patch.object(memory, "_memfd_create", return_value=-1),
+        mock.patch.object(os, "ftruncate", side_effect=OSError("no space")),
         mock.patch.object(os, "lockf", side_effect=OSError("no locks") if RANK == SIZE - 1 else None),
     ):
         comm = connected(obstacle)
         assert comm.all_reduce(np.array([1.0])) == SIZE
-        assert isinstance(comm._connection.route, _messages.Messages)
+        assert isinstance(comm._connection.transport, _messages.C10d)
 
 
 def check_hosts_that_disagree_are_an_error_on_every_rank():
@@ -128,7 +129,7 @@ def check_failures_become_collective_errors():
     if SIZE == 1:
         return
     new, over_gloo, shared = spare_group(timeout=0.1), without_shared_memory(), connected()
-    over_gloo._connection.route._timeout = shared._connection.route._timeout = 0.1
+    over_gloo._connection.transport._timeout = shared._connection.transport._timeout = 0.1
     for impatient in (new, over_gloo, shared) if RANK == 0 else ():
         with pytest.raises(fd.CollectiveError, match="deadline has passed.*(barrier|first collective)"):
             impatient.barrier()

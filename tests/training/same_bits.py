@@ -110,7 +110,8 @@ def hand_written_loop(strategy, sampled=False):
 @contextlib.contextmanager
 def reversed_order(of):
     """Each rank takes its own terms of one kind of sum backwards."""
-    by_grain, sum_rows, large, post = CPU.sum_by_grain, _core.sum_rows, tree.roots_of_large, _sums._post
+    by_grain, sum_rows, large = CPU.sum_by_grain, _core.sum_rows, tree.roots_of_large
+    add_product = _sums.Backward.add_product
 
     def grains(operands, edges, statistics=None, dy=None):
         table = by_grain(operands, edges, statistics, dy)
@@ -120,8 +121,11 @@ def reversed_order(of):
         sums = sum_rows(matrix, edges)
         return sums[::-1].copy() if matrix.shape[1] == 3 else sums
 
-    def factors(terms):
-        post(terms._replace(x=terms.x[::-1].copy(), dy=terms.dy[::-1].copy()) if len(terms) == 3 else terms)
+    def factors(backward, *arguments):
+        add_product(backward, *arguments)
+        gradient, terms = backward.waiting[-1]
+        if len(terms) == 2:
+            backward.waiting[-1] = gradient, tuple(factor[::-1].copy() for factor in terms)
 
     with {
         "moments": mock.patch.object(CPU, "sum_by_grain", grains),
@@ -132,7 +136,7 @@ def reversed_order(of):
             "roots_of_large",
             lambda nodes, leaf, *rest: large(nodes, lambda i: leaf(len(nodes) - 1 - i), *rest),
         ),
-        "factors": mock.patch.object(_sums, "_post", factors),
+        "factors": mock.patch.object(_sums.Backward, "add_product", factors),
     }[of]:
         yield
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdist._backend.cuda.geometry import Tiling, tiling_for, widest_pack
 from fastdist._backend.cuda.launch import Launcher, Program, address, vector
-from fastdist._backend.protocol import Array, Destination, Destinations, Operands, Statistics
+from fastdist._backend.protocol import NOWHERE, Array, Destination, Destinations, Operands, Statistics
 
 # channels.cu has these structs, and the enum.
 _TILING, _PROBLEM = struct.Struct("=11q"), struct.Struct("=13qd")
@@ -49,7 +49,7 @@ def backward(
     sums: Array,
     dx: Array,
     dresidual: Array,
-    destinations: Destinations,
+    destinations: Destinations = NOWHERE,
 ) -> Array:
     source, (dgamma, dbeta) = _KNOWN, destinations
     if sums is None:

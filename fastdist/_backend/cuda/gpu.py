@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,26 @@ from numpy.typing import NDArray
 from fastdist._backend.cuda import batch_norm, cross_entropy, statistics, tables, windows
 from fastdist._backend.cuda.launch import Launcher
 from fastdist._backend.protocol import (
-    NOWHERE,
     Array,
-    Destinations,
-    Operands,
+    Backend,
     OptimizerStep,
     Running,
     Shape,
     Statistics,
-    Window,
 )
 
 
-class Gpu:
+def _on_device(function: Callable[..., Any], first: str = "_launch") -> Any:
+    """Make a method that calls `function` with this GPU active, and with its attribute `first` in front."""
+
+    def method(self: "Gpu", *args: Any, **options: Any) -> Any:
+        with self.activate():
+            return function(getattr(self, first), *args, **options)
+
+    return method
+
+
+class Gpu(Backend):
     def __init__(self, cupy: Any, index: int) -> None:
         self.name, self.xp = f"gpu:{index}", cupy
         self._device = cupy.cuda.Device(index)  # its `with` keeps a stack for each thread
@@ -82,32 +89,12 @@ class Gpu:
             self.xp.cuda.get_current_stream().synchronize()
         self._warn(list(self._flags))
 
-    def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
-        with self.activate():
-            return batch_norm.forward(self._launch, operands, statistics, y)
-
-    def inference(self, operands: Operands, mean: Array, variance: Array, y: Array) -> Statistics:
-        with self.activate():
-            return batch_norm.inference(self._launch, operands, mean, variance, y)
-
-    def backward(
-        self,
-        operands: Operands,
-        statistics: Statistics,
-        dy: Array,
-        sums: Array,
-        dx: Array,
-        dresidual: Array,
-        destinations: Destinations = NOWHERE,
-    ) -> Array:
-        with self.activate():
-            return batch_norm.backward(
-                self._launch, operands, statistics, dy, sums, dx, dresidual, destinations
-            )
-
-    def merge(self, parts: Array, between: bool) -> Statistics:
-        with self.activate():
-            return statistics.merge(self._launch, parts, between)
+    forward, inference = _on_device(batch_norm.forward), _on_device(batch_norm.inference)
+    backward, merge = _on_device(batch_norm.backward), _on_device(statistics.merge)
+    average, cross_entropy = _on_device(tables.average), _on_device(cross_entropy.cross_entropy)
+    convolve, weight_gradient = _on_device(windows.convolve, "xp"), _on_device(windows.weight_gradient, "xp")
+    input_gradient = _on_device(windows.input_gradient, "xp")
+    max_pool, max_unpool = _on_device(windows.max_pool, "xp"), _on_device(windows.max_unpool, "xp")
 
     def track(self, batch: Statistics, running: Running, warning: str) -> None:
         if warning not in self._flags:
@@ -122,7 +109,7 @@ class Gpu:
         """Give those of these warnings whose kernels have run and set their flags."""
         for message in messages:
             flag, _ = self._flags[message]
-            if flag[0]:
+            if flag[0] and message:
                 flag[0] = 0
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
 
@@ -132,51 +119,22 @@ class Gpu:
                 self._device.synchronize()
             self._warn(list(self._flags))
 
-    def average(
-        self,
-        targets: list[Array],
-        values: list[Any],
-        rates: list[float],
-        dtype: Any,
-        remainders: list[Array] | None = None,
-    ) -> bool:
-        with self.activate():
-            return tables.average(self._launch, targets, values, rates, dtype, remainders)
-
     def optimize(
         self,
         step: OptimizerStep,
         parameters: Sequence[Array],
         gradients: Sequence[Array],
         slots: Sequence[Sequence[Array]],
+        averages: Sequence[Array] = (),
+        others: Sequence[Array] = (),
     ) -> None:
-        with self.activate():
-            tables.optimize(self._launch, step, parameters, gradients, slots)
-
-    def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        with self.activate():
-            return cross_entropy.cross_entropy(self._launch, logits, labels)
+        if parameters:
+            with self.activate():
+                tables.optimize(self._launch, step, parameters, gradients, slots)
+        if averages:
+            rates = [step.average_rate] * len(averages)
+            self.average([*averages], [*parameters, *others], rates, averages[0].dtype)
 
     def product(self, a: Array, b: Array, out: Array) -> None:
         with self.activate():
             self.xp.matmul(a, b, out=out)
-
-    def convolve(self, window: Window, images: Array, weight: Array) -> Array:
-        with self.activate():
-            return windows.convolve(self.xp, window, images, weight)
-
-    def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
-        with self.activate():
-            return windows.weight_gradient(self.xp, window, images, dy)
-
-    def input_gradient(self, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
-        with self.activate():
-            return windows.input_gradient(self.xp, window, dy, weight, shape)
-
-    def max_pool(self, window: Window, images: Array) -> tuple[Array, Array]:
-        with self.activate():
-            return windows.max_pool(self.xp, window, images)
-
-    def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
-        with self.activate():
-            windows.max_unpool(self.xp, window, pooled, winners, images)

@@ -30,7 +30,7 @@ def average(
     values: list[Any],
     rates: list[float],
     dtype: Any,
-    remainders: list[Array] | None,
+    remainders: list[Array] | None = None,
 ) -> bool:
     kept: list[Array] = remainders or [None] * len(targets)
     items = list(zip(targets, kept, values, rates, strict=True))

@@ -5,19 +5,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from fastdist._backend.protocol import Array, Shape, Window
+from fastdist._backend.protocol import Array, Window
 
 PATCH_BYTES = 1 << 28  # many, because launches cost more than cache misses
 
 
-def convolve(xp: Any, window: Window, images: Array, weight: Array) -> Array:
-    y = xp.empty((len(images), *window.output, weight.shape[3]), images.dtype)
+def convolve(xp: Any, window: Window, images: Array, weight: Array, y: Array) -> None:
     for some, patches in _pieces(xp, window, images):
         _fill_patches(window, images[some], patches)
         xp.matmul(patches, _matrix(weight), out=_matrix(y[some]))
-    return y
 
 
 def weight_gradient(xp: Any, window: Window, images: Array, dy: Array) -> Array:
@@ -28,24 +24,22 @@ def weight_gradient(xp: Any, window: Window, images: Array, dy: Array) -> Array:
     return gradient.reshape(*window.size, images.shape[3], dy.shape[3])
 
 
-def input_gradient(xp: Any, window: Window, dy: Array, weight: Array, shape: Shape) -> Array:
-    dx = xp.zeros(shape, dy.dtype)
+def input_gradient(xp: Any, window: Window, dy: Array, weight: Array, dx: Array) -> None:
+    dx.fill(0)
     for some, patches in _pieces(xp, window, dx):
         xp.matmul(_matrix(dy[some]), _matrix(weight).T, out=patches)
         for pixels, places in _pairs(window, dx[some], patches):
             pixels += places
-    return dx
 
 
-def max_pool(xp: Any, window: Window, images: Array) -> tuple[Array, Array]:
+def max_pool(xp: Any, window: Window, images: Array, pooled: Array, winners: Array) -> None:
     corner, *others = _pooled_pixels(window, images)
-    pooled = corner.copy()
-    winners = xp.zeros(pooled.shape, np.min_scalar_type(len(others)))
+    pooled[...] = corner
+    winners.fill(0)
     for place, pixels in enumerate(others, 1):
         better = (pixels > pooled) | xp.isnan(pixels)
         xp.copyto(pooled, pixels, where=better)
         xp.copyto(winners, winners.dtype.type(place), where=better)
-    return pooled, winners
 
 
 def max_unpool(xp: Any, window: Window, pooled: Array, winners: Array, images: Array) -> None:

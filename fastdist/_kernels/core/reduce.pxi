@@ -1,5 +1,5 @@
-# An all-reduce through the ranks' slots. It is compiled whole, since on a crowded host each line of Python
-# runs with cold caches.
+# All-reduce and all-gather through the ranks' slots. They are compiled whole, since between two kernels each
+# line of Python runs with cold caches.
 
 from libc.string cimport memcpy
 
@@ -10,7 +10,7 @@ cdef enum:
 DIRECT_BYTES = WHOLE_BYTES
 
 
-cdef class Reducer:
+cdef class Slots:
     cdef Gate gate
     cdef cnp.ndarray slots
     cdef object settle, combine
@@ -37,6 +37,37 @@ cdef class Reducer:
             n = min(size - start, self.slots.shape[2])
             self.reduce_by_parts(mine + start, n, result + start, source.descr, op, header, what)
             start += n
+
+    def gather(self, cnp.ndarray rows not None, bytes header, what):
+        # Each slot starts with its rank's number of rows.
+        cdef Py_ssize_t at, size, start = 0, longest = 0, room = self.slots.shape[2] - 64
+        cdef Py_ssize_t own = cnp.PyArray_NBYTES(rows), width = rows.shape[1] * rows.itemsize
+        cdef cnp.npy_intp shape[2]
+        cdef cnp.ndarray joined = None
+        cdef char* slot
+        cdef int rank, side
+        if not cnp.PyArray_IS_C_CONTIGUOUS(rows):
+            raise ValueError(f"{what} needs a dense array")
+        while joined is None or start < longest:
+            side, slot = self.gate.meetings % 2, self.next_slot(self.gate.rank)
+            (<Py_ssize_t*>slot)[0] = rows.shape[0]
+            if start < own:
+                memcpy(slot + 64, <char*>address(rows) + start, min(own - start, room))
+            self.meet(header, what)
+            if joined is None:
+                shape[0], shape[1] = 0, rows.shape[1]
+                for rank in range(self.gate.size):
+                    shape[0] += (<Py_ssize_t*>self.slot(side, rank))[0]
+                joined = cnp.PyArray_EMPTY(2, shape, cnp.PyArray_TYPE(rows), False)
+            at = 0
+            for rank in range(self.gate.size):
+                slot = self.slot(side, rank)
+                size = (<Py_ssize_t*>slot)[0] * width
+                if start < size:
+                    memcpy(<char*>address(joined) + at + start, slot + 64, min(size - start, room))
+                at, longest = at + size, max(longest, size)
+            start += room
+        return joined
 
     cdef int reduce_by_parts(
         self, char* mine, Py_ssize_t size, char* result, cnp.dtype dtype, str op, bytes header, object what

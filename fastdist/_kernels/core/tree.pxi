@@ -29,14 +29,62 @@ cdef inline void add_row(floating* left, const floating* right, Py_ssize_t width
         left[j] += right[j]
 
 
-def combine_rows(cnp.ndarray table not None, tuple pairs not None, bint statistics):
-    cdef Py_ssize_t left, right, width = table.shape[1]
-    cdef float* singles = <float*>address(table)
-    cdef double* doubles = <double*>address(table)
-    for left, right in pairs:
-        if statistics:
-            merge_into(doubles + left * width + 1, doubles + right * width + 1, width // 3, True)
-        elif cnp.PyArray_TYPE(table) == cnp.NPY_FLOAT32:
-            add_row(singles + left * width, singles + right * width, width)
-        else:
-            add_row(doubles + left * width, doubles + right * width, width)
+cpdef Py_ssize_t parent_of(Py_ssize_t left, Py_ssize_t right) noexcept nogil:
+    # A node's lowest bit is the number of grains under it.
+    cdef Py_ssize_t span = 2 * (right & -right)
+    return (left + right) // 2 if right & span and left == right - span else 0
+
+
+cdef void combine(floating* left, const floating* right, Py_ssize_t width, bint statistics) noexcept nogil:
+    if floating is double and statistics:
+        merge_into(<double*>left + 1, <double*>right + 1, width // 3, True)
+    else:
+        add_row(left, right, width)
+
+
+cdef Py_ssize_t climb(
+    floating* table, Py_ssize_t width, Py_ssize_t* rows, Py_ssize_t count, bint statistics, bint whole
+) noexcept nogil:
+    """Combine siblings, and return how many roots are left. `rows` then starts with their rows."""
+    cdef Py_ssize_t i, j, row, parent, roots = 0
+    for i in range(count):  # a stable sort of what is nearly always in order
+        j = i
+        while j > 0 and table[rows[j - 1] * width] > table[i * width]:
+            rows[j] = rows[j - 1]
+            j -= 1
+        rows[j] = i
+    for i in range(count):
+        row = rows[i]
+        while roots:
+            parent = parent_of(<Py_ssize_t>table[rows[roots - 1] * width], <Py_ssize_t>table[row * width])
+            if parent == 0:
+                break
+            roots -= 1
+            combine(table + rows[roots] * width, table + row * width, width, statistics)
+            row = rows[roots]
+            table[row * width] = parent
+        rows[roots] = row
+        roots += 1
+    while whole and roots > 1:  # if the grains are no power of two
+        roots -= 1
+        combine(table + rows[roots - 1] * width, table + rows[roots] * width, width, statistics)
+    return roots
+
+
+cdef cnp.ndarray rows_of_roots(cnp.ndarray table, bint statistics, bint whole):
+    cdef cnp.ndarray rows = cnp.PyArray_EMPTY(1, table.shape, cnp.NPY_INTP, False)
+    cdef Py_ssize_t* order = <Py_ssize_t*>address(rows)
+    cdef Py_ssize_t count = table.shape[0], width = table.shape[1]
+    if cnp.PyArray_TYPE(table) == cnp.NPY_FLOAT32:
+        return rows[:climb(<float*>address(table), width, order, count, statistics, whole)]
+    return rows[:climb(<double*>address(table), width, order, count, statistics, whole)]
+
+
+def roots(cnp.ndarray table not None, bint statistics=False):
+    return table.take(rows_of_roots(table, statistics, False), 0)
+
+
+def total(cnp.ndarray table not None, bint statistics=False):
+    if table.shape[0] == 0:
+        return cnp.PyArray_ZEROS(1, &table.shape[1], cnp.PyArray_TYPE(table), False)[1:]
+    return table[rows_of_roots(table, statistics, True)[0], 1:]

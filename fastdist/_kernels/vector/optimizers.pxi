@@ -1,4 +1,7 @@
-# Optimizer steps: each reads the gradient, the parameter and its slots once.
+# Optimizer steps: each reads the gradient, the parameter, its slots and its average once.
+
+cdef enum:
+    AVERAGED_AT_ONCE = 1024  # values, which the step has left in the L1 cache
 
 cdef enum Rule:
     SGD
@@ -16,6 +19,7 @@ cdef struct Step:
     real gradient_scale, weight_decay, shrink, rate, epsilon
     real momentum, first_rate, second_rate, second_correction
     bint nesterov
+    Average average  # its target is NULL if there is none
 
 
 cdef struct State:
@@ -66,13 +70,18 @@ cdef inline void step_vectors(Rule rule, Step s, int count, Py_ssize_t i, Py_ssi
             store_real(s.second + at, states[j].second, n)
 
 
-cdef inline void step_range(Rule rule, Step s, Py_ssize_t i, Py_ssize_t stop) noexcept nogil:
-    while i + GROUP * LANES <= stop:
-        step_vectors(rule, s, GROUP, i, LANES)
-        i += GROUP * LANES
-    while i < stop:
-        step_vectors(rule, s, 1, i, min(stop - i, <Py_ssize_t>LANES))
-        i += LANES
+cdef inline void step_range(Rule rule, Step s, Py_ssize_t i, Py_ssize_t end) noexcept nogil:
+    cdef Py_ssize_t start, stop
+    while i < end:
+        start, stop = i, min(i + AVERAGED_AT_ONCE, end)
+        while i + GROUP * LANES <= stop:
+            step_vectors(rule, s, GROUP, i, LANES)
+            i += GROUP * LANES
+        while i < stop:
+            step_vectors(rule, s, 1, i, min(stop - i, <Py_ssize_t>LANES))
+            i += LANES
+        if s.average.target != NULL:
+            average_run(s.average, start, stop, False)
 
 
 cdef void optimize_range(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -87,7 +96,10 @@ cdef void optimize_range(void* argument, Py_ssize_t start, Py_ssize_t stop) noex
         step_range(SGD, s, start, stop)
 
 
-def optimize(step, cnp.ndarray parameter not None, cnp.ndarray gradient not None, slots, int threads):
+def optimize(
+    step, cnp.ndarray parameter not None, cnp.ndarray gradient not None, slots, cnp.ndarray average,
+    int threads,
+):
     if sizeof(element) != sizeof(real):
         raise TypeError("parameters are of float32 or float64")
     cdef Step s
@@ -102,5 +114,6 @@ def optimize(step, cnp.ndarray parameter not None, cnp.ndarray gradient not None
     s.rate, s.epsilon, s.momentum, s.nesterov = step.rate, step.epsilon, step.momentum, step.nesterov
     s.first_rate, s.second_rate = step.first_rate, step.second_rate
     s.second_correction = step.second_correction
+    s.average = Average(<real*>address(average), NULL, <element*>s.parameter, 0, size, step.average_rate)
     with nogil:
         share_out(optimize_range, &s, size, useful_threads(threads, size))

@@ -247,19 +247,39 @@ cdef Axis axis_of(object axis) except *:
     return Axis(<int64_t*>address(starts), starts.shape[0], axis.length, axis.step if axis.length > 1 else 1)
 
 
+cdef int run_product(Product* p, Py_ssize_t terms, int threads) except -1:
+    if sizeof(element) != sizeof(real):  # which leaves the rest out of half precision's modules
+        raise TypeError("products are of float32 or float64")
+    cdef Py_ssize_t rows = p.a_rows.runs * p.a_rows.length
+    threads = useful_threads(threads, rows * terms * p.columns // TILE_COLUMNS)
+    p.workspace = reserve_workspace(threads)
+    if rows > 0 and terms * p.columns > 0:
+        with nogil:
+            share_out(multiply_tiles, p, divide_up(rows, TILE_ROWS), threads)
+    return 0
+
+
 def multiply(
     cnp.ndarray a not None, a_rows, terms, cnp.ndarray b not None, cnp.ndarray c not None, c_rows,
     bint add=False, *, int threads,
 ):
-    if sizeof(element) != sizeof(real):  # which leaves the rest out of half precision's modules
-        raise TypeError("products are of float32 or float64")
     cdef Product p
     p.a, p.b, p.c = <real*>address(a), <real*>address(b), <real*>address(c)
     p.a_rows, p.terms, p.c_rows = axis_of(a_rows), axis_of(terms), axis_of(c_rows)
     p.columns, p.add = b.shape[1], add
-    cdef Py_ssize_t rows = p.a_rows.runs * p.a_rows.length
-    threads = useful_threads(threads, rows * cnp.PyArray_SIZE(b) // TILE_COLUMNS)
-    p.workspace = reserve_workspace(threads)
-    if rows > 0 and cnp.PyArray_SIZE(b) > 0:
-        with nogil:
-            share_out(multiply_tiles, &p, divide_up(rows, TILE_ROWS), threads)
+    run_product(&p, b.shape[0], threads)
+
+
+cdef inline Axis line(Py_ssize_t length, Py_ssize_t step) noexcept nogil:
+    return Axis(&ORIGIN, 1, length, step if length > 1 else 1)
+
+
+def product(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c not None, int threads):
+    cdef Product p
+    p.a, p.b, p.c = <real*>address(a), <real*>address(b), <real*>address(c)
+    p.a_rows = line(a.shape[0], a.strides[0] // <Py_ssize_t>sizeof(real))
+    p.terms = line(a.shape[1], a.strides[1] // <Py_ssize_t>sizeof(real))
+    p.c_rows, p.columns, p.add = line(a.shape[0], b.shape[1]), b.shape[1], False
+    if b.shape[0] == 0:
+        c.fill(0)
+    run_product(&p, b.shape[0], threads)

@@ -1,4 +1,4 @@
-"""The planner's shortcuts reach through containers, and leave users' layers alone."""
+"""A plan's shortcuts reach through containers, and leave users' layers alone."""
 
 from unittest import mock
 
@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastdist import nn
 from fastdist._backend import CPU
-from fastdist.nn import _planner
 from fastdist.nn._layer import layers_in
+from fastdist.nn._plan import forget, fusion_of
+from fastdist.nn._sums import Backward
 
 X = np.random.default_rng(0).normal(size=(3, 4, 4, 2))
 
@@ -22,7 +23,7 @@ def test_a_norm_and_its_pool_meet_across_containers():
     norm, pool = nn.BatchNorm(2, dtype="float64"), nn.MaxPool2D(2)
     model = nn.Sequential(nn.Sequential(convolution(), norm), nn.Sequential(pool))
     y = model(X)
-    assert _planner.was_pooled_first(norm, pool)
+    assert fusion_of(norm, pool, Backward())
     dx = model.backward(y)
     first, second = model.layers
     assert_allclose(second(first(X)), y, atol=1e-12)
@@ -72,7 +73,7 @@ def test_activations_are_freed_inside_a_residual():
     inner = nn.ReLU()
     model = nn.Sequential(nn.Residual(nn.Sequential(inner)))
     model(X)
-    _planner.forget(layers_in(model))
+    forget(layers_in(model))
     with pytest.raises(RuntimeError, match="before its forward"):
         inner.backward(X)
 
@@ -90,7 +91,7 @@ def test_a_residual_and_its_relu_run_as_one(training, renorm, has_shortcut):
     y, dx = relu(block(X, training)), block.backward(relu.backward(dy))
     for each in (fused, unfused_backward):
         assert_allclose(each(X, training), y, atol=1e-12)
-        assert _planner.was_rectified_at_once(*each.layers)
+        assert fusion_of(each.layers[0].body.layers[-1], each.layers[1], Backward())
     block, relu = unfused_backward.layers
     for each, found in ((fused, fused.backward(dy)), (unfused_backward, block.backward(relu.backward(dy)))):
         assert_allclose(found, dx, atol=1e-12)

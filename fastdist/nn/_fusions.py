@@ -1,0 +1,168 @@
+"""Operations made of others, and the rewrite that puts them into a plan. None changes what is computed.
+
+Each layer of a fusion still saves what it would have saved alone, so that its own backward stays right.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from fastdist._backend import CPU, NOWHERE, Array, Operands
+from fastdist._backend.arrays import FLOAT32, FLOAT64
+from fastdist._distribute.step import Step
+from fastdist._ops.batch_norm import measure_sums
+from fastdist._ops.operands import Batch
+from fastdist.nn._batch_norm import BatchNorm
+from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._plain import MaxPool2D, ReLU
+from fastdist.nn._plan import Operation, Plan, fusion_of, run_backward, run_forward
+from fastdist.nn._sums import Backward
+
+PIECE_BYTES = 1 << 20  # of dx at a time, so that it stays in the cache between its two passes
+
+
+def fuse(plan: Plan) -> Plan:
+    fused: list[Operation] = []
+    for operation in plan:
+        before = fused[-1] if fused else None
+        if isinstance(before, BatchNorm) and isinstance(operation, MaxPool2D):
+            fused[-1] = PoolThenNormalize(before, operation)
+        elif (
+            isinstance(before, Branches) and isinstance(operation, ReLU) and _ends_in_plain_norm(before.body)
+        ):
+            fused[-1] = AddAndRectify(before, operation)
+        else:
+            fused.append(operation)
+    return fused
+
+
+def _ends_in_plain_norm(plan: Plan) -> bool:
+    return bool(plan) and isinstance(plan[-1], BatchNorm) and plan[-1]._activation is None
+
+
+class _Compound(Operation):
+    parts: Plan
+
+    def _learns(self) -> bool:
+        return any(part._learns() for part in self.parts)
+
+
+class Branches(_Compound):
+    """The sum of two plans' outputs for one input."""
+
+    def __init__(self, body: Plan, shortcut: Plan) -> None:
+        self.body, self.shortcut, self.parts = body, shortcut, [*body, *shortcut]
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        x = on_this_device("x", x)
+        return _sum(run_forward(self.body, x, step), run_forward(self.shortcut, x, step))
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        dy = on_this_device("dy", dy)
+        return self.join(*run_backward(self.body, dy, backward, need_dx, False), dy, backward, need_dx)
+
+    def join(self, dx: Array, owns_dx: bool, dskipped: Array, backward: Backward, need_dx: bool) -> Array:
+        """Go back through the shortcut, and add its gradient to the body's."""
+        dskipped, _ = run_backward(self.shortcut, dskipped, backward, need_dx, False)
+        if not need_dx:
+            return None
+        if not owns_dx or dx.shape != dskipped.shape:
+            return dx + dskipped.astype(dx.dtype, copy=False)
+        dx += dskipped.astype(dx.dtype, copy=False)
+        return dx
+
+
+def _sum(y: Array, skipped: Array) -> Array:
+    if y.shape != skipped.shape:
+        raise ValueError(
+            f"body gives shape {y.shape}, but the shortcut gives {skipped.shape}. "
+            "Pass a shortcut that changes the shape as the body does."
+        )
+    return y + skipped.astype(y.dtype, copy=False)
+
+
+class AddAndRectify(_Compound):
+    """The batch norm that ends a residual block's body, the sum, and the ReLU after it, in one kernel."""
+
+    def __init__(self, block: Branches, relu: ReLU) -> None:
+        *self._front, norm = block.body
+        assert isinstance(norm, BatchNorm)
+        self._block, self._norm, self._relu, self.parts = block, norm, relu, (block, relu)
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        x, norm = on_this_device("x", x), self._norm
+        hidden, skipped = run_forward(self._front, x, step), run_forward(self._block.shortcut, x, step)
+        if (hidden.shape, hidden.dtype) != (skipped.shape, skipped.dtype):
+            return self._relu._run_forward(_sum(norm._run_forward(hidden, step), skipped), step)
+        batch = norm._batch_of(hidden, step)
+        fused = batch.with_residual_and_relu(skipped)
+        y, *found = norm._normalize(fused, step)
+        batch.operands.gamma, batch.operands.beta = fused.operands.gamma, fused.operands.beta  # renorm's
+        norm._save(step, (batch, *found), fused)
+        self._relu._save(step, y, fused)  # positive in the same places as the ReLU's input
+        return y
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        if (fused := fusion_of(self._norm, self._relu, backward)) is None:
+            return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
+        self._relu._recall(backward)
+        step, (_, *found) = self._norm._recall(backward)
+        dskipped = fused.empty(step.empty)
+        dy = self._norm._differentiate(step, (fused, *found), dy, True, owns_dy, dskipped)
+        del fused  # and with it the activations
+        return self._block.join(
+            *run_backward(self._front, dy, backward, need_dx, True), dskipped, backward, need_dx
+        )
+
+
+class PoolThenNormalize(_Compound):
+    """Batch norm in training, and the max pooling after it.
+
+    With a positive gamma, batch norm and ReLU keep each channel's values in order. So pooling can come first,
+    and then only the values that it chose are normalised, and only they enter backward's sums.
+    """
+
+    def __init__(self, norm: BatchNorm, pool: MaxPool2D) -> None:
+        self._norm, self._pool, self.parts = norm, pool, (norm, pool)
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        norm, pool = self._norm, self._pool
+        batch = norm._batch_of(x, step)
+        if not (step.training and norm.trainable and not norm._renorm and _keeps_order(batch)):
+            y, *found = norm._normalize(batch, step)
+            norm._save(step, (batch, *found))
+            return pool._run_forward(y, step)
+        chosen = pool._run_forward(batch.operands.x, step, fusion := object())
+        statistics, *rest = norm._train(batch, None, step)
+        norm._save(step, (batch, statistics, *rest), fusion)
+        y = step.empty(CPU, chosen.shape, chosen.dtype)
+        CPU.forward(_with_x(batch.operands, chosen), statistics, y)
+        return y
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        if fusion_of(self._norm, self._pool, backward) is None:
+            return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
+        _, (_, _, window, chosen, winners) = self._pool._recall(backward)
+        step, (batch, statistics, sums, _) = self._norm._recall(backward)
+        operands, x, dy = batch.operands, batch.operands.x, upstream(dy, chosen.shape, chosen)
+        share, total = measure_sums(CPU, _with_x(operands, chosen), statistics, dy, sums, NOWHERE)
+        self._norm._add_gradients(step, sums, share)
+        if not need_dx:
+            return None
+        dx, images = batch.empty(step.empty), max(1, PIECE_BYTES // (math.prod(x.shape[1:]) * x.itemsize))
+        for start in range(0, len(x), images):
+            some = slice(start, start + images)
+            CPU.max_unpool(window, dy[some], winners[some], piece := dx[some])
+            CPU.backward(_with_x(operands, x[some]), statistics, piece, total, piece, None)
+        return dx
+
+
+def _keeps_order(batch: Batch) -> bool:
+    """Return whether pooling may come first. On a GPU, looking at gamma would stall the stream."""
+    x, gamma = batch.operands.x, batch.operands.gamma
+    images = batch.backend is CPU and x.ndim == 4 and x.dtype in (FLOAT32, FLOAT64) and x.flags.c_contiguous
+    return images and batch.layout.axis in (-1, 3) and (gamma is None or bool((gamma > 0).all()))
+
+
+def _with_x(operands: Operands, x: Array) -> Operands:
+    return dataclasses.replace(operands, extents=(math.prod(x.shape[:3]), x.shape[3], 1), x=x)

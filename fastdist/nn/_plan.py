@@ -1,0 +1,202 @@
+"""A network as a list of operations, and the two loops that run one.
+
+A built-in layer without parts is an operation itself, and a user's layer is one opaque operation. A direct
+call of any layer runs the same lists as the trainer does.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from fastdist._arguments import flag
+from fastdist._backend import Array
+from fastdist._distribute.step import Step
+from fastdist._distribute.storage import storage_of
+from fastdist.nn._attributes import finish_building
+from fastdist.nn._layer import Layer, freeze_members, has_trainable_variables, step_for
+from fastdist.nn._sums import Backward
+
+_CALLED_TWICE = object()  # in place of the values that a second backward pass would wrongly use again
+
+
+class Operation:
+    # Whether nobody else holds the dx that it returns. None if that is so whenever it was so of dy.
+    _owns_dx: bool | None = True
+    _is_slow = False  # messages can travel while its backward runs
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        raise NotImplementedError
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        """Add to the parameters' gradients, and return dx if needed. It may overwrite an owned dy."""
+        raise NotImplementedError
+
+    def _learns(self) -> bool:
+        """Return whether it has a parameter that is not frozen."""
+        raise NotImplementedError
+
+
+Plan: TypeAlias = Sequence[Operation]
+
+
+def run_forward(plan: Plan, x: Any, step: Step) -> Array:
+    for operation in plan:
+        x = operation._run_forward(x, step)
+    return x
+
+
+def run_backward(plan: Plan, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> tuple[Array, bool]:
+    """Return dx, and whether nobody else holds it. Unless it is needed, stop at the first parameter."""
+    first = 0
+    while not need_dx and first < len(plan) and not plan[first]._learns():
+        first += 1
+    for place in reversed(range(first, len(plan))):
+        operation = plan[place]
+        if operation._is_slow and backward.waiting and backward.sums.sends_in_background:
+            backward.send_ahead()
+        dy = operation._run_backward(dy, backward, need_dx or place > first, owns_dy)
+        owns_dy = owns_dy if operation._owns_dx is None else operation._owns_dx
+    return dy if need_dx else None, owns_dy
+
+
+def differentiate(plan: Plan, dy: Any, need_dx: bool, *, last_use: bool = False) -> Array:
+    """Run a whole backward pass. At their `last_use`, the activations are freed as it goes."""
+    backward = Backward(last_use)
+    dx, _ = run_backward(plan, dy, backward, need_dx, False)
+    backward.complete()
+    return dx
+
+
+class BuiltIn(Layer, Operation):
+    """A layer whose passes are a plan. Unless it lists other operations, it is the only one."""
+
+    _parameters: tuple[str, ...] = ()  # the attributes that may hold one
+    _saves_only_a_shape = False
+
+    def forward(self, x: Any, training: bool) -> Array:
+        """Compute the output. Call the layer itself rather than this."""
+        return run_forward(self._plan(), x, step_for(x, training))
+
+    def backward(self, dy: Any, *, input_gradient: bool = True) -> Array:
+        """Return the gradient of the last input, and add to the parameters' ``grad``."""
+        return differentiate(self._plan(), dy, flag("input_gradient", input_gradient))
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return those that build a like layer. Each is a layer, a list of layers or fit for JSON."""
+        return {}
+
+    def _plan(self) -> Plan:
+        return (self,)
+
+    def _learns(self) -> bool:
+        for name in self._parameters:
+            if (parameter := getattr(self, name)) is not None and not storage_of(parameter).frozen:
+                return True
+        return False
+
+    def _save(self, step: Step, values: Any, fusion: object = None) -> None:
+        """Keep values for this replica's backward. Layers that have run as one keep the same `fusion`."""
+        saved = vars(self).setdefault("_saved", {})
+        last = saved.get(step.index)
+        again = last is not None and last[0].identity is step.identity and not self._saves_only_a_shape
+        saved[step.index] = step, values, fusion, again
+
+    def _recall(self, backward: Backward) -> tuple[Step, Any]:
+        """Return what the last forward pass gave to `_save`."""
+        saved = vars(self).get("_saved", {})
+        if backward.index not in saved:
+            raise RuntimeError(f"{type(self).__name__}.backward was called before its forward pass.")
+        step, values, _, again = saved[backward.index]
+        if values is _CALLED_TWICE:
+            raise RuntimeError(
+                f"One {type(self).__name__} object was called twice in a forward pass, and now twice in "
+                "backward, but it remembers only its last input. Create another; to tie weights, give it the "
+                "same Variables."
+            )
+        if again:
+            saved[backward.index] = step, _CALLED_TWICE, None, True
+        elif backward.last_use:
+            del saved[backward.index]
+        return step, values
+
+
+def fusion_of(first: BuiltIn, second: BuiltIn, backward: Backward) -> Any:
+    """Return what two layers kept if their last forward pass was a joint one, and otherwise None."""
+    one, other = (vars(layer).get("_saved", {}).get(backward.index) for layer in (first, second))
+    return one[2] if one and other and one[2] is other[2] else None
+
+
+class Container(BuiltIn):
+    """A layer made of layers. It keeps its plan for as long as they stay the same."""
+
+    def _parts(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def _list_operations(self) -> Plan:
+        raise NotImplementedError
+
+    def _plan(self) -> Plan:
+        outline: list[Any] = []
+        waiting = [*self._parts()]
+        while waiting:
+            layer = waiting.pop()
+            own = getattr(layer, "__dict__", {})
+            outline += id(layer), type(layer), "forward" in own, "backward" in own, len(waiting)
+            if own.get("trainable") is False:
+                freeze_members(layer)
+            if isinstance(layer, Container) and is_built_in(layer):
+                waiting += layer._parts()
+        kept = vars(self).get("_kept_plan")
+        if kept is None or kept[0] != outline:
+            kept = vars(self)["_kept_plan"] = outline, self._list_operations()
+        return kept[1]
+
+
+def is_built_in(layer: Any) -> bool:
+    """Return whether it is exactly one of ours. A subclass, or a replaced method, may do anything."""
+    own = getattr(layer, "__dict__", ())
+    exact = type(layer).__module__ == "fastdist.nn" and isinstance(layer, BuiltIn)
+    return exact and "forward" not in own and "backward" not in own
+
+
+def plan_of(layer: Any) -> Plan:
+    if not is_built_in(layer):
+        return (Opaque(layer),)
+    finish_building(layer)
+    return layer._plan()
+
+
+class Opaque(Operation):
+    """A user's layer, about which nothing is assumed."""
+
+    _owns_dx = False
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        with step:
+            return self.layer(x, step.training)
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        backward.complete()  # it may read a gradient, or overwrite an array that is still to be sent
+        if not need_dx and "backward" not in vars(self.layer) and _has_flag(type(self.layer).backward):
+            return self.layer.backward(dy, input_gradient=False)  # type: ignore[call-arg]
+        return self.layer.backward(dy)
+
+    def _learns(self) -> bool:
+        return has_trainable_variables(self.layer)
+
+
+@functools.cache
+def _has_flag(method: Any) -> bool:
+    return "input_gradient" in inspect.signature(method).parameters
+
+
+def forget(layers: Iterable[Layer]) -> None:
+    """Free what these layers keep for backward, on all of the rank's replicas, unless it is a user's own."""
+    for layer in layers:
+        vars(layer).pop("_steps", None)
+        if isinstance(layer, BuiltIn):
+            vars(layer).pop("_saved", None)
