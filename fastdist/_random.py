@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._arguments import integer
+from fastdist._core import box_muller
 
 Key: TypeAlias = tuple[int, int, int, int]  # the seed, what it is for, the step, and the draw
 WEIGHTS, DROPOUT, TRANSFORM, SAMPLING = range(4)
@@ -65,7 +66,7 @@ class Draws:
 
     def normal(self, shape: int | tuple[int, ...] = ()) -> NDArray[np.float64]:
         """Of mean 0 and deviation 1, by Box and Muller's method."""
-        return np.sqrt(-2 * np.log1p(-self.uniform(shape))) * np.cos(2 * np.pi * self.uniform(shape))
+        return box_muller(self.uniform(shape), self.uniform(shape))
 
     def integers(self, high: int, shape: int | tuple[int, ...] = ()) -> NDArray[np.int64]:
         """From 0 to ``high - 1``."""

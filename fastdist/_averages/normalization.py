@@ -133,7 +133,7 @@ def _variables_in(state: Any, x: Array, seed: int | None) -> list[Variable]:
     if not isinstance(state, MutableMapping):
         raise TypeError(f"state is a {type(state).__name__}, but must be a dict. Start with an empty one.")
     if not any(name in state for name in names):
-        gamma = np.random.default_rng(seed).normal(1, 0.02, channels)
+        gamma = np.random.default_rng(seed).standard_normal(channels) * 0.02 + 1
         starts = (gamma, np.zeros(channels), np.zeros(channels), np.ones(channels))
         created = {
             name: Variable(start.astype(compute_dtype(x.dtype)), name=name, trainable=name in names[:2])

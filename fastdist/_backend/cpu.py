@@ -5,8 +5,9 @@ import functools
 import importlib
 import itertools
 import os
+import platform
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,13 +58,16 @@ class _Kernels(dict[np.dtype[Any], Any]):
 kernels = _Kernels()
 
 
-def settle_on(instruction_sets: Collection[str]) -> None:
-    """Use the oldest of these from now on. Each rounds in its own way, so copies of a weight would drift."""
+def fuses_multiply_add() -> bool:
+    """Return whether the kernels do. All those that do give the same bits."""
+    return INSTRUCTION_SET != "baseline" or platform.machine() in ("aarch64", "arm64")
+
+
+def use_baseline() -> None:
+    """Round as a rank without fused multiply-add does from now on, or copies of a weight would drift."""
     global INSTRUCTION_SET
-    oldest = next(name for name in _core.instruction_sets() if name in instruction_sets)
-    if oldest != INSTRUCTION_SET:
-        INSTRUCTION_SET = oldest
-        kernels.clear()
+    INSTRUCTION_SET = "baseline"
+    kernels.clear()
 
 
 def _multiply(dtype: np.dtype[Any]) -> products.Multiply:
@@ -84,6 +88,7 @@ class Cpu(Backend):
     xp: Any = np
     empty: Any = staticmethod(_core.aligned_empty)
     empty_pinned: Any = empty
+    cross_entropy: Any = staticmethod(_core.cross_entropy)
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         return _NOTHING_TO_DO
@@ -172,16 +177,6 @@ class Cpu(Backend):
             kernels[arrays[0].dtype].optimize(step, *arrays, threads)
         if others:
             self.average([*averages[count:]], [*others], [step.average_rate] * len(others), others[0].dtype)
-
-    def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        chosen = np.arange(len(logits)), labels
-        with np.errstate(all="ignore"):
-            shifted = logits - np.maximum.reduce(logits, axis=1, keepdims=True)
-            gradient = np.exp(shifted)
-            total = np.add.reduce(gradient, axis=1)
-            gradient /= total[:, None]
-            gradient[chosen] -= 1
-            return np.log(total) - shifted[chosen], gradient
 
     def product(self, a: Array, b: Array, out: Array) -> None:
         if a.dtype.char not in "fd":

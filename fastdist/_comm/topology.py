@@ -60,8 +60,9 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
     neighbours = host.allgather((comm.rank, _threads.usable_cores(), _limits.cpu_quotas()))
     ranks, masks, quotas = map(list, zip(*neighbours, strict=True))
     cores = _threads.cores_per_rank(masks, quotas)
-    leader_of, instruction_sets = zip(*comm.allgather((ranks[0], cpu.INSTRUCTION_SET)), strict=True)
-    cpu.settle_on(instruction_sets)
+    leader_of, fusing = zip(*comm.allgather((ranks[0], cpu.fuses_multiply_add())), strict=True)
+    if not all(fusing):
+        cpu.use_baseline()
     hosts: dict[int, list[int]] = {}
     for rank, leader in enumerate(leader_of):
         hosts.setdefault(leader, []).append(rank)

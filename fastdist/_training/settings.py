@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fastdist._arguments import choice, integer, real
+from fastdist._core import cos_pi
 
 Schedule: TypeAlias = Callable[[int, int], float]
 OnEpoch: TypeAlias = Callable[[dict[str, Any]], Any]
@@ -44,4 +45,4 @@ class Settings:
         warm_up = math.ceil(_WARM_UP * steps)
         if step < warm_up:
             return (step + 1) / warm_up
-        return (1 + math.cos(math.pi * (step + 1 - warm_up) / (steps + 1 - warm_up))) / 2
+        return (1 + cos_pi((step + 1 - warm_up) / (steps + 1 - warm_up))) / 2

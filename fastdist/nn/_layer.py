@@ -336,10 +336,12 @@ def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Varia
     """Draw weights uniformly within 1/√fan_in, as PyTorch does. The last axis is the output's."""
     bound = 1 / math.sqrt(math.prod(shape[:-1]))
     if seed is None:
-        generator = np.random.default_rng(created_once("a layer", lambda: _random.next_key(_random.WEIGHTS)))
+        key: Any = created_once("a layer", lambda: _random.next_key(_random.WEIGHTS))
     else:
-        generator = np.random.default_rng(integer("seed", seed, 0, 2**128))
-    return Variable(generator.uniform(-bound, bound, shape).astype(dtype), name="weight")
+        key = integer("seed", seed, 0, 2**128)
+    # Generator.uniform gives these values too, but may fuse the multiplication and the addition.
+    uniform = _random.unit_interval(np.random.PCG64(key).random_raw(shape))
+    return Variable((uniform * (2 * bound) - bound).astype(dtype), name="weight")
 
 
 def on_this_device(name: str, value: Any) -> Array:

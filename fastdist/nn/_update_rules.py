@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from fastdist._arguments import flag, real
 from fastdist._backend import OptimizerStep
+from fastdist._core import power
 from fastdist._distribute.variable import Variable
 from fastdist.nn._optimizer import Optimizer
 
@@ -97,12 +98,12 @@ class Adam(Optimizer):
         first, second = self._betas
         return OptimizerStep(
             "adam",
-            self.learning_rate / (1 - first**step),
+            self.learning_rate / (1 - power(first, step)),
             weight_decay=self._weight_decay,
             epsilon=self._epsilon,
             first_rate=1 - first,
             second_rate=1 - second,
-            second_correction=1 / math.sqrt(1 - second**step),
+            second_correction=1 / math.sqrt(1 - power(second, step)),
         )
 
 

@@ -39,10 +39,6 @@ __attribute__((used)) static const char emulation_mark[] = "emulated AVX-512";
         EACH(lanes) v[i] = sqrt(v[i]);                                                   \
         return v;                                                                        \
     }                                                                                    \
-    EMULATED scalar emulated_reduce_add_##suffix(vector v) {                             \
-        for (int half = (lanes) / 2; half > 0; half /= 2) EACH(half) v[i] += v[i + half]; \
-        return v[0];                                                                     \
-    }                                                                                    \
     EMULATED void emulated_stream_##suffix(scalar *p, vector v) {                        \
         if ((uintptr_t)p % 64) abort(); /* as the hardware faults */                     \
         EACH(lanes) p[i] = v[i];                                                         \
@@ -92,8 +88,6 @@ EMULATED __m256i emulated_cvtps_ph(__m512 v) {
 #define _mm512_fmadd_pd emulated_fmadd_pd
 #define _mm512_sqrt_ps emulated_sqrt_ps
 #define _mm512_sqrt_pd emulated_sqrt_pd
-#define _mm512_reduce_add_ps emulated_reduce_add_ps
-#define _mm512_reduce_add_pd emulated_reduce_add_pd
 #define _mm512_stream_ps emulated_stream_ps
 #define _mm512_stream_pd emulated_stream_pd
 

@@ -136,7 +136,7 @@ print(hashlib.sha256(hand_written_loop(fd.MultiWorkerMirroredStrategy(reproducib
 """
 
 
-def test_ranks_agree_on_the_oldest_instruction_set():
+def test_all_ranks_round_as_one_without_fused_multiply_add():
     job = launch(2, "-c", MIXED)
     with instruction_set("baseline"):
         expected = same_bits.hand_written_loop(fd.MirroredStrategy(["cpu"], reproducible=True))

@@ -50,6 +50,8 @@ enum { REGISTERS = 16 };
 #endif
 
 enum { LANES = VECTOR_BYTES / sizeof(real) };
+/* Sums are ordered as for the widest vector, which PARTS of ours make up, so that the width changes no bit. */
+enum { WIDEST = 64 / sizeof(real), PARTS = 64 / VECTOR_BYTES };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 /* For loads and stores at any element. With memcpy, GCC would pass them through the stack. */
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
@@ -128,18 +130,16 @@ FD_INLINE vec square_root(vec v) {
 #endif
 }
 
+/* The upper half is added to the lower, again and again, so that a narrower vector ends the same way. */
 FD_INLINE real sum_lanes(vec v) {
-#if defined(__AVX512F__)
-    return FD_X86(reduce_add)(v);
-#else
     real __attribute__((vector_size(16))) parts[VECTOR_BYTES / 16];
     memcpy(parts, &v, sizeof v);
-    if (VECTOR_BYTES == 32) parts[0] += parts[VECTOR_BYTES / 16 - 1];
+    for (int half = VECTOR_BYTES / 32; half > 0; half /= 2)
+        for (int i = 0; i < half; i++) parts[i] += parts[i + half];
 #if defined(FD_FLOAT64)
     return parts[0][0] + parts[0][1];
 #else
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
-#endif
 #endif
 }
 

@@ -8,6 +8,8 @@ cdef extern from "vector/simd.h" nogil:
     ctypedef double vec
     enum:
         LANES
+        WIDEST
+        PARTS
         LINE
         REGISTERS
 

@@ -42,34 +42,52 @@ cdef inline void prefetch_band(Pass kind, int runs, Arrays a, Band band, Py_ssiz
             prefetch(a.dresidual + band.start + run * band.stride + i, band.ahead)
 
 
+cdef inline void add_to(Pair* total, Pair p) noexcept nogil:
+    total.first, total.second = total.first + p.first, total.second + p.second
+
+
+cdef inline void add_tail(
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Pair* totals
+) noexcept nogil:
+    """Add the band from `i` on, which is less than a widest vector."""
+    cdef Py_ssize_t part, n
+    cdef Pair p
+    for part in range(PARTS):
+        if i == 0:
+            n = min(band.length - part * LANES, <Py_ssize_t>LANES)
+            if n > 0:
+                add_to(totals + part, sum_step(kind, runs, a, band, k, part * LANES, n))
+        else:  # partial loads are slow, so these overlap what came before
+            n = min(band.length - i - (PARTS - 1 - part) * LANES, <Py_ssize_t>LANES)
+            if n > 0:
+                p = sum_step(kind, runs, a, band, k, band.length - (PARTS - part) * LANES, LANES)
+                add_to(totals + part, Pair(keep_last(p.first, n), keep_last(p.second, n)))
+
+
 cdef inline void sum_along_band(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, double* first, double* second
 ) noexcept nogil:
-    cdef Py_ssize_t j, stop, i = 0
-    cdef Pair p, total
+    cdef Py_ssize_t part, stop, i = 0
+    cdef Pair totals[PARTS]
     while i < band.length:
-        stop = min(band.length, i + FLUSH_EVERY * LANES)
-        total.first = total.second = splat(0)
-        while i + LINE <= stop:
-            prefetch_band(kind, runs, a, band, i)
-            for j in range(LINE // LANES):
-                p = sum_step(kind, runs, a, band, k, i + j * LANES, LANES)
-                total.first, total.second = total.first + p.first, total.second + p.second
-            i += LINE
-        while i + LANES <= stop:
-            p = sum_step(kind, runs, a, band, k, i, LANES)
-            total.first, total.second = total.first + p.first, total.second + p.second
-            i += LANES
+        stop = min(band.length, i + FLUSH_EVERY * WIDEST)
+        for part in range(PARTS):
+            totals[part].first = totals[part].second = splat(0)
+        while i + WIDEST <= stop:
+            if LINE <= WIDEST or i % LINE == 0:
+                prefetch_band(kind, runs, a, band, i)
+            for part in range(PARTS):
+                add_to(&totals[part], sum_step(kind, runs, a, band, k, i + part * LANES, LANES))
+            i += WIDEST
         if i < stop:
-            if stop < LANES:
-                p = sum_step(kind, runs, a, band, k, i, stop)
-            else:  # partial loads are slow
-                p = sum_step(kind, runs, a, band, k, stop - LANES, LANES)
-                p.first, p.second = keep_last(p.first, stop - i), keep_last(p.second, stop - i)
-            total.first, total.second = total.first + p.first, total.second + p.second
+            add_tail(kind, runs, a, band, k, i, totals)
             i = stop
-        first[0] += sum_lanes(total.first)
-        second[0] += sum_lanes(total.second)
+        for part in range(PARTS // 2):
+            add_to(&totals[part], totals[part + PARTS // 2])
+        if PARTS == 4:
+            add_to(&totals[0], totals[PARTS // 4])
+        first[0] += sum_lanes(totals[0].first)
+        second[0] += sum_lanes(totals[0].second)
 
 
 cdef inline void sum_along(
@@ -129,7 +147,7 @@ cdef Py_ssize_t rows_to_fold(Py_ssize_t width, Py_ssize_t rows) noexcept nogil:
     """How many narrow rows to treat as one, so that they fill whole vectors and hide the adder's latency."""
     cdef Py_ssize_t fold = 1
     while 2 * fold * width <= PANEL and 2 * fold * STREAMS <= rows:
-        if fold * width % LANES == 0 and (fold * width >= 8 * LANES or fold * 64 > rows):
+        if fold * width % WIDEST == 0 and (fold * width >= 8 * WIDEST or fold * 64 > rows):
             break
         fold *= 2
     return fold
