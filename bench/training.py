@@ -45,7 +45,7 @@ class Job:
             flags: list[object] = ["--model", self.model, "--batch-size", BATCH_SIZE, "--max-steps", steps]
             flags += ["--out", out, *(["--data", self.data] if self.data else [])]
             if contender == OURS:
-                module, stepper = "train", "fastdist._training.learner:Learner"
+                module, stepper = "train", "fastdist._training.learner:LayerLearner"
                 flags += ["--epochs", 1]
             elif contender in (FIT, LOOP):
                 module, stepper = "bench.contenders.train_python", ""
