@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 KERNELS := CMakeLists.txt pyproject.toml cmake/modules.cmake fastdist/_core.pyx \
 	$(shell find fastdist/_kernels -name '*.pyx' -o -name '*.pxi' -o -name '*.h')
 
-.PHONY: train test test-slow lint bench sanitize torch bytecode clean
+.PHONY: train test test-slow lint bench sanitize torch frameworks bytecode clean
 
 train: .venv/built
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/python train.py $(ARGS)
@@ -37,6 +37,10 @@ bytecode: .venv/built
 	@$(BIN)/python -m compileall -q fastdist bench tests
 
 torch: .venv/with-torch
+
+# timm's torchvision would tie the tests to one build of torch.
+frameworks: torch .venv/with-frameworks
+	$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --no-deps timm
 
 clean:
 	rm -rf .venv build

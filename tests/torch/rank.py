@@ -1,4 +1,7 @@
-"""Runs on each rank: calls some modules' `check_*` functions in order and records those that pass."""
+"""Runs on each rank: calls some modules' `check_*` functions in order and records those that pass.
+
+A module's name may be followed by those of the only checks to call, each after a colon.
+"""
 
 import importlib
 import json
@@ -19,8 +22,9 @@ if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
     report = Path(folder) / f"{fdt.communicator().rank}.json"
     passed = []
-    for module in map(importlib.import_module, names):
-        for check in checks_in(module):
+    for name, *chosen in (name.split(":") for name in names):
+        module = importlib.import_module(name)
+        for check in chosen or checks_in(module):
             getattr(module, check)()
             passed.append(check)
             report.write_text(json.dumps(passed))

@@ -92,7 +92,9 @@ def require(*packages):
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_timms_models_match_one_process(launcher, ranks, check):
     require("timm")
-    job, passed = run_checks(launcher, ranks, timm_checks.__name__)
+    # MobileNet's checks have a launch of their own, since CI has time only for them.
+    group = [name for name in checks_in(timm_checks) if ("mobilenet" in name) == ("mobilenet" in check)]
+    job, passed = run_checks(launcher, ranks, ":".join([timm_checks.__name__, *group]))
     assert sum(check in names for names in passed) == ranks, job.stdout + job.stderr
 
 

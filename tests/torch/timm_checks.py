@@ -55,7 +55,7 @@ def check_mobilenetv3_small_100():
     compare("mobilenetv3_small_100", 34, 5)
 
 
-def check_timms_replacements_keep_a_fused_relu():
+def check_replacing_mobilenets_batch_norms_keeps_their_fused_relus():
     model, x = create("mobilenetv3_small_100").eval(), normal(2, 3, 40, 40)
     import timm.utils
 
