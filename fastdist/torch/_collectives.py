@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fastdist._comm import Group, labelled
 from fastdist.torch._effects import keep_in_order
-from fastdist.torch._groups import group_named, name_of
+from fastdist.torch._groups import group_named, name_of, sending
 
 
 def sum_in_place(tensor: Tensor, group: Group, what: str) -> None:
     """For a contiguous tensor with no gradient. Half precision is summed in float32."""
     summed = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
     array = summed.numpy().reshape(-1)
-    labelled.reduce(group, array, array, "sum", what)
+    labelled.reduce(sending(group, tensor), array, array, "sum", what)
     if summed is not tensor:
         tensor.copy_(summed)
 
@@ -76,7 +76,7 @@ def all_gather(tensor: Tensor, comm: Any = "auto") -> Tensor:
     name, rows = name_of(comm), torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
     group, what = group_named(name), f"all_gather with rows of {rows.dtype} {tuple(rows.shape[1:])}"
     mine = np.array([[len(rows), rows.requires_grad and torch.is_grad_enabled()]], np.int64)
-    lengths, wanted = labelled.gather(group, mine, what).T
+    lengths, wanted = labelled.gather(sending(group, rows), mine, what).T
     if wanted.any() and not rows.requires_grad:
         rows = rows.detach().requires_grad_()  # the others need this rank's gradients for their rows
     start = int(lengths[: group.rank].sum())

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from fastdist._comm import ALONE, Group
 from fastdist.torch import _batch_norm, _formulas, _operators
 from fastdist.torch._batch_norm import check_extras, check_input, dense, operands_of
-from fastdist.torch._groups import group_named
+from fastdist.torch._groups import group_named, sending
 from fastdist.torch._tensors import computing_on, to_tensor
 
 
@@ -60,7 +60,7 @@ def batch_norm(
         )
     x = torch._C._functorch.unwrap_if_dead(x)  # one that has outlived its transform
     check_input(x)
-    group = group_named(settings.comm) if settings.training else ALONE
+    group = sending(group_named(settings.comm), x) if settings.training else ALONE
     recording = torch.is_grad_enabled()
     wants_dx = recording and x.requires_grad
     if recording and not wants_dx and group.size > 1:

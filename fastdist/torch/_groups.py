@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from fastdist._comm import ALONE, Group, keep, resolve_group, world
 from fastdist.torch._join import announce_joins
@@ -83,6 +84,15 @@ def group_named(name: str) -> Group:
             "Call fastdist.torch.convert(model, comm) before training it."
         )
     return _named[name]
+
+
+def sending(group: Group, *tensors: Tensor) -> Group:
+    """Return `group`, which from now on sends from these tensors' GPU, if its back end needs one."""
+    for tensor in tensors:
+        if tensor.is_cuda and isinstance(group, TorchGroup):
+            group.gpu = tensor.get_device()
+            break
+    return group
 
 
 def process_group_named(name: str) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdist._comm import labelled
 from fastdist.torch._collectives import sum_over_ranks
 from fastdist.torch._functional import is_traced
-from fastdist.torch._groups import group_named, name_of
+from fastdist.torch._groups import group_named, name_of, sending
 
 
 def global_mean(per_example_losses: Tensor, comm: Any = "auto", *, weights: Tensor | None = None) -> Tensor:
@@ -81,8 +81,9 @@ def _mean_and_scale(total: Tensor, weight: Any, comm: str) -> tuple[Any, Any]:
         total, weight, ranks = sum_over_ranks(torch.stack([total, one * weight, one]).detach(), comm)
         return torch.where(weight == 0, 0, total / weight), torch.where(weight == 0, 0, ranks / weight)
     # The same in Python's numbers, which saves a dozen operations a step.
+    group = sending(group_named(comm), total)
     sums = np.array([total.item(), weight.item() if isinstance(weight, Tensor) else weight, 1.0])
-    labelled.reduce(group_named(comm), sums, sums, "sum", "global_mean")
+    labelled.reduce(group, sums, sums, "sum", "global_mean")
     total, weight, ranks = sums.tolist()
     return (total / weight, ranks / weight) if weight else (0.0, 0.0)
 

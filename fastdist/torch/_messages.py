@@ -34,6 +34,11 @@ class C10d(Transport):
         self._backend, self._device, self._me, self._members = backend, device, me, members
         self._timeout, self._poll = timeout, poll
 
+    def send_from(self, gpu: int) -> None:
+        """Choose the GPU for a back end such as NCCL, which takes no host tensors."""
+        if self._device != "cpu":
+            self._device = f"cuda:{gpu}"
+
     def over_new_connection(self, store: Any, members: list[int], what: str) -> "C10d | None":
         """A collective, after which the first rank of each of `members` has a gloo connection to the rest."""
         name = np.frombuffer(uuid.uuid4().bytes, np.uint8)

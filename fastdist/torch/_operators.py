@@ -9,7 +9,7 @@ from fastdist._backend import Statistics
 from fastdist.torch import _batch_norm, _formulas
 from fastdist.torch._batch_norm import check_extras, check_input, dense, operands_of
 from fastdist.torch._effects import keep_in_order, keep_out_of_cuda_graphs
-from fastdist.torch._groups import group_named
+from fastdist.torch._groups import group_named, sending
 from fastdist.torch._tensors import computing_on, to_array, to_tensor
 
 
@@ -28,8 +28,8 @@ def forward(
     check_extras(x, None, mask)
     with computing_on(x):
         x = dense(x)
-        operands = operands_of(x, weight, bias, eps, mask)
-        y, statistics, any_wants_dx = _batch_norm.forward(operands, x, group_named(comm), layer, wants_dx)
+        operands, group = operands_of(x, weight, bias, eps, mask), sending(group_named(comm), x)
+        y, statistics, any_wants_dx = _batch_norm.forward(operands, x, group, layer, wants_dx)
         if any_wants_dx and not wants_dx:
             raise RuntimeError(
                 f"The input of {layer} requires a gradient on another rank but not on this one, whose "

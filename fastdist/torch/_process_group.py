@@ -32,6 +32,8 @@ class TorchGroup(ProcessGroup):
         self._generation = _forks.generation
         self._connection: Connection | None = None
         self._doing = ""
+        # Of the latest tensor, as a program need not make its GPU the current one.
+        self.gpu: int | None = getattr(getattr(group, "bound_device_id", None), "index", None)
         self._failure: str | None = None
         # Nothing here may keep gloo's threads running after destroy_process_group().
         weakref.finalize(group, self._disconnect)
@@ -40,7 +42,10 @@ class TorchGroup(ProcessGroup):
         return f"<fastdist.torch communicator, rank {self.rank} of {self.size}>"
 
     def _route(self, what: str) -> Route:
-        return (self._connection or self._call(self._connect, what, sends=False)).transport, self._call
+        connection = self._connection or self._call(self._connect, what, sends=False)
+        if self.gpu is not None:
+            connection.messages.send_from(self.gpu)
+        return connection.transport, self._call
 
     def _call(self, collective: Callable[..., Any], *args: Any, sends: bool = True) -> Any:
         """Run one collective at a time, and none after one has failed. The last argument is `what`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm import Group, labelled
-from fastdist.torch._groups import group_of
+from fastdist.torch._groups import group_of, sending
 from fastdist.torch._state import tensors_of
 
 
@@ -27,7 +27,8 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
     >>> import torch, fastdist.torch as fdt
     >>> fdt.broadcast_state(torch.nn.Linear(2, 2))
     """
-    tensors, group = tensors_of(model), group_of(comm)
+    tensors = tensors_of(model)
+    group = sending(group_of(comm), *tensors.values())
     if group.size == 1:
         return
     for name, tensor in tensors.items():
@@ -95,7 +96,7 @@ def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group) ->
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     what = f"average_gradients of {len(sizes)} parameters, {sum(sizes)} values, names and shapes {digest}"
     array = message.numpy()
-    labelled.reduce(group, array, array, "sum", what)
+    labelled.reduce(sending(group, *parameters.values()), array, array, "sum", what)
     message /= group.size
 
     for parameter, part, users in zip(parameters.values(), parts, used.tolist(), strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import fastdist.torch as fdt
+from fastdist.torch import _messages
+from fastdist.torch._groups import name_of
 from tests.torch import recipes
 from tests.torch.checks import SHARDS
 from tests.torch.support import (
@@ -153,6 +156,47 @@ def check_all_gather_takes_any_dtype_and_a_rank_without_a_gradient():
     x = torch.ones(2, requires_grad=True) if comm.rank == 0 else torch.ones(0)
     (fdt.all_gather(x).sum() * (comm.rank + 1)).backward()
     assert comm.rank > 0 or x.grad.tolist() == [comm.size * (comm.size + 1) / 2] * 2
+
+
+class OnTheHost:
+    """Stands in for torch in the transport, and records the GPUs that its tensors are meant for."""
+
+    def __init__(self):
+        self.gpus = set()
+
+    def tensor(self, data, device):
+        self.gpus.add(device)
+        return torch.tensor(data)
+
+    def from_numpy(self, array):
+        return mock.Mock(to=lambda device: self.tensor(array, device))
+
+
+def check_nccl_sends_from_the_tensors_gpu_and_not_the_current_one():
+    """With gloo posing as NCCL, and host tensors as those of a GPU for each rank."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    gpu, x, model = dist.get_rank() + 1, normal(4, 3), nn.Linear(64, 64).double()  # too large for a header
+    for collective in (
+        lambda group: fdt.SyncBatchNorm(3, comm=group).double()(x),
+        lambda group: torch.ops.fastdist.batch_norm_forward(x, None, None, 1e-5, name_of(group), "layer"),
+        lambda group: torch.ops.fastdist.sum_over_ranks(x, name_of(group)),
+        lambda group: fdt.global_mean(x, group),
+        lambda group: fdt.all_gather(x, group),
+        lambda group: fdt.broadcast_state(model, group),
+        lambda group: fdt.average_gradients(model, group),
+    ):
+        group = dist.new_group()
+        with (
+            mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+            mock.patch.object(torch.Tensor, "is_cuda", True),
+            mock.patch.object(torch.Tensor, "get_device", lambda tensor: gpu),
+            mock.patch.object(_messages, "torch", OnTheHost()) as posing,
+        ):
+            collective(group)
+            fdt.communicator(group).barrier()  # it has no tensor
+        assert posing.gpus == {f"cuda:{gpu}"}
+        dist.destroy_process_group(group)
 
 
 def check_the_launchers_example_resumes_as_if_unbroken_and_never_warns():
