@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from bench import adapter, averages, bandwidth, collectives, hosts, kernels, training
+from bench import adapter, averages, bandwidth, boosting, collectives, hosts, kernels, training
 from bench.markdown import render, render_targets
 from bench.options import PEERS, Options
 from bench.processes import ROOT, RunError, foreign_cpu_seconds, usable_cores
@@ -24,6 +24,7 @@ SUITES: dict[str, ModuleType] = {
     "averages": averages,
     "collectives": collectives,
     "training": training,
+    "boosting": boosting,
     "hosts": hosts,
     "torch": adapter,
     "driver": bandwidth,
@@ -42,6 +43,12 @@ def shape(text: str) -> list[int]:
     if not 2 <= len(sizes) <= 5:
         raise argparse.ArgumentTypeError(f"{text!r} must have 2 to 5 sizes, as in 32,64,56,56")
     return sizes
+
+
+def named_column(text: str) -> str:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a table's name and a column, as in adult=income")
+    return text
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -64,6 +71,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--layouts", nargs="+", choices=["first", "last"], help="where the channels lie; default: both")
     add("--models", nargs="+", choices=["mlp", "cnn", "resnet"], help="for training; default: all")
     add("--data", metavar="PATH", help="Fashion-MNIST's IDX files; default: Debian's dataset-fashion-mnist")
+    add(
+        "--tables",
+        metavar="FOLDER",
+        help="for boosting: holds NAME_train.csv and NAME_test.csv, perhaps gzipped",
+    )
+    add("--targets", nargs="+", type=named_column, metavar="NAME=COLUMN", help="each table's target")
+    add("--dates", nargs="+", type=named_column, metavar="NAME=COLUMN", help="the tables' columns of dates")
     add("--rounds", type=positive, metavar="N", help="turns for each contender")
     add("--device", choices=["cpu", "gpu"], help="gpu is for the kernels suite")
     add("--json", type=Path, metavar="PATH", help="default: a new file in bench/results")

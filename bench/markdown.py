@@ -2,9 +2,15 @@
 
 from collections.abc import Sequence
 
-from bench.tables import Measurement, Table, Target, Verdict
+from bench.tables import AT_LEAST, Measurement, Table, Target, Verdict
 
-RATIO_HEADINGS = {"speedup": "Speedup", "cost": "Times as long", "share": "Share", "overhead": "Added"}
+RATIO_HEADINGS = {
+    "speedup": "Speedup",
+    "cost": "Times as long",
+    "share": "Share",
+    "overhead": "Added",
+    "lead": "Lead",
+}
 
 
 def quantity(value: float, unit: str) -> str:
@@ -13,13 +19,15 @@ def quantity(value: float, unit: str) -> str:
             if abs(value) < 999.5 * scale:
                 return f"{value / scale:.3g} {name}"
         return f"{value:.3g} s"
+    if unit == "score":
+        return f"{value:.4f}"
     if unit == "bytes":
         return f"{value / 1e6:,.0f} MB"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
 def ratio(value: float, table: Table) -> str:
-    if table.comparison == "overhead":
+    if table.comparison in ("overhead", "lead"):
         return quantity(value, table.unit)
     return f"{value:.0%}" if table.comparison == "share" else f"{value:.2f}×"
 
@@ -54,7 +62,7 @@ def _verdict_cells(verdict: Verdict, table: Table) -> tuple[str, ...]:
         against(table, target),
         f"{over} without {target.without}" if target.without in table.rows else over,
         ratio(verdict.measured, table),
-        f"{'≥' if table.comparison == 'speedup' else '≤'} {ratio(target.bound, table)}",
+        f"{'≥' if table.comparison in AT_LEAST else '≤'} {ratio(target.bound, table)}",
         "met" if verdict.met else "MISSED",
     )
 

@@ -19,6 +19,9 @@ class Options:
     layouts: list[str] = field(default_factory=lambda: ["first", "last"])
     models: list[str] = field(default_factory=lambda: ["mlp", "cnn", "resnet"])
     data: str | None = None
+    tables: str | None = None
+    targets: list[str] = field(default_factory=list)  # each is NAME=COLUMN, as are the dates
+    dates: list[str] = field(default_factory=list)
     rounds: int | None = None
 
     def wants(self, section: str) -> bool:

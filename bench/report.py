@@ -77,7 +77,7 @@ class Report:
     @classmethod
     def begin(cls, options: Options, missing_peers: list[str]) -> Self:
         settings = dataclasses.asdict(options) | {"malloc": TUNED_MALLOC}
-        del settings["data"]
+        del settings["data"], settings["tables"]
         settings |= {name: os.environ[name] for name in SETTINGS if name in os.environ}
         date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         return cls(date, _hardware(), _versions(), settings, missing_peers)

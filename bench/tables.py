@@ -9,6 +9,7 @@ import numpy as np
 
 OURS = "fastdist"
 MEAN = "geometric mean"
+AT_LEAST = ("speedup", "lead")  # the comparisons in which more is better
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on a table's ratios: the least for a speedup, and the most for any other comparison."""
+    """A bound on a table's ratios: the least for a speedup or a lead, and the most for any other."""
 
     bound: float
     over: str = "every row"  # or MEAN, or the label of one row
@@ -56,9 +57,10 @@ class Table:
     setting: str  # "2 threads", "4 ranks"
     rows: dict[str, dict[str, Measurement]] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
-    # speedup: how many times better we are; cost and share: ours over theirs; overhead: ours minus theirs.
-    comparison: Literal["speedup", "cost", "share", "overhead"] = "speedup"
-    unit: Literal["s", "bytes", "GB/s", "samples/s"] = "s"
+    # speedup: how many times better we are; cost and share: ours over theirs; overhead: ours minus theirs;
+    # lead: the same, for a score.
+    comparison: Literal["speedup", "cost", "share", "overhead", "lead"] = "speedup"
+    unit: Literal["s", "bytes", "GB/s", "samples/s", "score"] = "s"
     rivals: list[str] | None = None  # None: every other column
     note: str = ""
 
@@ -90,7 +92,7 @@ class Table:
 
     def verdicts(self) -> list[Verdict]:
         """One for each target whose rows were measured."""
-        verdicts, at_least = [], self.comparison == "speedup"
+        verdicts, at_least = [], self.comparison in AT_LEAST
         for target in self.targets:
             ratios = self.ratios(target.rival)
             ratios.pop(target.without or "", None)
@@ -109,6 +111,8 @@ class Table:
         return verdicts
 
     def _compare(self, ours: float, theirs: list[float]) -> float:
+        if self.comparison == "lead":
+            return ours - max(theirs)
         if self.unit.endswith("/s"):
             ours, theirs = 1 / ours, [1 / rate for rate in theirs]
         if self.comparison == "overhead":

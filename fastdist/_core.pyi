@@ -24,6 +24,14 @@ def merge_statistics(parts: NDArray[np.float64], between: bool) -> NDArray[np.fl
 def transpose(source: NDArray[Any], target: NDArray[Any]) -> None:
     """Both are C-ordered matrices of float32, or of float64."""
 
+def expand_table(
+    cells: NDArray[Any], kinds: NDArray[np.intp], starts: NDArray[np.intp], bins: NDArray[Any]
+) -> NDArray[Any]:
+    """Return the inputs for C-ordered rows of float32 or float64 cells. `starts` ends with their number.
+
+    `bins` has the cells' dtype, and three rows: each input's lower edge, its slope and its mean.
+    """
+
 def sum_rows(matrix: NDArray[Any], edges: NDArray[np.intp]) -> NDArray[np.float64]:
     """The sum of each run of a C-ordered float32 or float64 matrix's rows, taken in order."""
 

@@ -52,7 +52,15 @@ def run_state(state: Fields) -> Fields:
     if "weight-decay" not in settings:
         decay = 0.01 if settings.get("optimizer") == "adamw" else 0.0
         settings = settings | {"schedule": "constant", "weight-decay": decay}
-    state = {"rate": None, "inputs": None, "in_on_epoch": False, "former_rules": True} | state
+    settings = {"epochs": "a number", "weights": None, "augment": None} | settings
+    state = {
+        "rate": None,
+        "best": None,
+        "features": "plain",
+        "inputs": None,
+        "in_on_epoch": False,
+        "former_rules": True,
+    } | state
     return state | {"settings": settings, "inputs": state["inputs"] and _inputs(state["inputs"])}
 
 
@@ -92,7 +100,7 @@ def _inputs(fields: Fields) -> Fields:
 def model_fields(fields: Fields, weights: Mapping[str, Any]) -> Fields:
     """Upgrade the fields of a model's file or pickle."""
     fields = _from_format_1(fields, weights) if "architecture" in fields else fields
-    return fields | {"inputs": _inputs(fields["inputs"])}
+    return {"trained_on": None} | fields | {"inputs": _inputs(fields["inputs"])}
 
 
 def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:

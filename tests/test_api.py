@@ -80,9 +80,10 @@ SIGNATURES = {
     "fd.set_seed": "seed",
     "fd.fit": "network, data, *, validation=None, loss=softmax_cross_entropy, optimizer=None, epochs=10, "
     "max_steps=None, batch_size=256, schedule=None, transform=None, on_epoch=None, seed=0, out=None, "
-    "resume=False, checkpoint_every=None, device='cpu', comm='auto', reproducible=True",
+    "resume=False, checkpoint_every=None, device='cpu', comm='auto', reproducible=True, weights=None",
     "fd.load_model": "path, network=None",
-    "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), missing=(), "
+    "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), dates=(), "
+    "missing=(), weights=None, features='rich', "
     "task=None, encoding='utf-8', header=True, decimal=None, image_size=None, dtype='float32', comm='auto'",
     "fd.Data": "",
     "fd.Model": "",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fastdist._cli.augment import AUGMENTATIONS
 from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.networks import NETWORKS
 from fastdist._cli.train import LEARNING_RATE, OPTIMIZERS
@@ -54,6 +55,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     predict.add_argument("--out", type=_path, metavar="FILE", required=True, help="a .csv, or else an .npy")
     predict.add_argument("--probabilities", action="store_true", help="write each class's probability")
+    predict.add_argument(
+        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="of a table: copy to the CSV"
+    )
     export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
     for user in (predict, evaluate):
         _add_file_options(user)
@@ -65,6 +69,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.command == "train" and options.resume and options.out is None:
         train.error("--resume needs --out, the folder of the run to continue")
+    if options.command == "predict" and options.keep and options.out.suffix.lower() != ".csv":
+        predict.error("--keep needs an --out that ends in .csv")
     return options
 
 
@@ -100,6 +106,17 @@ def _add_train_options(parser: _Parser) -> None:
     add("--ignore", **columns, help="of a table: what not to learn from")
     add("--categories", **columns, help="of a table: columns of categories, whatever they look like")
     add("--numbers", **columns, help="of a table: columns of numbers, whatever they look like")
+    add("--dates", **columns, help="of a table: columns of dates or times to learn from")
+    add(
+        "--features",
+        choices=("rich", "plain"),
+        help="of a table: rich spreads numbers over bins (default: rich, but plain for your own --model)",
+    )
+    add(
+        "--weights",
+        metavar="COLUMN|balanced",
+        help="each row's weight in the loss; balanced weighs all classes alike",
+    )
     add(
         "--missing",
         **lists,
@@ -121,7 +138,19 @@ def _add_train_options(parser: _Parser) -> None:
         help="; ".join(f"{name}: {network.summary}" for name, network in NETWORKS.items())
         + "; or FILE.py:FUNCTION, where FUNCTION(example_shape, outputs) gives a layer (default: mlp)",
     )
-    add("--epochs", type=count, default=10, metavar="N", help="in all, across resumes (default: %(default)s)")
+    add(
+        "--augment",
+        **lists,
+        choices=AUGMENTATIONS,
+        help="pictures are mirrored, or moved a little, at random",
+    )
+    add(
+        "--epochs",
+        type=_epochs,
+        default=10,
+        metavar="N|auto",
+        help="in all, across resumes; auto ends when a held-out tenth stops improving (default: 10)",
+    )
     add("--max-steps", type=count, metavar="N", help="stop at this step if --epochs has not been reached")
     add("--batch-size", type=count, default=256, metavar="N", help="over all ranks (default: %(default)s)")
     add("--optimizer", choices=OPTIMIZERS, default="adam", help="(default: %(default)s)")
@@ -159,6 +188,13 @@ def _whole_number(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _epochs(text: str) -> int | str:
+    try:
+        return text if text == "auto" else _whole_number(1)(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number or auto, not {text!r}") from None
 
 
 def _rate(text: str) -> float:

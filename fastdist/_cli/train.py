@@ -6,10 +6,12 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastdist import nn
+from fastdist._cli.augment import augmentation
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
@@ -30,7 +32,9 @@ _READING = [
     "ignore",
     "categories",
     "numbers",
+    "dates",
     "missing",
+    "weights",
     "task",
     "encoding",
     "header",
@@ -46,6 +50,7 @@ def train(options: Namespace, group: Group) -> None:
     decay = {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
     data = [_data(options, earlier, group)]
     network = _network(options, data[0], group)
+    transform = augmentation(options.augment, data[0].example_shape)
     with nullcontext(options.out) if options.out else _new_folder(Path("runs"), group) as out:
         fit(
             network,
@@ -55,6 +60,7 @@ def train(options: Namespace, group: Group) -> None:
             max_steps=options.max_steps,
             batch_size=options.batch_size,
             schedule=options.schedule,
+            transform=transform,
             seed=options.seed,
             out=out,
             resume=options.resume,
@@ -86,13 +92,23 @@ def _new_folder(parent: Path, group: Group) -> Iterator[Path]:
 
 def _data(options: Namespace, earlier: dict[str, Any] | None, group: Group) -> Data:
     arguments = {name: getattr(options, name) for name in _READING}
+    arguments["features"] = options.features or _default_features(options.model, earlier)
     if earlier and earlier["former_rules"]:  # today's may choose other rows and columns
         dataset = load_dataset(
             options.data, group, **arguments, former_rules=True, recorded=earlier["inputs"]
         )
     else:
         dataset = dataset_of(load_data(options.data, **arguments, comm=group))
+    if options.model == "mlp" and len(shape := dataset.inputs.shape) == 3 and min(shape[:2]) >= 4:
+        dataset = replace(dataset, notes=(*dataset.notes, "For pictures, --model cnn usually does better"))
     return data_of(dataset.presented_as(NETWORKS[options.model].takes if options.model in NETWORKS else None))
+
+
+def _default_features(model: str, earlier: dict[str, Any] | None) -> str:
+    """A resumed run keeps its encoding, and a user's function may expect one input for each number."""
+    if earlier and earlier["features"]:
+        return earlier["features"]
+    return "rich" if model in NETWORKS else "plain"
 
 
 def _network(options: Namespace, data: Data, group: Group) -> nn.Layer:

@@ -1,7 +1,5 @@
 """`fastdist predict`, `evaluate` and `export`: what is done with a trained model."""
 
-import csv
-import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -21,24 +19,25 @@ from fastdist._files import MissingPackageError, replacing
 from fastdist._training import inference, scores
 from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.model_file import Trained, assemble, read_model
+from fastdist._training.spreadsheets import write_predictions
 from fastdist._wording import escaped
 
 _ERRORS = (SettingError, RunError, CheckpointError, DataError, MissingPackageError)
-_MOST_CLASSES_SHOWN = 30
+_MOST_CLASSES_SHOWN, _WIDEST_CELL = 30, 100
 
 
 def predict(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
         trained, reading = _model(options), _reading(options)
         _refuse_to_overwrite(options.out, options.model, options.data)
-    examples, identifiers, notes = read_examples(options.data, trained.inputs, reading, group)
+    examples, identifiers, notes = read_examples(options.data, trained.inputs, reading, group, options.keep)
     results = inference.predictions(trained, examples, group, probabilities=options.probabilities)
     with failing_together(group, RunError), writing(options.out):
         if group.rank == 0:
             options.out.parent.mkdir(parents=True, exist_ok=True)
             with replacing(options.out) as staged:
                 if options.out.suffix.lower() == ".csv":
-                    _write_csv(staged, trained, results, options.probabilities, identifiers)
+                    write_predictions(staged, trained.targets, results, identifiers)
                 else:
                     _write_npy(staged, trained, results, options.probabilities)
             kind = "labels" if isinstance(trained.targets, Classes) else "predictions"
@@ -50,22 +49,31 @@ def evaluate(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
         trained, reading = _model(options), _reading(options)
     split, notes = read_split(options.data, trained.inputs, trained.targets, reading, group)
-    found, examples = inference.evaluation(trained, split, group), split.examples
+    found, examples = inference.evaluation(trained, split, group, _MOST_CLASSES_SHOWN), split.examples
     if group.rank > 0:
         return
     score = f"{scores.summary(found)}, loss {found['loss']:.4f}"
-    _say("; ".join([f"{score} on the {len(examples):,} examples of {examples.name}", *notes]))
+    _say(
+        "; ".join(
+            [f"{score} on the {len(examples):,} examples of {examples.name}", *scores.remarks(found), *notes]
+        )
+    )
     if isinstance(trained.targets, Classes):
-        names, confusion = trained.targets.texts(), found["confusion_matrix"]
-        shown = len(names) <= _MOST_CLASSES_SHOWN
-        rows = [["class", "precision", "recall", *(f"as {name}" for name in names if shown)]]
-        for name, precision, recall, counts in zip(
-            names, found["precision"], found["recall"], confusion, strict=True
+        names, confusion = trained.targets.texts(), found.get("confusion_matrix")
+        rows = [["class", "precision", "recall", *(f"as {name}" for name in names if confusion is not None)]]
+        for place, (name, precision, recall) in enumerate(
+            zip(names, found["precision"], found["recall"], strict=True)
         ):
-            rows.append([name, f"{precision:.2%}", f"{recall:.2%}", *map(str, counts if shown else ())])
+            counts = () if confusion is None else confusion[place]
+            rows.append([name, f"{precision:.2%}", f"{recall:.2%}", *map(str, counts)])
         _print_table(rows)
     elif "r2_by_target" in found:
-        each = zip(trained.targets.names, found["rmse_by_target"], found["r2_by_target"], strict=True)
+        each = zip(
+            trained.targets.names or map(str, range(len(found["r2_by_target"]))),
+            found["rmse_by_target"],
+            found["r2_by_target"],
+            strict=True,
+        )
         _print_table(
             [["target", "RMSE", "R²"], *([name, f"{rmse:.4g}", f"{r2:.4f}"] for name, rmse, r2 in each)]
         )
@@ -77,8 +85,8 @@ def export(options: Namespace, group: Group) -> None:
             from fastdist._training.export import export
 
             _refuse_to_overwrite(options.out, options.model)
-            export(_model(options), options.out)
-            _say(f"Saved {options.out}")
+            for line in (*export(_model(options), options.out).values(), f"Saved {options.out}"):
+                _say(line)
 
 
 def _say(line: str) -> None:
@@ -113,31 +121,8 @@ def _write_npy(path: Path, trained: Trained, results: NDArray[Any], probabilitie
         np.save(file, results.astype(str) if results.dtype.kind == "O" else results, allow_pickle=False)
 
 
-def _write_csv(
-    path: Path, trained: Trained, results: NDArray[Any], probabilities: bool, identifiers: dict[str, Any]
-) -> None:
-    targets = trained.targets
-    if isinstance(targets, Classes):
-        names = np.array([_as_text(name) for name in targets.texts()], object)
-        header = [targets.name, *(f"p({name})" for name in targets.texts() if probabilities)]
-        labels = names[results.argmax(axis=1) if probabilities else results]
-        columns = [labels, *(results.T if probabilities else ())]
-    else:
-        columns = list(results.reshape(len(results), -1).T) if len(results) else []
-        header = targets.names or [f"prediction{number}" for number in range(len(columns))]
-    header, columns = [*identifiers, *header], [*(map(_as_text, c) for c in identifiers.values()), *columns]
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file).writerows([map(_as_text, header), *zip(*columns, strict=True)])
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    is_number = re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell)
-    return f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) and not is_number else cell
-
-
 def _print_table(rows: list[list[str]]) -> None:
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    rows = [[(cell if cell.isprintable() else repr(cell))[:_WIDEST_CELL] for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")

@@ -60,7 +60,10 @@ def load_data(
     ignore: Names = (),
     categories: Names = (),
     numbers: Names = (),
+    dates: Names = (),
     missing: Names = (),
+    weights: str | None = None,
+    features: str = "rich",
     task: str | None = None,
     encoding: str = "utf-8",
     header: bool = True,
@@ -86,8 +89,15 @@ def load_data(
         Columns not to learn from.
     categories, numbers : str or list of str
         Columns to read so, whatever they look like.
+    dates : str or list of str
+        Columns of dates or times, each of which gives its days since 1970, its weekday and its hour.
     missing : str or list of str
         What stands for a missing value, such as ``"-999"``. Among text, it replaces ``NA`` and the like.
+    weights : str, optional
+        The column with each row's weight in the loss, or ``"balanced"`` to weigh all classes alike.
+    features : {"rich", "plain"}
+        Of a table. Rich spreads each number over bins, and groups rare categories. Plain has one input for
+        each number.
     task : {"classification", "regression"}, optional
         The default follows the targets.
     encoding : str

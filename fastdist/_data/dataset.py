@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
+from fastdist._data import weights
 from fastdist._data.errors import DataError
-from fastdist._data.examples import Examples, Scaling, Survey
+from fastdist._data.examples import Examples, Scaling, Survey, held_out_rows
 from fastdist._data.inputs import ArrayInputs
+from fastdist._data.lazy import LazyRows
 from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
 from fastdist._wording import setting
@@ -26,12 +28,15 @@ COMPARED_VALUES = 1 << 22  # between the ranks' copies of a file, or of a mapped
 class Split:
     examples: Examples
     targets: NDArray[Any]  # as the loss takes them
+    weights: NDArray[np.float64] | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def only(self, rows: NDArray[np.int64]) -> "Split":
-        return Split(self.examples.only(rows), self.targets[rows])
+        return Split(
+            self.examples.only(rows), self.targets[rows], None if self.weights is None else self.weights[rows]
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class Dataset:
     source: str | None = None  # None for arrays that were given to `fit`
     notes: tuple[str, ...] = ()
     former_rules: bool = False  # see _migrations
+    features: str | None = None  # of a table: "rich" or "plain"
+    held_out: Split | None = None  # of the training examples, to choose the epoch
+    trained_on: list[int] | None = None  # the `identity` of the examples from which the training ones came
 
     @property
     def fingerprint(self) -> str:
@@ -52,8 +60,13 @@ class Dataset:
 
     def log(self) -> list[str]:
         """Return the lines that say what was read, and how."""
+        notes = list(self.notes)
+        if self.held_out is not None:
+            notes.append(
+                f"A further {len(self.held_out):,} examples are set aside from training, to choose the epoch"
+            )
         if self.source is None or self.test is None:
-            return list(self.notes)
+            return notes
         task = "classification into" if isinstance(self.targets, Classes) else "regression on"
         lines = [
             f"Data: {self.source}, {len(self.train):,} training and {len(self.test):,} test examples of "
@@ -66,7 +79,39 @@ class Dataset:
             )
         if isinstance(self.inputs, ArrayInputs) and self.inputs.scaling.means:
             lines.append("Its columns differ in their units, so each is standardised")
-        return [*lines, *self.notes]
+        return lines + notes
+
+    def weighted(self, given: Any) -> "Dataset":
+        """Give the training examples the weights that `fit` or `load_data` was asked for."""
+        if given is None:
+            return self
+        if self.train.weights is not None:
+            raise DataError("weights was given to load_data already. Give it once.")
+        if isinstance(given, str) and given == weights.BALANCED:
+            found = weights.balanced(self.targets, self.train.targets)
+        elif self.source is None:
+            found = weights.given(given, len(self.train))
+        else:
+            raise DataError(
+                f"{setting('weights')} must be {weights.BALANCED!r} for {self.source}, or else name a "
+                "column of a table as it is loaded."
+            )
+        return replace(self, train=replace(self.train, weights=found))
+
+    def with_held_out(self) -> "Dataset":
+        """Set aside a tenth of the training examples."""
+        if len(self.train) < 3:
+            raise DataError(
+                f"{setting('epochs', 'auto')} needs at least three training examples. Give a number."
+            )
+        classes = self.train.targets if isinstance(self.targets, Classes) else None
+        train, held = map(self.train.only, held_out_rows(len(self.train), classes, 10))
+        if not all(split.weights is None or split.weights.any() for split in (train, held)):
+            raise DataError(
+                f"{setting('epochs', 'auto')} sets aside a tenth of the examples, but it or the rest has "
+                "only weights of 0. Remove such examples, or give a number of epochs."
+            )
+        return replace(self, train=train, held_out=held)
 
     def presented_as(self, form: str | None) -> "Dataset":
         """Give the examples the shape of "images" or of "signals", which have one scale."""
@@ -114,7 +159,7 @@ def dataset_as_given(data: Any, validation: Any, classify: bool, group: Group) -
             if len(others) == 0:
                 raise DataError("validation has no examples. Pass None instead.")
             test = Split(others, targets.encode(y, "validation's y", others))
-    mapped = isinstance(examples.stored.base, np.memmap)
+    mapped = isinstance(examples.stored, LazyRows) or isinstance(examples.stored.base, np.memmap)
     compared = COMPARED_VALUES if group.all_reduce(np.array([mapped]), "max")[0] else 2**62
     checksums, survey = surveyed(
         "x and y", [train] if test is None else [train, test], targets, group, compared

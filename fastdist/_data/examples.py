@@ -14,6 +14,7 @@ from fastdist._comm.agreement import failing_together
 from fastdist._core import permutation
 from fastdist._data.errors import DataError
 from fastdist._data.formats import release_pages
+from fastdist._data.lazy import LazyRows, is_lazy
 
 _MOST_COLOURS = 4
 _BLOCK_VALUES = 1 << 20
@@ -55,7 +56,7 @@ class Examples:
     """Some rows (by default all) of a stored array, each presented with `shape`, channels last."""
 
     name: str
-    stored: NDArray[Any]
+    stored: Any  # an array, or LazyRows
     shape: tuple[int, ...]
     channels_first: bool = False
     rows: NDArray[np.int64] | None = None
@@ -63,7 +64,7 @@ class Examples:
 
     @classmethod
     def as_given(cls, x: Any, name: str) -> "Examples":
-        stored = host_array(x, name)
+        stored = LazyRows(x, name, host_array) if is_lazy(x) else host_array(x, name)
         if stored.dtype.kind not in "biuf":
             raise DataError(f"{name} has dtype {stored.dtype}; examples must be real numbers.")
         if stored.ndim == 0 or 0 in stored.shape[1:]:
@@ -152,6 +153,10 @@ class Examples:
             release_pages(self.stored)
         return digest
 
+    def identity(self) -> list[int]:
+        """Return their number and a digest, by which a model knows its training data again."""
+        return [len(self), self.digest(1 << 16)]
+
     def place_of(self, row: int) -> int:
         """In the stored array."""
         return int(row if self.rows is None else self.rows[row])
@@ -191,13 +196,13 @@ class Examples:
 
 
 def held_out_rows(
-    count: int, classes: NDArray[np.int64] | None = None
+    count: int, classes: NDArray[np.int64] | None = None, parts: int = 5
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the rows to train on, and the fifth to test on. Runs with different seeds share one test set.
+    """Return the rows to train on, and one of so many parts to hold out. Every seed has the same part.
 
-    If the fifth takes all of a class, it gives one example back, unless that would leave it none.
+    If it takes all of a class, it gives one example back, unless that would leave it none.
     """
-    order, size = permutation(count, 0, 0), max(1, count // 5)
+    order, size = permutation(count, 0, 0), max(1, count // parts)
     kept, held = order[size:], order[:size]
     if classes is not None:
         present, firsts = np.unique(classes[held], return_index=True)

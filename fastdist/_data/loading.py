@@ -48,7 +48,18 @@ def load_dataset(source: Any, group: Group, *, form: str | None = None, **option
     for warning in log.warnings if group.rank == 0 else ():
         warn(warning, stacklevel=3)
     data = replace(data, source=name, notes=tuple(log.notes), former_rules=reading.former_rules)
+    data = replace(data, trained_on=_whole(data).identity())
+    if data.train.weights is None:
+        data = data.weighted(reading.weights)
     return data.presented_as(form)
+
+
+def _whole(data: Dataset) -> Examples:
+    """Return the training examples, with the test ones if those were held out from them."""
+    train, test = data.train.examples, (data.test or data.train).examples
+    if test.stored is not train.stored or train.rows is None or test.rows is None:
+        return train
+    return replace(train, rows=np.sort(np.concatenate([train.rows, test.rows])))
 
 
 def read_once(
@@ -99,9 +110,11 @@ def _from_table(source: Any, name: str, reading: Reading, group: Group) -> tuple
     ):
         examples = Examples.as_given(arrays.get(f"x_{split}", arrays["x_train"]), own)
         splits.append(Split(examples.only(arrays[f"rows_{split}"]), arrays[f"y_{split}"]))
-    targets = targets_from_json(targets)
+    splits[0], targets = replace(splits[0], weights=arrays.get("weights")), targets_from_json(targets)
     checksums, _ = surveyed(name, splits, targets, group, COMPARED_VALUES)
-    return Dataset(splits[0], splits[1], TableInputs.from_json(inputs), targets, checksums), log
+    return Dataset(
+        splits[0], splits[1], TableInputs.from_json(inputs), targets, checksums, features=reading.features
+    ), log
 
 
 def _from_arrays(source: Any, name: str, reading: Reading, group: Group) -> tuple[Dataset, Log]:

@@ -24,3 +24,9 @@ def equal_but_for_rounding(low: Any, high: Any) -> Any:
     """
     size = np.maximum(np.abs(low), np.abs(high))
     return high - low <= np.maximum(size * 2.0**-50, np.minimum(size * 2.0**-22, 1e-3))
+
+
+def needs_float64(offset: Any, scale: Any) -> bool:
+    """Whether float32 would blur values about `offset` by a thousandth of their `scale`, or overflow."""
+    scale = np.asarray(scale)
+    return not ((np.abs(offset) * 2.0**-23 <= scale / 1000) & (scale > 1e-34) & (scale < 1e34)).all()

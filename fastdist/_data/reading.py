@@ -11,7 +11,7 @@ from fastdist._arguments import choice, flag, integer
 from fastdist._data.errors import DataError
 from fastdist._wording import setting
 
-_LISTS = ("target", "ignore", "categories", "numbers", "missing")
+_LISTS = ("target", "ignore", "categories", "numbers", "dates", "missing")
 _FOR_TABLES = (*_LISTS, "encoding", "header", "decimal")
 
 
@@ -24,7 +24,10 @@ class Reading:
     ignore: Sequence[str] = ()
     categories: Sequence[str] = ()
     numbers: Sequence[str] = ()
+    dates: Sequence[str] = ()
     missing: Sequence[str] = ()
+    weights: str | None = None
+    features: str = "rich"
     task: str | None = None
     encoding: str = "utf-8"
     header: bool = True
@@ -39,6 +42,9 @@ class Reading:
         for name in _LISTS:
             setattr(self, name, _texts(name, getattr(self, name)))
         choice("task", self.task, (None, "classification", "regression"))
+        choice("features", self.features, ("rich", "plain"))
+        if not isinstance(self.weights, str | None):
+            raise TypeError("weights must be a column's name or 'balanced'. Give an array of them to fd.fit.")
         choice("decimal", self.decimal, (None, ".", ","))
         if isinstance(self.dtype, np.dtype | type):
             self.dtype = np.dtype(self.dtype).name

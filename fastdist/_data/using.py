@@ -1,5 +1,6 @@
 """From a file, or what Python holds, to examples for a trained model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from fastdist._data.tables.labels import class_numbers
 from fastdist._data.tables.splits import read_for_scoring
 from fastdist._data.tables.table import table_of
 from fastdist._data.targets import Classes, Targets
-from fastdist._wording import warn
+from fastdist._wording import setting, warn
 
 
 class Unlabelled(NamedTuple):
@@ -30,18 +31,25 @@ class Unlabelled(NamedTuple):
     notes: list[str]
 
 
-def read_examples(x: Any, inputs: Inputs, reading: Reading, group: Group) -> Unlabelled:
-    """Read examples to predict for. A collective."""
+def read_examples(
+    x: Any, inputs: Inputs, reading: Reading, group: Group, keep: Sequence[str] = ()
+) -> Unlabelled:
+    """Read examples to predict for, and the columns of a table to `keep`. A collective."""
     name = _check(x, inputs, reading)
     if isinstance(inputs, TableInputs):
+        kept = {}
 
         def read(log: Log) -> tuple[Arrays, None]:
             with open_table(x, name, reading, log.warnings) as table:
                 log.notes += table.notes
+                for column in (table.column(each, f"to {setting('keep')}") for each in keep):
+                    kept[column.name] = column.cells().by_row()
                 return {"x": inputs.encode(table, log.warnings)}, None
 
         arrays, _, log = read_once(x, group, read)
-        return Unlabelled(Examples.as_given(arrays["x"], name), {}, _told(log, group))
+        return Unlabelled(Examples.as_given(arrays["x"], name), kept, _told(log, group))
+    if keep:
+        raise DataError(f"{setting('keep')} is for a table, which {name} is not. Leave it out.")
     wanted = images.Format(inputs.shape, inputs.depth)
     if is_path(x):
         arrays, notes, files, _ = read_arrays(Path(x), group, Wanted("predict", wanted))

@@ -21,7 +21,7 @@ from fastdist._wording import setting
 from fastdist.nn._layer import named_variables, variables_of
 from fastdist.nn._optimizer import Optimizer, settings_of
 
-NAME = "_fastdist_name"  # the attribute of a network that was chosen by name, for its log and its checkpoint
+NAME = "_fastdist_name"  # of a network or a transform that was chosen by name, for the log and the checkpoint
 
 
 def check_kinds(network: Any, optimizer: Any, **functions: Any) -> None:
@@ -104,9 +104,12 @@ def dtype_of(network: nn.Layer) -> str:
     return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")
 
 
-def identity_of(network: nn.Layer, optimizer: Optimizer, data: Dataset, settings: Settings) -> dict[str, Any]:
+def identity_of(
+    network: nn.Layer, optimizer: Optimizer, data: Dataset, settings: Settings, transform: Transform | None
+) -> dict[str, Any]:
     """Return what a resumed run must share with the first, under the checkpoint's keys."""
     _, rule = settings_of(optimizer)
+    weights = data.train.weights
     return {
         "data": data.fingerprint,
         "model": vars(network).get(NAME),
@@ -116,6 +119,9 @@ def identity_of(network: nn.Layer, optimizer: Optimizer, data: Dataset, settings
         "seed": settings.seed,
         "schedule": "a function" if callable(settings.schedule) else settings.schedule,
         "weight-decay": rule["weight_decay"],
+        "epochs": "auto" if settings.stops_itself else "a number",
+        "weights": None if weights is None else f"a set with the checksum {zlib.crc32(weights.data):08x}",
+        "augment": getattr(transform, NAME, None),
     }
 
 

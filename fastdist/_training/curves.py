@@ -1,5 +1,6 @@
 """curves.png."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from fastdist._files import reason, replacing
 # By the start of a metric's name: what it is about, and its colour in every panel.
 _SERIES = {
     "train_": ("training", "0.45"),
+    "held_out_": ("held out, averaged weights", "tab:green"),
     "test_": ("test, latest weights", "tab:blue"),
     "ema_test_": ("test, averaged weights", "tab:orange"),
 }
@@ -38,7 +40,7 @@ def _figure(history: Sequence[Mapping[str, Any]], epochs: list[float], title: st
     for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for start, (label, colour) in _SERIES.items():
             if start + name in history[-1]:
-                values = [line[start + name] for line in history]
+                values = [line.get(start + name, math.nan) for line in history]  # a resumed run may have more
                 axes.plot(epochs, values, label=label, color=colour, marker="." if len(epochs) < 50 else "")
         axes.set(xlabel="epoch", ylabel=_PANELS[name])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,30 +1,45 @@
 """A trained model as an ONNX graph: its input encoding, its layers and its output's decoding, in float32."""
 
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastdist._data.inputs import ArrayInputs
-from fastdist._data.tables.encoding import TableInputs
+from fastdist._data.moments import needs_float64
+from fastdist._data.tables.dates import DAY
+from fastdist._data.tables.encoding import LARGEST, Feature, TableInputs
 from fastdist._data.tables.numbers import numbers_among
 from fastdist._data.tables.table import MISSING
 from fastdist._data.targets import Classes, Targets
 from fastdist._files import needed, replacing
 from fastdist._training.errors import SettingError, writing
 from fastdist._training.model_file import Trained
+from fastdist._wording import listed
 from fastdist.nn._description import OwnLayerError, describe
 
 onnx = needed("onnx", "onnx", "Exporting a model")
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 3}, 8  # what runtimes have read since 2022
+_OUTPUTS = ("label", "probabilities", "prediction")
+_REMARKS = {
+    "float64": "These inputs are float64, because float32 cannot tell their values apart",
+    "dates": "These inputs are dates, as float64 seconds since 1970",
+    "strings": "Strings must be trimmed, and spelled as in training, in these inputs",
+    "renamed": "These inputs are not named after their columns",
+}
 Shape = tuple[int, ...]
 
 
 class Graph:
     """Calling it adds a node, whose inputs are names or constants, and gives the name of its output."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: list[str]) -> None:
+        self._prefix = "/"  # of its own names, which no input's may start with
+        while any(name.startswith(self._prefix) for name in inputs):
+            self._prefix += "_"
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # the inputs that each of _REMARKS is about
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.inputs: list[Any] = []
@@ -33,7 +48,9 @@ class Graph:
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         names = [item if isinstance(item, str) else self._constant(np.asarray(item)) for item in inputs]
         self.nodes.append(
-            onnx.helper.make_node(operator, names, [f"/{len(self.nodes)}/{operator}"], **attributes)
+            onnx.helper.make_node(
+                operator, names, [f"{self._prefix}{len(self.nodes)}/{operator}"], **attributes
+            )
         )
         return self.nodes[-1].output[0]
 
@@ -46,7 +63,9 @@ class Graph:
         self.outputs.append(_declared(name, dtype, shape))
 
     def _constant(self, array: Any) -> str:
-        self.constants.append(onnx.numpy_helper.from_array(array, f"/constant/{len(self.constants)}"))
+        self.constants.append(
+            onnx.numpy_helper.from_array(array, f"{self._prefix}constant/{len(self.constants)}")
+        )
         return self.constants[-1].name
 
 
@@ -55,16 +74,21 @@ def _declared(name: str, dtype: Any, shape: Shape) -> Any:
     return onnx.helper.make_tensor_value_info(name, kind, ["batch", *shape])
 
 
-def export(trained: Trained, path: Path) -> None:
+def export(trained: Trained, path: Path) -> dict[str, str]:
+    """Write the graph, and return what its user must know of its inputs."""
     try:
         network = describe(trained.network)
     except OwnLayerError as error:
         raise SettingError(f"The model has a layer of your own, {error}, which ONNX cannot hold.") from None
-    graph, weights = Graph(), {name: a.astype(np.float32) for name, a in trained.network.state_dict().items()}
+    weights = {name: a.astype(np.float32) for name, a in trained.network.state_dict().items()}
     inputs = trained.inputs
+    graph = Graph([feature.name for feature in inputs.features] if isinstance(inputs, TableInputs) else [])
     x = _encoded_table(graph, inputs) if isinstance(inputs, TableInputs) else _encoded(graph, inputs)
     _decode(graph, trained.targets, *_layer(graph, network, weights, x, trained.inputs.shape))
-    body = onnx.helper.make_graph(graph.nodes, "fastdist", graph.inputs, graph.outputs, graph.constants)
+    remarks = {key: f"{_REMARKS[key]}: {listed(names)}" for key, names in graph.remarks.items()}
+    body = onnx.helper.make_graph(
+        graph.nodes, "fastdist", graph.inputs, graph.outputs, graph.constants, "\n".join(remarks.values())
+    )
     opsets = [
         onnx.helper.make_opsetid(domain, _OPSETS[domain])
         for domain in sorted({n.domain for n in graph.nodes})
@@ -75,46 +99,111 @@ def export(trained: Trained, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as staged:
             staged.write_bytes(content)
+    return remarks
+
+
+def _precision(graph: Graph, name: str, offset: Any, scale: Any) -> Any:
+    """Return an input's dtype."""
+    if not needs_float64(offset, scale):
+        return np.float32
+    graph.remarks["float64"].append(name)
+    return np.float64
 
 
 def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
-    x, scaling = graph.input("x", np.float32, inputs.stored_shape), inputs.scaling
+    scaling = inputs.scaling
     if inputs.dtype is None:
-        return x
+        return graph.input("x", np.float32, inputs.stored_shape)
+    offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
+    x = graph.input("x", dtype := _precision(graph, "x", offset, scale), inputs.stored_shape)
     if inputs.examples(np.empty((0, *inputs.stored_shape)), "x").channels_first:
         x = graph("Transpose", x, perm=[0, 2, 3, 1])
-    x = graph("Reshape", x, [-1, *inputs.shape])
-    offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
-    return graph("Div", graph("Sub", x, np.array(offset, np.float32)), np.array(scale, np.float32))
+    x = graph(
+        "Div",
+        graph("Sub", graph("Reshape", x, [-1, *inputs.shape]), np.array(offset, dtype)),
+        np.array(scale, dtype),
+    )
+    return x if dtype is np.float32 else graph("Cast", x, to=onnx.TensorProto.FLOAT)
 
 
 def _encoded_table(graph: Graph, inputs: TableInputs) -> str:
-    parts = []
+    parts, columns = [], dict[str, str]()
+    taken = {"", *_OUTPUTS, *(feature.name for feature in inputs.features)}
     for feature in inputs.features:
-        name = feature.name + "_input" * (feature.name in ("label", "probabilities", "prediction", ""))
-        x = graph("Reshape", graph.input(name, object if feature.categories else np.float32, ()), [-1, 1])
-        if feature.categories is None:
-            for number in numbers_among(inputs.missing):
-                x = graph("Where", graph("Equal", x, np.float32(number)), np.float32(np.nan), x)
-            x = graph("Div", graph("Sub", x, np.float32(feature.mean)), np.float32(feature.deviation))
-            parts.append(graph("Where", graph("IsNaN", x), np.float32(0), x))
-            continue
-        spellings = {
-            "": (*MISSING, *inputs.missing),
-            "true": ("true", "True", "TRUE"),
-            "false": ("false", "False", "FALSE"),
-        }
-        places = {
-            key: place for place, text in enumerate(feature.categories) for key in spellings.get(text, ())
-        } | {text: place for place, text in enumerate(feature.categories)}
-        table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": -1}
-        matches = graph(
-            "Equal",
-            graph("LabelEncoder", x, domain="ai.onnx.ml", **table),
-            np.arange(len(feature.categories)),
+        if feature.name not in columns:  # the parts of a date share an input
+            name = feature.name
+            while name in taken and feature.name in ("", *_OUTPUTS):
+                name += "_input"
+            if name != feature.name:
+                graph.remarks["renamed"].append(f"{name} for {feature.name}")
+            columns[feature.name] = _column(graph, name, feature, inputs.missing)
+        x = columns[feature.name]
+        parts += (
+            [_categories(graph, x, feature, inputs.missing)]
+            if feature.categories
+            else _numbers(graph, x, feature)
         )
-        parts.append(graph("Cast", matches, to=onnx.TensorProto.FLOAT))
     return graph("Concat", *parts, axis=1)
+
+
+def _column(graph: Graph, name: str, feature: Feature, missing: list[str]) -> str:
+    """Declare a column's input, and return it as a matrix of one column, of strings or of float64."""
+    if feature.categories or feature.part:
+        graph.remarks["dates" if feature.part else "strings"].append(name)
+        return graph("Reshape", graph.input(name, np.float64 if feature.part else object, ()), [-1, 1])
+    dtype = _precision(graph, name, feature.mean, feature.deviation)
+    x = graph("Reshape", graph.input(name, dtype, ()), [-1, 1])
+    for number in numbers_among(missing):
+        x = graph("Where", graph("Equal", x, dtype(number)), dtype(np.nan), x)
+    return graph("Cast", x, to=onnx.TensorProto.DOUBLE)
+
+
+def _categories(graph: Graph, x: str, feature: Feature, missing: list[str]) -> str:
+    texts = feature.categories or []
+    spellings = {"": (*MISSING, *missing), "true": ("True", "TRUE", "1"), "false": ("False", "FALSE", "0")}
+    places = {key: place for place, text in enumerate(texts) for key in spellings.get(text, ())}
+    places |= {text: place for place, text in enumerate([*texts, *(feature.rare or ())])}
+    table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": -1}
+    matches = graph("Equal", graph("LabelEncoder", x, domain="ai.onnx.ml", **table), np.arange(len(texts)))
+    return graph("Cast", matches, to=onnx.TensorProto.FLOAT)
+
+
+def _numbers(graph: Graph, x: str, feature: Feature) -> list[str]:
+    """Return the inputs that _kernels/core/expand.pxi computes."""
+
+    def narrow(value: str) -> str:
+        return graph("Cast", value, to=onnx.TensorProto.FLOAT)
+
+    absent = graph("IsNaN", narrow(x))
+    x = _date_part(graph, x, feature.part) if feature.part else x
+    wide = graph("Div", graph("Sub", x, np.float64(feature.mean)), np.float64(feature.deviation))
+    z = narrow(wide := graph("Clip", wide, np.float64(-LARGEST), np.float64(LARGEST)))
+    if feature.edges:
+        lows, slopes, centres = feature.bins()[:, : len(feature.edges)].astype(np.float32)
+        root = graph(
+            "Sqrt", graph("Add", graph("Div", graph("Mul", wide, wide), np.float64(9)), np.float64(1))
+        )
+        parts = [narrow(graph("Div", wide, root))]
+        if len(lows) > 1:
+            parts.append(
+                graph(
+                    "Clip", graph("Mul", graph("Sub", z, lows[1:]), slopes[1:]), np.float32(0), np.float32(1)
+                )
+            )
+        z = graph("Sub", graph("Concat", *parts, axis=1), centres)
+    return [graph("Where", absent, np.float32(0), z), *([narrow(absent)] if feature.flags_missing else [])]
+
+
+def _date_part(graph: Graph, seconds: str, part: str) -> str:
+    """As `dates.part_of`."""
+    elapsed = graph("Div", seconds, np.float64(DAY))
+    if part == "days":
+        return elapsed
+    days = graph("Floor", elapsed)
+    if part == "hour":
+        return graph("Div", graph("Sub", seconds, graph("Mul", days, np.float64(DAY))), np.float64(3600))
+    days = graph("Add", days, np.float64(3))
+    return graph("Sub", days, graph("Mul", graph("Floor", graph("Div", days, np.float64(7))), np.float64(7)))
 
 
 def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:

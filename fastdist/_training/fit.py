@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import count_grains
 from fastdist._data.data import Data, dataset_of
 from fastdist._data.dataset import Dataset, dataset_as_given
+from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Values
 from fastdist._distribute.cluster import current
-from fastdist._training import checks, scores
+from fastdist._training import checks, scores, stopping
 from fastdist._training.curves import draw_curves
 from fastdist._training.errors import SettingError
 from fastdist._training.learner import LayerLearner, Transform
@@ -29,7 +30,7 @@ from fastdist._training.model import Model, model_of
 from fastdist._training.model_file import Trained
 from fastdist._training.progress import Progress
 from fastdist._training.resuming import earlier_run, require_same_run
-from fastdist._training.run import Run
+from fastdist._training.run import Outcome, Run
 from fastdist._training.run_folder import CURVES, MODEL, RunFolder, locked_folder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
@@ -44,7 +45,7 @@ def fit(
     validation: Any = None,
     loss: Loss = nn.softmax_cross_entropy,
     optimizer: Optimizer | None = None,
-    epochs: int = 10,
+    epochs: int | Literal["auto"] = 10,
     max_steps: int | None = None,
     batch_size: int = 256,
     schedule: str | Callable[[int, int], float] | None = None,
@@ -57,6 +58,7 @@ def fit(
     device: str = "cpu",
     comm: Any = "auto",
     reproducible: bool = True,
+    weights: Any = None,
 ) -> Model:
     """Train a network on every rank of the launch, and return it as a `Model`. A collective.
 
@@ -68,18 +70,22 @@ def fit(
     network : nn.Layer
         Made with no strategy in sight.
     data : (x, y) or Data
-        `x` is used as it is, and may be memory-mapped. For cross entropy, `y` has a label for each example: a
-        whole number, a string or a one-hot row. Any other loss gets `y` as it is. A `Data` brings its own
-        test split, and the model keeps its encoding.
+        `x` is used as it is, and may be memory-mapped. Any other object with ``__len__`` and
+        ``__getitem__`` is read batch by batch. For cross entropy, `y` has a label for each example: a whole
+        number, a string or a one-hot row. Any other loss gets `y` as it is. A `Data` brings its own test
+        split, and the model keeps its encoding.
     validation : (x, y), optional
-        Scored after each epoch.
+        Scored after each epoch. It never chooses anything.
     loss : function
         ``loss(outputs, y)`` returns the loss and its gradient for `outputs`. It sees the whole global batch.
         For a `Data` of values, the default is `nn.mean_squared_error`.
     optimizer : optimizer, optional
         Over the network's parameters. The default is `nn.Adam`.
-    epochs, max_steps : int
-        In all, across resumes. Training ends at whichever comes first.
+    epochs : int or "auto"
+        In all, across resumes. "auto" sets aside a tenth of the training examples, trains until their loss
+        stops improving, and returns the best averaged weights.
+    max_steps : int, optional
+        In all, across resumes. Training ends here if it has not ended before.
     batch_size : int
         Over all the ranks.
     schedule : "cosine" or function, optional
@@ -105,6 +111,8 @@ def fit(
     reproducible : bool
         On CPUs, give the same bits on any number of ranks. A batch of up to 4,095 examples then keeps at most
         32 ranks busy. It has no effect on GPUs.
+    weights : array or "balanced", optional
+        Each training example's weight in a built-in loss. "balanced" weighs all classes alike.
 
     Examples
     --------
@@ -136,10 +144,17 @@ def fit(
     else:
         data = dataset_as_given(data, validation, is_cross_entropy(loss), group)
     with failing_together(group, SettingError, ValueError, TypeError):
+        data = data.weighted(weights)
+        if data.train.weights is not None and not name_of(loss):
+            raise SettingError(
+                f"{setting('weights')} is for nn.softmax_cross_entropy and nn.mean_squared_error. A loss "
+                "of your own can take its weights as a column of y."
+            )
+        data = data.with_held_out() if settings.stops_itself else data
         checks.try_out(network, data, loss, transform, settings.batch_size, group.size)
         optimizer = checks.fitting_optimizer(network, optimizer)
         copy.deepcopy(network)  # the result is a copy, and this should not fail only then
-    identity = checks.identity_of(network, optimizer, data, settings)
+    identity = checks.identity_of(network, optimizer, data, settings, transform)
     used = {"out": bool(path), "resume": resume, "transform": bool(transform), "loss": name_of(loss)}
     checks.require_agreement(
         identity | used | {"reproducible": reproducible}, network, optimizer, settings, group
@@ -172,20 +187,26 @@ def fit(
             _introduce(run, f"{name}, {parameters:,} {identity['dtype']} parameters", device)
             if reproducible:
                 _note_idle_ranks(run)
-            averaged, latest, score = _train(run, signals)
+            outcome = _train(run, signals)
             if reproducible and group.size > 1 and (names := learner.summed_by_rank()):
                 progress.say(
                     "The last bits may depend on the number of ranks, because a layer used the grad of "
                     f"{names[0]} directly. Give its terms to nn.add_gradient instead."
                 )
-        network.load_state_dict(latest)
-        trained = Trained(copy.deepcopy(network), data.inputs, data.targets, loss, run.history)
-        trained.network.load_state_dict(averaged)
+        network.load_state_dict(outcome.latest)
+        trained = Trained(
+            copy.deepcopy(network), data.inputs, data.targets, loss, run.history, data.trained_on
+        )
+        trained.network.load_state_dict(outcome.kept)
+        score = _score_line(data, outcome.evaluation)
+        if folder and outcome.evaluation and isinstance(data.inputs, TableInputs):
+            folder.write_test_rows(data, outcome.evaluation)
         title, epoch_steps = (
             f"{name} on {len(data.train):,} examples, {data.targets.summary}",
             run.epoch_steps,
         )
-        del data, resumed, learner, run  # matplotlib can have their memory, unless the caller holds the data
+        # matplotlib can have their memory, unless the caller holds the data.
+        del data, resumed, learner, run, outcome
         if folder is None:
             progress.say(f"Trained{score}")
         else:
@@ -206,25 +227,33 @@ def _resumed(folder: RunFolder, data: Dataset, identity: dict[str, Any]) -> Data
     return data.encoded_as(earlier["inputs"])
 
 
-def _train(run: Run, signals: StopSignals) -> tuple[dict[str, Any], dict[str, Any], str]:
-    """Return the averaged and the latest state, each with its own statistics, and the former's score."""
-    learner, states = run.learner, []
+def _train(run: Run, signals: StopSignals) -> Outcome:
+    """Train, and say how the run ended."""
     # The run itself reports a non-finite loss, once and not per rank and layer.
     with np.errstate(all="ignore"):
         stopped_by = run.train(signals)
-        final = run.final_scores()
-        for averaged in (True, False):
-            with learner.measured(averaged=averaged):
-                states.append(learner.state()["model"].state_dict())
+        outcome = run.outcome()
+    is_auto, say = run.settings.stops_itself, run.progress.say
     if stopped_by and run.step < run.last_step:
-        line = f"Stopped by {stopped_by} at step {run.step} of {run.last_step}."
+        line = f"Stopped by {stopped_by} at step {run.step}{f' of {run.last_step}' * (not is_auto)}."
         if run.folder:
             how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
             line += f" To continue, repeat it with {how}"
-        run.progress.say(line)
-    test = learner.data.test
-    score = f": {scores.summary(final)} on the {len(test):,} test examples" if final and test else ""
-    return states[0], states[1], score
+        say(line)
+    elif not is_auto and (advice := stopping.advice(run.history)):
+        say(advice)
+    if is_auto:
+        ending = "The held-out loss stopped improving. " * run.has_stalled
+        say(f"{ending}The model has the averaged weights of epoch {stopping.best_line(run.history)['epoch']}")
+    return outcome
+
+
+def _score_line(data: Dataset, evaluation: scores.Evaluation | None) -> str:
+    if evaluation is None or data.test is None:
+        return ""
+    found = scores.in_full(evaluation, data.targets, data.test.targets)
+    remarks = scores.remarks(found, weighted=data.train.weights is not None)
+    return "; ".join([f": {scores.summary(found)} on the {len(data.test):,} test examples", *remarks])
 
 
 def _folder(out: Any, resume: bool, checkpoint_every: int | None) -> Path | None:
@@ -245,13 +274,17 @@ def _introduce(run: Run, model: str, device: str) -> None:
     )
     if run.folder is None:
         return
-    if run.step >= run.last_step:
+    is_open = run.settings.stops_itself and run.settings.max_steps is None
+    if run.has_stalled:
+        say(f"{run.folder.path} has already finished, after {run.step} steps")
+    elif run.step >= run.last_step:
         totals = f"{setting('epochs')} and {setting('max_steps')} are totals"
         say(f"{run.folder.path} has already taken {run.step} steps; {totals}")
     elif run.step:
-        say(f"Resuming the run in {run.folder.path} at step {run.step} of {run.last_step}")
+        of = f" of {run.last_step}" * (not is_open)
+        say(f"Resuming the run in {run.folder.path} at step {run.step}{of}")
     else:
-        say(f"Starting a run in {run.folder.path}, up to step {run.last_step}")
+        say(f"Starting a run in {run.folder.path}{f', up to step {run.last_step}' * (not is_open)}")
 
 
 def _note_idle_ranks(run: Run) -> None:

@@ -52,7 +52,7 @@ def predictions(
         )[:0]
     ]
     with failing_together(group, DataError):
-        for rows, outputs in scores.outputs_of(infer, trained.inputs, examples, group):
+        for rows, outputs in scores.outputs_of(infer, trained.inputs, targets, examples, group):
             if (overflowed := np.flatnonzero(scores.overflows(outputs))).size:
                 raise scores.overflow_error(examples, rows.start + overflowed[0])
             parts.append(kept(outputs))
@@ -60,7 +60,8 @@ def predictions(
     return joined if isinstance(targets, Classes) else targets.decode(joined)
 
 
-def evaluation(trained: Trained, split: Split, group: Group) -> dict[str, Any]:
+def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) -> dict[str, Any]:
+    """Return all the scores, with a confusion matrix if there are no more than so many classes."""
     targets, loss = trained.targets, trained.loss
     if loss is None and not isinstance(targets, Classes):
         raise SettingError(
@@ -71,12 +72,20 @@ def evaluation(trained: Trained, split: Split, group: Group) -> dict[str, Any]:
     if len(examples) == 0:
         raise DataError(f"{examples.name} has no examples, so there is nothing to score.")
     _check(trained, examples, group)
-    found, overflowed = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
-    if overflowed.size:
-        raise scores.overflow_error(examples, overflowed[0])
-    if isinstance(targets, Classes):
-        found |= scores.by_class(split.targets, found.pop("predicted"), len(targets.labels))
-    return found
+    if trained.trained_on == examples.identity() and group.rank == 0:
+        warn(
+            f"{examples.name} is the data that the model was trained on, so training rows are among these "
+            "and the scores flatter it. The run's log has those of the test examples.",
+            stacklevel=3,
+        )
+    found = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
+    if found.overflowed.size:
+        raise scores.overflow_error(examples, found.overflowed[0])
+    result = scores.in_full(found, targets, split.targets)
+    if isinstance(targets, Classes) and len(targets.labels) <= most_classes:
+        result["confusion_matrix"] = np.zeros((len(targets.labels),) * 2, np.int64)
+        np.add.at(result["confusion_matrix"], (split.targets, found.predictions), 1)
+    return result
 
 
 def _inference_with(trained: Trained) -> scores.Infer:

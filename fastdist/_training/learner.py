@@ -1,4 +1,4 @@
-"""The training step and the evaluation, free of files and of the command line."""
+"""The training step of an `nn` network, free of files and of the command line."""
 
 import contextlib
 import hashlib
@@ -91,8 +91,8 @@ class LayerLearner:
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float = 1.0) -> float:
         own = self._replica.rows_of(len(batch))
-        x, y = self._training_inputs(batch, own, steps_done), self.data.train.targets[batch[own]]
-        loss = self._replica.call(self._learn, (x, y, own, len(batch), steps_done, rate_factor), {})
+        x = self._training_inputs(batch, own, steps_done)
+        loss = self._replica.call(self._learn, (x, batch, own, steps_done, rate_factor), {})
         if self._left_to_average:  # across replicas, so it sends nothing
             self.average.apply(self._left_to_average, num_updates=steps_done)
         return float(loss)
@@ -114,11 +114,6 @@ class LayerLearner:
             using_statistics(self._measure()),
         ):
             yield
-
-    def evaluate(self) -> scores.Evaluation:
-        data = self.data
-        assert data.test is not None
-        return scores.evaluate(self.infer, data.inputs, data.targets, self.loss, data.test, self.group)
 
     def is_sound(self) -> bool:
         outputs = move(self.infer(self.data.inputs.batch(self.data.train.examples, slice(2))), CPU)
@@ -156,13 +151,15 @@ class LayerLearner:
         return step
 
     def _learn(
-        self, x: Array, y: NDArray[Any], own: slice, examples: int, steps_done: int, rate_factor: float
+        self, x: Array, batch: NDArray[np.int64], own: slice, steps_done: int, rate_factor: float
     ) -> Any:
-        step, plan = self._begin(True, examples), _plan.plan_of(self.network)
+        train, rows = self.data.train, batch[own]
+        y, weights = train.targets[rows], None if train.weights is None else train.weights[rows]
+        step, plan = self._begin(True, len(batch)), _plan.plan_of(self.network)
         step.keys = _random.keys_for(self._seed, _random.DROPOUT, steps_done)
         with step:
             outputs = _plan.run_forward(plan, self._replica.backend.put(x), step)
-            loss, gradient = global_loss(self.loss, outputs, y, own, self.group)
+            loss, gradient = global_loss(self.loss, outputs, y, weights, own, self.group)
             _plan.differentiate(plan, gradient, False, last_use=True)
             if self._deferred:
                 self.network.apply_updates()
@@ -173,7 +170,8 @@ class LayerLearner:
         """Return batch norm's statistics over the same examples in the same batches, whatever the ranks."""
         inputs, examples = self.data.inputs, self.data.train.examples
         sample = examples.sample(_MEASURED_EXAMPLES)
-        size = max(self._batch_size, 32, _MEASURED_VALUES // math.prod(inputs.shape))
+        fitting = min(_MEASURED_VALUES // math.prod(inputs.shape), scores.most_rows(self.data.targets))
+        size = max(self._batch_size, 32, fitting)
         count, measured = -(-len(sample) // size), dict[Any, Statistics]()
         for batch in (sample[start::count] for start in range(count)):  # mixed, even if the data is sorted
             self.infer(inputs.batch(examples, batch[self._replica.rows_of(len(batch))]), len(batch), measured)

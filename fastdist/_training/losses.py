@@ -27,13 +27,18 @@ def is_squared_error(loss: Loss | None) -> bool:
     return loss is nn.mean_squared_error
 
 
-def global_loss(loss: Loss, outputs: Array, y: Array, own: slice, group: Group) -> tuple[Any, Array]:
+def global_loss(
+    loss: Loss, outputs: Array, y: Array, weights: Array | None, own: slice, group: Group
+) -> tuple[Any, Array]:
     """The loss, and its gradient for this rank's outputs, which are the rows `own` of the global batch.
 
     A user's loss may take a plain mean, or compare examples. So it sees the whole batch, as in one process.
     """
     if loss in BUILT_IN.values():
-        return loss(outputs, y)
+        built_in: Any = loss
+        if weights is not None and is_squared_error(loss):  # which weighs each value
+            weights = weights.reshape(len(weights), *[1] * (y.ndim - 1))
+        return built_in(outputs, y, weights)
     outputs, y = group.all_gather(outputs), group.all_gather(y)
     with entered(None):
         value, gradient = loss(outputs, backend_for(outputs).put(y))

@@ -15,6 +15,9 @@ from fastdist._data.targets import Classes
 from fastdist._data.using import encode_given, read_examples
 from fastdist._training import inference
 from fastdist._training.model_file import Trained, assemble, read_model
+from fastdist._wording import warn
+
+_MOST_CONFUSED_CLASSES = 16_384  # whose matrix takes 2 GiB
 
 
 class Model:
@@ -77,13 +80,15 @@ class Model:
     def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
         """Return the ``loss`` on these examples, and further scores.
 
-        A classifier has ``accuracy``, each class's ``precision`` and ``recall``, and the
-        ``confusion_matrix``, whose rows are the true classes. A model of the squared error has ``rmse`` and
-        ``r2``; with several targets also ``rmse_by_target`` and ``r2_by_target``.
+        A classifier has ``accuracy``; ``baseline_accuracy``, that of always guessing the commonest of `y`;
+        ``auc``, if it has two classes and both occur; the labels that occur but are ``never_predicted``; each
+        class's ``precision`` and ``recall``; and up to 16,384 classes the ``confusion_matrix``, whose rows
+        are the true classes. A model of the squared error has ``rmse``, ``mae`` and ``r2``; with a row of
+        targets also ``rmse_by_target``, ``mae_by_target`` and ``r2_by_target``.
         """
         trained, examples = self._trained, self._examples(x)
         split = Split(examples, encode_given(y, examples, trained.inputs, trained.targets))
-        return inference.evaluation(trained, split, ALONE)
+        return inference.evaluation(trained, split, ALONE, _MOST_CONFUSED_CLASSES)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one safetensors file, for `load_model` and the command line."""
@@ -92,11 +97,14 @@ class Model:
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph that takes what `predict` takes, in float32. It needs the ``onnx`` package.
 
-        Its outputs are ``label`` and ``probabilities``, or ``prediction``. Every layer must be built in.
+        Its outputs are ``label`` and ``probabilities``, or ``prediction``. Every layer must be built in. An
+        input that float32 cannot resolve is float64, with a warning. The graph's ``doc_string`` says how to
+        feed it.
         """
         from fastdist._training.export import export
 
-        export(self._trained, Path(path))
+        if wide := export(self._trained, Path(path)).get("float64"):
+            warn(wide, stacklevel=2)
 
     def _examples(self, x: Any) -> Examples:
         return read_examples(x, self._trained.inputs, Reading(), ALONE).examples

@@ -20,6 +20,7 @@ class Trained:
     targets: Targets
     loss: losses.Loss | None  # None for a user's own, once it has been through a file
     history: list[dict[str, Any]]
+    trained_on: list[int] | None = None  # the identity of the data that `load_data` read
 
     def save(self, path: Path) -> None:
         try:
@@ -36,12 +37,18 @@ class Trained:
 
     def fields(self) -> dict[str, Any]:
         encodings = {"inputs": self.inputs.as_json(), "targets": self.targets.as_json()}
-        return encodings | {"loss": losses.name_of(self.loss), "history": self.history}
+        return encodings | {
+            "loss": losses.name_of(self.loss),
+            "history": self.history,
+            "trained_on": self.trained_on,
+        }
 
     @classmethod
     def of(cls, network: nn.Layer, fields: dict[str, Any]) -> "Trained":
         encodings = inputs_from_json(fields["inputs"]), targets_from_json(fields["targets"])
-        return cls(network, *encodings, losses.BUILT_IN.get(fields["loss"]), fields["history"])
+        return cls(
+            network, *encodings, losses.BUILT_IN.get(fields["loss"]), fields["history"], fields["trained_on"]
+        )
 
 
 def read_model(path: Path) -> tuple[container.Arrays, dict[str, Any]]:

@@ -9,6 +9,7 @@ from fastdist._wording import escaped
 _QUIET_SECONDS = 10
 _FIGURES = {
     "train_loss": "loss {:.4f}",
+    "held_out_loss": "held-out loss {:.4f}",
     "test_loss": "test loss {:.4f}",
     "test_accuracy": "accuracy {:.2%}",
     "test_rmse": "RMSE {:.4g}",
@@ -26,7 +27,8 @@ class Progress:
         self._speaks = speaks
         self.start(0, 0, 0)
 
-    def start(self, step: int, steps: int, epochs: int) -> None:
+    def start(self, step: int, steps: int, epochs: int | None) -> None:
+        """Begin at a step. Without `epochs`, the run's length is unknown."""
         self._first_step, self._steps, self._epochs = step, steps, epochs
         self._started_at = self._spoke_at = time.perf_counter()
 
@@ -52,6 +54,11 @@ class Progress:
             return
         from tqdm import tqdm
 
+        if self._epochs is None:
+            self.say(
+                f"epoch {epoch:>3} {tqdm.format_interval(time.perf_counter() - self._started_at)}  {figures}"
+            )
+            return
         bar = tqdm.format_meter(
             step,
             self._steps,

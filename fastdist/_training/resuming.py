@@ -22,7 +22,7 @@ def earlier_run(folder: Path, group: Group) -> dict[str, Any] | None:
         raise SettingError(
             f"{path} was not written by `fastdist train` or fd.fit. Name another {setting('out')}."
         )
-    return _migrations.run_state({key: state[key] for key in state.keys() - {"model", "average"}})
+    return _migrations.run_state({key: state[key] for key in state.keys() - {"model", "average", "best"}})
 
 
 def require_same_run(folder: Path, then: dict[str, Any], now: dict[str, Any]) -> None:

@@ -1,21 +1,23 @@
 """One training run: its loop, and what it must remember to be resumed."""
 
+import copy
 import math
 import time
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _migrations
+from fastdist import _migrations, nn
 from fastdist._checkpoint import load_checkpoint, save_checkpoint
 from fastdist._comm import Group
-from fastdist._data.dataset import Dataset
+from fastdist._data.dataset import Dataset, Split
 from fastdist._ops.partition import ShardedSampler
-from fastdist._training import scores
+from fastdist._training import scores, stopping
 from fastdist._training.errors import RunError, SettingError
+from fastdist._training.losses import Loss
 from fastdist._training.progress import Progress
 from fastdist._training.run_folder import CHECKPOINT, RunFolder
 from fastdist._training.settings import Settings
@@ -32,6 +34,7 @@ class Learner(Protocol):
     data: Dataset
     group: Group
     learning_rate: float
+    loss: Loss
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
         """Learn from the examples of one global batch, and return its loss."""
@@ -39,11 +42,11 @@ class Learner(Protocol):
     def measured(self, *, averaged: bool) -> AbstractContextManager[None]:
         """Give the network the latest or the averaged weights for a block, with statistics to match."""
 
-    def evaluate(self) -> scores.Evaluation:
-        """Score the network, as it is now, on the test set."""
+    def infer(self, x: NDArray[Any]) -> Any:
+        """Return the outputs of the network, as it is now, for some of this rank's examples."""
 
     def state(self) -> dict[str, Any]:
-        """Return the objects that a checkpoint saves and restores."""
+        """Return the objects that a checkpoint saves and restores, with the network under "model"."""
 
     def is_sound(self) -> bool:
         """Return whether the state is finite, and not so large that the network overflows."""
@@ -59,6 +62,16 @@ class Tally:
     examples: int = 0
     loss: float = 0.0
     seconds: float = 0.0
+
+
+class Outcome(NamedTuple):
+    """The network's states at the end of a run, each with its own statistics."""
+
+    kept: dict[
+        str, Any
+    ]  # the averaged weights: the best, if the run chooses its epoch, and otherwise the last
+    latest: dict[str, Any]
+    evaluation: scores.Evaluation | None  # of the kept ones, on the test set
 
 
 class Run:
@@ -84,10 +97,11 @@ class Run:
             len(learner.data.train), settings.batch_size, comm=None, seed=settings.seed
         )
         self.epoch_steps = len(self._sampler)  # later it counts only the steps that are left
-        self._steps = settings.epochs * self.epoch_steps
+        self._steps = settings.most_epochs * self.epoch_steps
         self.last_step = min(self._steps, settings.max_steps or self._steps)
         self._next_save = 0.0
-        self._final: tuple[int, dict[str, Any]] | None = None  # a step, and its averaged weights' scores
+        self._final: tuple[int, scores.Evaluation] | None = None  # a step, and its averaged weights' scores
+        self._best: dict[str, Any] | None = None  # the averaged state with the least held-out loss
         self._warned = False
 
     @property
@@ -99,7 +113,8 @@ class Run:
         """Take steps until the last, or until something stops the run, whose name is returned. Then save."""
         if self.folder:
             self.folder.write_metrics(self.history)
-        self.progress.start(self.step, max(self.step, self.last_step), max(self.epoch, self.settings.epochs))
+        epochs = None if self.settings.stops_itself else max(self.epoch, self.settings.most_epochs)
+        self.progress.start(self.step, max(self.step, self.last_step), epochs)
         stopped_by = self._call_back()
         while self.step < self.last_step and not stopped_by:
             self._sampler.set_epoch(*divmod(self.step, self.epoch_steps))
@@ -107,6 +122,7 @@ class Run:
                 self._take_step(batch)
                 if epoch_is_over := self.step % self.epoch_steps == 0:
                     self._measure()
+                    self._end_if_stalled()
                     self._in_on_epoch = self.settings.on_epoch is not None
                 if self._should_save(epoch_is_over):
                     self._save()
@@ -122,11 +138,25 @@ class Run:
             self._report()
         return stopped_by
 
-    def final_scores(self) -> dict[str, Any] | None:
-        """Of the averaged weights, if there is a test set. A collective."""
-        if self.learner.data.test is not None and (self._final is None or self._final[0] != self.step):
-            self._final = self.step, self._scores(averaged=True)
-        return self._final and self._final[1]
+    def outcome(self) -> Outcome:
+        """Return the states to keep, once the training is over. A collective."""
+        learner, network = self.learner, self.learner.state()["model"]
+        with learner.measured(averaged=False):
+            latest = _copy_of(network)
+        if self._best is None:
+            with learner.measured(averaged=True):
+                known = self._final[1] if self._final and self._final[0] == self.step else None
+                return Outcome(_copy_of(network), latest, known or self._test_scores())
+        before = _copy_of(network)
+        try:
+            self._load(network, self._best)
+            return Outcome(self._best, latest, self._test_scores())
+        finally:
+            self._load(network, before)
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.settings.stops_itself and stopping.has_stalled(self.history)
 
     def resume(self, folder: RunFolder) -> None:
         """Continue from the folder's checkpoint, which is known to be of this run. A collective."""
@@ -135,7 +165,8 @@ class Run:
         saved = _migrations.run_state(saved)
         self.step = self._saved_step = saved["step"]
         self._tally, self.history = Tally(**saved["tally"]), saved["history"]
-        self._in_on_epoch = saved["in_on_epoch"]
+        self._in_on_epoch, self._best = saved["in_on_epoch"], saved["best"]
+        self._end_if_stalled()
         if self._asked_rate != saved["rate"]:  # otherwise on_epoch's changes still hold
             learner.learning_rate = self._asked_rate
 
@@ -154,11 +185,18 @@ class Run:
         """Turn the tally into a line of the history."""
         tally, self._tally = self._tally, Tally()
         metrics = {"epoch": self.epoch, "step": self.step, "train_loss": tally.loss / tally.examples}
-        if (averaged := self.final_scores()) is not None:
-            latest = self._scores(averaged=False)
-            names: list[str] = [name for name in ("accuracy", "rmse", "r2") if name in latest]
-            metrics |= {f"test_{name}": latest[name] for name in ("loss", *names)}
-            metrics |= {f"ema_test_{name}": averaged[name] for name in names or ["loss"]}
+        data = self.learner.data
+        if data.held_out is not None or data.test is not None:
+            with self.learner.measured(averaged=True):
+                if data.held_out is not None:
+                    metrics[stopping.HELD_OUT] = self._score(data.held_out).scores["loss"]
+                    if stopping.best_line([*self.history, metrics]) is metrics:
+                        self._best = _copy_of(self.learner.state()["model"])
+                averaged = self._test_scores()
+            if data.test is not None and averaged:
+                self._final = self.step, averaged
+                with self.learner.measured(averaged=False):
+                    metrics |= _test_metrics(self._score(data.test), averaged)
         if not all(map(math.isfinite, metrics.values())):
             self._diverged(
                 f"the loss is {metrics['train_loss']:.3g}, and {metrics.get('test_loss')} on the test set"
@@ -166,18 +204,29 @@ class Run:
         speed = tally.examples / tally.seconds
         self.history.append(metrics | {"weights": self.learner.digest(), "samples_per_second": speed})
 
-    def _scores(self, *, averaged: bool) -> dict[str, Any]:
+    def _test_scores(self) -> scores.Evaluation | None:
         test = self.learner.data.test
-        assert test is not None
-        with self.learner.measured(averaged=averaged):
-            found, overflowed = self.learner.evaluate()
-        if len(overflowed) == len(test) or (len(overflowed) and not self.learner.is_sound()):
-            self._diverged("the network overflows on the test set")
-        if len(overflowed) and not self._warned and self.learner.group.rank == 0:
+        return None if test is None else self._score(test)
+
+    def _score(self, split: Split) -> scores.Evaluation:
+        """Score the network as it is now."""
+        learner, data = self.learner, self.learner.data
+        found = scores.evaluate(learner.infer, data.inputs, data.targets, learner.loss, split, learner.group)
+        if len(found.overflowed) == len(split) or (len(found.overflowed) and not learner.is_sound()):
+            self._diverged(f"the network overflows on the {'test' if split is data.test else 'held-out'} set")
+        if len(found.overflowed) and not self._warned and learner.group.rank == 0:
             self._warned = True
-            error = scores.overflow_error(test.examples, overflowed[0])
-            warn(f"{error} It counts as wrong, and has no part in the test loss.")
+            error = scores.overflow_error(split.examples, found.overflowed[0])
+            warn(f"{error} It counts as wrong, and has no part in the loss.")
         return found
+
+    def _end_if_stalled(self) -> None:
+        if self.has_stalled:
+            self.last_step = self.step
+
+    def _load(self, network: Any, state: dict[str, Any]) -> None:
+        self.learner.group.barrier()  # ranks may share memory that the others are still reading
+        network.load_state_dict(state)
 
     def _report(self) -> None:
         if self.folder:
@@ -219,11 +268,13 @@ class Run:
             "rate": self._asked_rate,
             "in_on_epoch": self._in_on_epoch,
             "inputs": self.learner.data.inputs.as_json(),
+            "features": self.learner.data.features,
             "former_rules": self.learner.data.former_rules,
             "epoch": self.step // self.epoch_steps,
             "step": self.step,
             "tally": asdict(self._tally),
             "history": self.history,
+            "best": self._best,
         }
         save_checkpoint(self.folder.path / CHECKPOINT, state, comm=self.learner.group)
         self._saved_step, self._next_save = self.step, started + 10 * (time.perf_counter() - started)
@@ -239,3 +290,18 @@ class Run:
             f"training turned non-finite at step {self.step}: {symptom}. {kept}. "
             f"Try {how}a {setting('learning_rate')} under {self.learner.learning_rate:g}."
         )
+
+
+def _copy_of(network: Any) -> dict[str, Any]:
+    """Our own state dicts are copies already, but a PyTorch module's shares its memory."""
+    state = network.state_dict()
+    return state if isinstance(network, nn.Layer) else copy.deepcopy(state)
+
+
+def _test_metrics(latest: scores.Evaluation, averaged: scores.Evaluation) -> dict[str, float]:
+    names = [name for name in ("accuracy", "rmse", "r2") if name in latest.scores]
+    is_field = latest.predictions.shape[1:] == (0,)
+    metrics = {f"test_{name}": latest.scores[name] for name in ("loss", *names)}
+    return metrics | {
+        f"ema_test_{name}": averaged.scores[name] for name in ["loss"] * (is_field or not names) + names
+    }

@@ -13,9 +13,12 @@ from typing import Any
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
+from fastdist._data.dataset import Dataset
 from fastdist._files import remove_leftovers, replacing
 from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.model_file import Trained
+from fastdist._training.scores import Evaluation
+from fastdist._training.spreadsheets import write_test_rows
 from fastdist._wording import setting
 
 CHECKPOINT, MODEL, METRICS, CURVES = (
@@ -24,6 +27,7 @@ CHECKPOINT, MODEL, METRICS, CURVES = (
     "metrics.jsonl",
     "curves.png",
 )
+TEST_ROWS = "test_rows.csv"
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
 
 
@@ -50,6 +54,14 @@ class RunFolder:
 
     def write_model(self, model: Trained) -> None:
         self._on_first_rank(MODEL, model.save)
+
+    def write_test_rows(self, data: Dataset, found: Evaluation) -> None:
+        def write(path: Path) -> None:
+            assert data.test is not None
+            with replacing(path) as staged:
+                write_test_rows(staged, data.targets, data.test, found)
+
+        self._on_first_rank(TEST_ROWS, write)
 
     def _on_first_rank(self, name: str, write: Callable[[Path], None]) -> None:
         with failing_together(self.group, RunError, CheckpointError), writing(self.path / name):

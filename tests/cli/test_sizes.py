@@ -55,6 +55,27 @@ def test_a_million_classes_in_an_array_are_refused_at_once(tmp_path, count):
     assert job.stderr.count("\n") == 1 and f"{count:,} classes, and the most is 100,000" in job.stderr
 
 
+def score_many_classes(count):
+    x, y = np.ones((count, 1), np.float32), np.arange(count)
+    network = nn.Sequential(nn.BatchNorm(1), nn.Dense(1, count))
+    model = fd.fit(network, (x, y), validation=(x[:1024], y[:1024]), batch_size=8, max_steps=1)
+    scores = model.evaluate(x[:1024], y[:1024])
+    assert len(scores["recall"]) == count and "confusion_matrix" not in scores
+    model.save("model")
+    np.savez("a.npz", x_test=x[:64], y_test=y[:64])
+    assert run_here("evaluate", "model", "a.npz") == 0
+
+
+@needs_rlimits
+@pytest.mark.parametrize(
+    "count",
+    [20_000, pytest.param(100_000, marks=pytest.mark.slow), pytest.param(10**6, marks=pytest.mark.slow)],
+)
+def test_validation_and_evaluate_are_bounded_by_the_outputs(tmp_path, count):
+    job = run_capped(score_many_classes, 300 + count // 1500, tmp_path, count)
+    assert job.stdout.count("%") > 2 * count
+
+
 def use_a_long_label(rows):
     labels = ["c" * 999] * 2 + [*"ab" * (rows // 2)]
     Path("a.csv").write_text(text_of({"x": np.arange(len(labels)) % 7, "y": labels}))

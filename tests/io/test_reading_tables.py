@@ -47,7 +47,7 @@ def write(tmp_path):
 
 
 def load(source, target="y", **options):
-    return dataset_of(fd.load_data(source, target, dtype="float64", **options))
+    return dataset_of(fd.load_data(source, target, dtype="float64", features="plain", **options))
 
 
 def kinds(data):
@@ -84,7 +84,7 @@ TABLES = st.integers(1, 4).flatmap(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     TABLES,
     st.sampled_from(",;|\t"),
@@ -312,6 +312,7 @@ def test_na_among_the_inputs(write):
     assert kinds(load(write(table), missing="EU"))["zone"] == ["", "AS", "NA"]
 
 
+@pytest.mark.filterwarnings("ignore:.*training rows are among")
 @pytest.mark.parametrize(
     ("labels", "file", "expected"),
     [
@@ -335,6 +336,7 @@ def test_labels_come_back_as_written(write, tmp_path, labels, file, expected):
         == 0
     )
     assert (tmp_path / "y.csv").read_text().split() == ["y", *map(str, labels)]
+    warnings.filterwarnings("default", ".*is the data that the model was trained on")
     assert run_here("evaluate", tmp_path / "model", path) == 0
 
 

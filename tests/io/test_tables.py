@@ -39,7 +39,11 @@ def load(tmp_path):
     def load(content, name="table.csv", **flags):
         content = text_of(content) if isinstance(content, dict) else content
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_dataset(tmp_path / name, ALONE, **{"target": ["species"], "dtype": "float64", **flags})
+        return load_dataset(
+            tmp_path / name,
+            ALONE,
+            **{"target": ["species"], "dtype": "float64", "features": "plain", **flags},
+        )
 
     return load
 

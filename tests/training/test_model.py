@@ -101,7 +101,9 @@ def test_every_built_in_model_exports_and_scores_as_its_log_says(name, tmp_path,
     np.savez(tmp_path / "data.npz", x_train=x[:25], y_train=Y[:25] + 5, x_test=x[25:], y_test=Y[25:] + 5)
     words = ["--data", tmp_path / "data.npz", "--model", name, "--epochs", 3, "--out", tmp_path]
     assert run_here("train", *words, "--schedule", "cosine", "--weight-decay", 1e-4) == 0
-    logged = re.search(r"accuracy (\S+) on the 12 test examples\n$", capsys.readouterr().out)[1]
+    logged = re.search(
+        r"accuracy (\S+) on the 12 test examples; always guessing .*\n$", capsys.readouterr().out
+    )[1]
     code = (
         "import fastdist as fd, numpy as np; d = np.load('data.npz');"
         "scores = fd.load_model('model.safetensors').evaluate(d['x_test'], d['y_test']);"
@@ -119,10 +121,12 @@ def test_a_classifiers_scores_are_scikit_learns():
     wanted = {
         "loss": metrics.log_loss(truth, model.predict_proba(X), labels=NAMES),
         "accuracy": metrics.accuracy_score(truth, found),
+        "baseline_accuracy": np.mean(truth == "ant"),
         "precision": metrics.precision_score(truth, found, **options),
         "recall": metrics.recall_score(truth, found, **options),
         "confusion_matrix": metrics.confusion_matrix(truth, found, labels=NAMES),
     }
+    assert scores.pop("never_predicted").tolist() == sorted(set(truth) - set(found))
     assert scores.keys() == wanted.keys()
     for name, value in wanted.items():
         assert_allclose(scores[name], value, 1e-5, err_msg=name)
@@ -139,7 +143,9 @@ def test_a_regression_is_in_the_targets_units(targets, tmp_path, capsys):
     assert run_here("train", "--data", tmp_path / "data.npz", "--epochs", 30, "--out", tmp_path) == 0
     assert "regression" in capsys.readouterr().out
     model = fd.load_model(tmp_path / "model.safetensors")
-    found, scores = model.predict(x), model.evaluate(x, y)
+    with pytest.warns(UserWarning, match="training rows are among these"):
+        found, scores = model.predict(x), model.evaluate(x, y)
+    assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(y, found))
     assert found.shape == y.shape and model.classes is None and scores["r2"] > 0.95
     assert_allclose(
         [scores["r2"], scores["rmse"] ** 2],

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +11,18 @@ from numpy.typing import NDArray
 from fastdist._data.errors import DataError
 from fastdist._data.moments import equal_but_for_rounding, mean_and_deviation
 from fastdist._data.reading import Log, Reading
-from fastdist._data.tables import mistakes
+from fastdist._data.tables import dates, mistakes
+from fastdist._data.tables.bins import binned, bins_for
 from fastdist._data.tables.encoding import Feature, TableInputs
 from fastdist._data.tables.mistakes import FEW
 from fastdist._data.tables.numbers import Numbers, meaning, read_numbers
-from fastdist._data.tables.table import MISSING, Cells, Column, Table
+from fastdist._data.tables.table import MISSING, Cells, Column, Table, text_of
 from fastdist._wording import listed, setting
 
+Encoded: TypeAlias = list[tuple[Feature, NDArray[Any]]]  # each with its value in every row
+
 MOST_CATEGORIES = 50_000  # of all columns together: each is an input of the network
-_DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?([-/.]\d\d?)|\d{4}-\d\d|\d{8}(?=T\d)|\d\d?[-/.]\d\d?[-/.]\d{2,4}"
-    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4})([T ].*)?|\d\d?:\d\d.*"
-)
+_RARE = 5  # a category with fewer training rows sets no input in the rich encoding
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|uuid|unnamed.*))$|[a-z]I[dD]$")
 _PANDAS_INDEX, _UNNAMED_FIRST = re.compile(r"__index_level_\d+__"), re.compile(r"column0+|Unnamed: 0")
 
@@ -32,7 +33,7 @@ class Columns:
     def __init__(self, table: Table, reading: Reading, log: Log) -> None:
         self.table, self.reading, self.log = table, reading, log
         self.named: dict[Column, str] = {}  # the kinds that the user has given
-        for kind in ("ignore", "categories", "numbers"):
+        for kind in ("ignore", "categories", "numbers", "dates"):
             for name in getattr(reading, kind):
                 column = table.column(name, f"{'to' if kind == 'ignore' else 'for'} {setting(kind)}")
                 if (other := self.named.setdefault(column, kind)) != kind:
@@ -87,23 +88,23 @@ class Columns:
         self, columns: list[Column], training: NDArray[np.int64], y: NDArray[Any]
     ) -> tuple[TableInputs, list[NDArray[Any]]]:
         """Return the encoding, and each feature's encoded rows. `y` has the training rows' targets."""
-        encoded = []
+        encoded, bins = [], bins_for(len(training), max(1, len(columns)))
         for column in columns:
-            found = self._learn(column, training, y)
+            found = self._learn(column, training, y, bins)
             if isinstance(found, str):
                 self._lists["left out"].append(f"{column.name} ({found})")
             else:
-                encoded.append(found)
+                encoded += found
         if not encoded:
-            raise DataError(f"{self.table.name} has no column to learn from. {'. '.join(self.notes())}")
+            raise DataError(f"{self.table.name} has no column to learn from. {'. '.join(self.notes()[:1])}")
         encoded.sort(key=lambda pair: pair[0].categories is not None)
         features = [feature for feature, _ in encoded]
-        if (total := sum(len(feature.categories or ()) for feature in features)) > MOST_CATEGORIES:
-            largest = max(features, key=lambda feature: len(feature.categories or ()))
+        if (total := sum(map(_count_categories, features))) > MOST_CATEGORIES:
+            largest = max(features, key=_count_categories)
             raise DataError(
                 f"{self.table.name} has {total:,} categories, and the most is {MOST_CATEGORIES:,}. Group the "
                 f"rare ones, or pass {setting('ignore', [largest.name])}, which has "
-                f"{len(largest.categories or ()):,}."
+                f"{_count_categories(largest):,}."
             )
         inputs = TableInputs(features, self.reading.dtype, list(self.reading.missing))
         return inputs, [values for _, values in encoded]
@@ -114,10 +115,14 @@ class Columns:
         titles = {
             "numbers": f"Numbers (or name them in {categories})",
             "categories": f"Categories (or name them in {numbers})",
-            "left out": f"Left out (unless named in {numbers} or {categories})",
+            "dates": "Dates",
+            "left out": f"Left out (unless named in {numbers}, {categories} or {setting('dates')})",
             "comma": f"Decimal commas (or pass {setting('decimal', '.')})",
         }
         lines = [f"{title}: {listed(self._lists[key])}" for key, title in titles.items() if self._lists[key]]
+        if self.reading.features == "rich":
+            how = setting("features", "plain")
+            lines.append(f"Features are rich: clipped and binned numbers, no rare categories (or pass {how})")
         if self._words:
             words = listed(map(repr, sorted(self._words)))
             lines.append(f"Missing among text (or name others in {setting('missing')}): {words}")
@@ -129,40 +134,83 @@ class Columns:
         return lines
 
     def _learn(
-        self, column: Column, training: NDArray[np.int64], y: NDArray[Any]
-    ) -> tuple[Feature, NDArray[Any]] | str:
-        """Return the column's feature with its encoded rows, or else why it is of no use."""
+        self, column: Column, training: NDArray[np.int64], y: NDArray[Any], bins: int
+    ) -> Encoded | str:
+        """Return the column's features with their encoded rows, or else why it is of no use."""
         name, is_guess = column.name, column not in self.named
         if is_guess and _PANDAS_INDEX.fullmatch(name):
             return "an index"
+        if self.named.get(column) == "dates":
+            return self._dates(column, training, bins)
         content = self.content(column, f"{setting('categories', [name])} or {setting('ignore', [name])}")
-        if isinstance(content, Cells):
-            content = self.without_missing(content, MISSING if self.table.bare_missing else ())
-            return self._categories(name, content.respelled(_one_spelling), training, y, is_guess)
-        values = content[training]
-        present = values[~np.isnan(values)]
-        if reason := _useless_numbers(name, present, is_guess):
-            return reason
-        mean, deviation = mean_and_deviation(present)
-        feature = Feature(name, float(mean), float(deviation) or 1.0)
-        missing = np.count_nonzero(np.isnan(content))
-        self._lists["numbers"].append(name + f" ({missing:,} missing)" * bool(missing))
-        self.log.warnings += mistakes.leak(name, values, y)
-        return feature, feature.standardised(content).astype(self.reading.dtype)
+        if not isinstance(content, Cells):
+            values = content[training]
+            reason = _useless_numbers(name, values[~np.isnan(values)], is_guess)
+            missing = np.count_nonzero(np.isnan(content))
+            if reason is None:
+                self._lists["numbers"].append(name + f" ({missing:,} missing)" * bool(missing))
+                self.log.warnings += mistakes.leak(name, values, y)
+                return [self._numbers(Feature(name), content, values, bins)]
+            if not (reason == "one value" and missing and self.reading.features == "rich"):
+                return reason
+            # A tick box, which is saved as 1 or as nothing.
+            content = Cells(["", text_of(np.nanmin(values))], (~np.isnan(content)).astype(np.intp))
+        content = self.without_missing(content, MISSING if self.table.bare_missing else ())
+        return self._categories(name, content.respelled(_one_spelling), training, y, is_guess)
+
+    def _numbers(
+        self, feature: Feature, content: NDArray[np.float64], training: NDArray[np.float64], bins: int
+    ) -> tuple[Feature, NDArray[Any]]:
+        if self.reading.features == "rich":
+            feature = binned(feature, training, bins)
+        else:
+            mean, deviation = mean_and_deviation(training[~np.isnan(training)])
+            feature = replace(feature, mean=float(mean), deviation=float(deviation) or 1.0)
+        return feature, feature.stored(content).astype(self.reading.dtype)
+
+    def _dates(self, column: Column, training: NDArray[np.int64], bins: int) -> Encoded | str:
+        cells, subject = column.cells(), f"the column {column.name!r} of {self.table.name}"
+        form = dates.format_of(cells, self.reading.missing, subject)
+        seconds, encoded = dates.seconds_in(cells, form, self.reading.missing, subject), []
+        for part in dates.PARTS:
+            values = (content := dates.part_of(seconds, part))[training]
+            if not _useless_numbers(column.name, values[~np.isnan(values)], is_guess=False):
+                encoded.append(
+                    self._numbers(Feature(column.name, part=part, date_format=form), content, values, bins)
+                )
+        if encoded:
+            parts = ", ".join(str(feature.part) for feature, _ in encoded)
+            self._lists["dates"].append(f"{column.name} ({parts}{f'; written as {form}' * bool(form)})")
+        return encoded or "one value"
 
     def _categories(
         self, name: str, cells: Cells, training: NDArray[np.int64], y: NDArray[Any], is_guess: bool
-    ) -> tuple[Feature, NDArray[Any]] | str:
+    ) -> Encoded | str:
         counts = {text: n for text, n in zip(cells.texts, cells.counts(training).tolist(), strict=True) if n}
         if len(counts) < 2:
             return "empty" if "" in counts else "one value"
         if is_guess and (reason := _useless_text(counts, len(training))):
             return reason
-        places = {text: place for place, text in enumerate(sorted(counts))}
+        rare = {text for text, count in counts.items() if count < _RARE}
+        # Where most rows have a rare category, the column would say nothing without them.
+        if (
+            self.reading.features == "plain"
+            or len(counts) <= FEW
+            or 2 * sum(map(counts.__getitem__, rare)) > len(training)
+        ):
+            rare = set()
+        feature = Feature(name, categories=sorted(counts.keys() - rare), rare=sorted(rare) or None)
+        places = {text: place for place, text in enumerate([*(feature.categories or ()), *sorted(rare)])}
         codes = np.array([places.get(text, -1) for text in cells.texts])[cells.codes]
-        self._lists["categories"].append(f"{name} ({len(places):,})")
-        self.log.warnings += mistakes.lookalikes(name, list(places)) + mistakes.leak(name, codes[training], y)
-        return Feature(name, categories=list(places)), codes.astype(self.reading.dtype)
+        self._lists["categories"].append(f"{name} ({len(places):,}{f', {len(rare):,} rare' * bool(rare)})")
+        self.log.warnings += mistakes.lookalikes(name, sorted(places)) + mistakes.leak(
+            name, codes[training], y
+        )
+        return [(feature, codes.astype(self.reading.dtype))]
+
+
+def _count_categories(feature: Feature) -> int:
+    return len(feature.categories or ()) + len(feature.rare or ())
 
 
 def _one_spelling(text: str) -> str:
@@ -187,7 +235,7 @@ def _useless_numbers(name: str, values: NDArray[np.float64], is_guess: bool) -> 
 
 def _useless_text(counts: dict[str, int], rows: int) -> str | None:
     sample = [text for text in list(counts)[:100] if text]
-    if 2 * sum(bool(_DATE.fullmatch(text)) for text in sample) > len(sample):
+    if 2 * sum(bool(dates.LOOKS_LIKE_ONE.fullmatch(text)) for text in sample) > len(sample):
         return "dates or times"
     if len(counts) > max(FEW, (rows - counts.get("", 0)) / 2) or len(counts) == rows:
         return "free text" if sum(text.count(" ") for text in sample) > 2 * len(sample) else "identifiers"

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._data import weights
 from fastdist._data.errors import DataError
 from fastdist._data.examples import held_out_rows
 from fastdist._data.reading import Log, Reading, name_of
@@ -14,6 +15,7 @@ from fastdist._data.tables.columns import Columns
 from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.tables.files import open_table
 from fastdist._data.tables.labels import encode_targets, read_targets
+from fastdist._data.tables.numbers import read_numbers
 from fastdist._data.tables.table import Column, Table
 from fastdist._data.targets import Classes, Targets, Values, classes_of, task_warning
 from fastdist._wording import counted, setting
@@ -33,6 +35,15 @@ def read_for_training(
         targets, y, kept, held = _learn_targets(y[rows], are_labels, wanted, reading, log)
         log.notes.append(_read(table.name, table.rows, _unused_rows(table, len(rows))))
         unused = {*wanted, *(column for column, kind in columns.named.items() if kind == "ignore")}
+        arrays = {"rows_train": rows[kept], "y_train": y[kept]}
+        if reading.weights not in (None, weights.BALANCED):
+            unused.add(column := table.column(str(reading.weights), f"for {setting('weights')}"))
+            given, subject = (
+                read_numbers(table, column, reading.missing).checked(),
+                f"the column {column.name!r}",
+            )
+            weights.normalised(given[rows], subject, rows)  # a bad one is refused wherever the split puts it
+            arrays["weights"] = weights.normalised(given[rows[kept]], subject)
         if reading.recorded and reading.recorded["kind"] == "table":
             inputs = TableInputs.from_json(reading.recorded)
             _require_used(table, inputs, unused)
@@ -42,8 +53,7 @@ def read_for_training(
             others = [column for column in table.columns if column not in unused]
             inputs, encoded = columns.learn(others, rows[kept], y[kept])
             log.notes += columns.notes()
-    matrix = np.column_stack(encoded)  # now that the cells are gone
-    arrays = {"x_train": matrix, "rows_train": rows[kept], "y_train": y[kept]}
+    arrays["x_train"] = np.column_stack(encoded)  # now that the cells are gone
     if held is not None:
         return arrays | {"rows_test": rows[held], "y_test": y[held]}, inputs, targets
     name, own = name_of(reading.test, "test"), Log([], log.warnings)

@@ -1,0 +1,53 @@
+"""`--augment`: transforms for pictures, of shape (examples, height, width, channels)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._random import Draws
+from fastdist._training.checks import NAME
+from fastdist._training.errors import SettingError
+from fastdist._training.learner import Transform
+
+
+def flip(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+    """Mirror half of the pictures from left to right."""
+    return np.where(random.integers(2, (1, 1, 1)) == 1, x[:, :, ::-1], x)
+
+
+def shift(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+    """Move each picture by up to an eighth of each side, or one pixel. Its edge fills the gap."""
+
+    def places(side: int) -> NDArray[np.int64]:
+        reach = max(1, side // 8)
+        return (np.arange(side) + random.integers(2 * reach + 1, 1) - reach).clip(0, side - 1)
+
+    count, height, width, channels = x.shape
+    pixels = (np.arange(count)[:, None] * height + places(height))[:, :, None] * width + places(width)[
+        :, None
+    ]
+    return x.reshape(-1, channels).take(pixels, axis=0)
+
+
+AUGMENTATIONS = {"flip": flip, "shift": shift}
+
+
+def augmentation(names: Sequence[str], example_shape: tuple[int, ...]) -> Transform | None:
+    """Return the transform that applies those that are named, in one order however they were given."""
+    if not (names := sorted(set(names))):
+        return None
+    if len(example_shape) != 3:
+        raise SettingError(
+            f"--augment is for pictures, but the examples have the shape {example_shape}. Leave it out or, "
+            "for flat images, use --model cnn."
+        )
+
+    def transform(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+        for name in names:
+            x = AUGMENTATIONS[name](x, random)
+        return x
+
+    vars(transform)[NAME] = " ".join(names)
+    return transform

@@ -1,0 +1,63 @@
+"""Examples that are read only as they are needed, as from an h5py data set."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._data.errors import DataError
+
+# What is in memory already shows one of these: an array or a tensor, a DataFrame or a Series, or a Variable.
+_IN_MEMORY = ("__array_interface__", "__dlpack__", "__cuda_array_interface__", "columns", "iloc", "numpy")
+
+
+def is_lazy(x: Any) -> bool:
+    kind = type(x)
+    if (
+        isinstance(x, list | tuple | range | str | bytes | memoryview | Mapping)
+        or getattr(x, "shape", None) == ()
+    ):
+        return False
+    return (
+        hasattr(kind, "__len__")
+        and hasattr(kind, "__getitem__")
+        and not any(hasattr(kind, n) for n in _IN_MEMORY)
+    )
+
+
+class LazyRows:
+    """Gives an object with `__len__` and `__getitem__` as much of an array's manners as `Examples` needs."""
+
+    base = None
+
+    def __init__(self, source: Any, name: str, as_array: Callable[[Any, str], NDArray[Any]]) -> None:
+        self._source, self._name, self._as_array = source, name, as_array
+        try:
+            count = len(source)
+        except TypeError as error:
+            raise DataError(f"{name} cannot be read as an array: {error}") from error
+        first = as_array(source[0], f"{name}[0]") if count else as_array(source, name)
+        self.shape: tuple[int, ...] = (count, *first.shape) if count else first.shape
+        self.dtype, self.ndim = first.dtype, len(self.shape)
+        self._takes_slices = getattr(source, "shape", None) == self.shape and hasattr(source, "dtype")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: NDArray[np.int64] | slice) -> NDArray[Any]:
+        if isinstance(rows, slice) and self._takes_slices:
+            return self._as_array(self._source[slice(*rows.indices(len(self))[:2])], self._name)
+        items = [
+            self._item(row) for row in (range(len(self))[rows] if isinstance(rows, slice) else rows.tolist())
+        ]
+        return np.stack(items) if items else np.empty((0, *self.shape[1:]), self.dtype)
+
+    def _item(self, row: int) -> NDArray[Any]:
+        item = self._as_array(self._source[row], f"{self._name}[{row}]")
+        if (item.shape, item.dtype) != (self.shape[1:], self.dtype):
+            raise DataError(
+                f"{self._name}[{row}] is {item.dtype} of shape {item.shape}, but the first example is "
+                f"{self.dtype} of shape {self.shape[1:]}. Make them all alike."
+            )
+        return item
