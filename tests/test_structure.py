@@ -15,6 +15,7 @@ PARTS = [
     "_arguments",
     "_files",
     "_forks",
+    "_from_json",
     "_limits",
     "_migrations",
     "_pickling",

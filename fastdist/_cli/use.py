@@ -11,6 +11,7 @@ from fastdist._checkpoint import CheckpointError
 from fastdist._cli.networks import build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
+from fastdist._data.dataset import inputs_from_json
 from fastdist._data.errors import DataError
 from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes, targets_from_json
@@ -102,7 +103,7 @@ def _model(options: Namespace) -> Trained:
     network = None
     if getattr(options, "network", None):
         (outputs,) = targets_from_json(fields["targets"]).output_shape or (1,)
-        network = build_network(options.network, tuple(fields["inputs"]["shape"]), outputs)
+        network = build_network(options.network, inputs_from_json(fields["inputs"]).shape, outputs)
     return assemble(
         options.model, weights, fields, network, "--network FILE.py:FUNCTION to predict or evaluate"
     )

@@ -17,6 +17,7 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import LazyRows
 from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
+from fastdist._from_json import require
 from fastdist._wording import setting
 
 Inputs: TypeAlias = ArrayInputs | TableInputs
@@ -140,6 +141,7 @@ class Dataset:
 
 
 def inputs_from_json(fields: dict[str, Any]) -> Inputs:
+    require(fields.get("kind") in ("table", "array"), "inputs is neither of a table nor of arrays")
     return (TableInputs if fields["kind"] == "table" else ArrayInputs).from_json(fields)
 
 

@@ -15,9 +15,11 @@ from fastdist._core import permutation
 from fastdist._data.errors import DataError
 from fastdist._data.formats import release_pages
 from fastdist._data.lazy import LazyRows, is_lazy
+from fastdist._from_json import require
 
 _MOST_COLOURS = 4
 _BLOCK_VALUES = 1 << 20
+_MOST_AXES, _MOST_VALUES = 30, 1 << 28  # of one example, in a stored encoding
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,12 @@ class Examples:
             f"{self.place_of(start + row)}. "
             "Every value must be finite: fill it in, or remove the example."
         )
+
+
+def require_shape(shape: tuple[int, ...], name: str) -> None:
+    """Check the stored shape of an example or of its targets."""
+    fits = len(shape) <= _MOST_AXES and min(shape, default=1) > 0 and math.prod(shape) <= _MOST_VALUES
+    require(fits, f"{name} must have 1 to {_MOST_VALUES:,} values, along at most {_MOST_AXES} axes")
 
 
 def held_out_rows(

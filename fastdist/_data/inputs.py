@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.examples import Examples, Scaling, Survey
-from fastdist._data.moments import equal_but_for_rounding, total
+from fastdist._data.examples import Examples, Scaling, Survey, require_shape
+from fastdist._data.moments import equal_but_for_rounding, require_moments, total
+from fastdist._from_json import require, typed
 
 _SAMPLED_VALUES, _BLOCKS = 1 << 22, 16
 _FEWEST_PIXELS = 16
@@ -31,8 +32,19 @@ class ArrayInputs:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ArrayInputs":
-        shapes = tuple(fields["shape"]), tuple(fields["stored_shape"])
-        return cls(*shapes, Scaling(**fields["scaling"]), fields["dtype"], fields["depth"])
+        """Raise a ValueError unless the fields fit together."""
+        self: ArrayInputs = typed(cls, fields, "inputs")
+        require_shape(self.shape, "inputs.shape")
+        require_shape(self.stored_shape, "inputs.stored_shape")
+        require(math.prod(self.shape) == math.prod(self.stored_shape), "inputs has shapes of two sizes")
+        require(self.dtype in (None, "float32", "float64"), "inputs.dtype is neither float32 nor float64")
+        require(self.depth in (None, 8, 16), "inputs.depth is neither 8 nor 16")
+        require(self.scaling.low <= self.scaling.high, "inputs.scaling has its low above its high")
+        require_moments(self.scaling.means, self.scaling.deviations, self.shape, "inputs.scaling")
+        require(
+            self.scaling.means is None or len(self.shape) == 1, "inputs.scaling has means, but no columns"
+        )
+        return self
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": "array", **asdict(self)}

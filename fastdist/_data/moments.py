@@ -1,9 +1,12 @@
 """Statistics of the training data. They reach the weights, so their sums have one order on every machine."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastdist._from_json import require
 
 
 def total(values: NDArray[Any]) -> Any:
@@ -30,3 +33,12 @@ def needs_float64(offset: Any, scale: Any) -> bool:
     """Whether float32 would blur values about `offset` by a thousandth of their `scale`, or overflow."""
     scale = np.asarray(scale)
     return not ((np.abs(offset) * 2.0**-23 <= scale / 1000) & (scale > 1e-34) & (scale < 1e34)).all()
+
+
+def require_moments(
+    means: list[float] | None, deviations: list[float] | None, shape: tuple[int, ...], name: str
+) -> None:
+    """Check stored ones: both are absent, or there is one of each for every value of that shape."""
+    if (means, deviations) != (None, None):
+        fits = len(means or ()) == len(deviations or ()) == math.prod(shape) and min(deviations or [0]) > 0
+        require(fits, f"{name} needs a mean and a positive deviation for each of its values")

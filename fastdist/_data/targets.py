@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 from fastdist import _migrations
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
-from fastdist._data.examples import Examples, host_array
-from fastdist._data.moments import mean_and_deviation
+from fastdist._data.examples import Examples, host_array, require_shape
+from fastdist._data.moments import mean_and_deviation, require_moments
+from fastdist._from_json import require, typed
 from fastdist._wording import listed, setting
 
 MOST_CLASSES = 100_000  # in data that is read from a file or a table
 _BLOCK_VALUES = 1 << 20
 _LONGEST_PADDED = 100  # an array of strings gives each the room of the longest
+_LABELS = {
+    "b": list[bool],
+    "i": list[int],
+    "u": list[int],
+    "f": list[float],
+}  # in JSON, by their dtype's kind
 _FEW = 20  # so many different numbers may well be classes
 _REGRESSION = " For values, use --task regression, or in Python loss=nn.mean_squared_error."
 
@@ -130,13 +137,38 @@ Targets: TypeAlias = Classes | Values
 
 
 def targets_from_json(fields: dict[str, Any]) -> Targets:
-    if fields["kind"] == "values":
-        return Values(tuple(fields["shape"]), fields["names"], fields["means"], fields["deviations"])
-    dtype, labels = np.dtype(fields["dtype"]), fields["labels"]
+    """Raise a ValueError unless the fields fit together."""
+    require(fields.get("kind") in ("classes", "values"), "targets is neither of classes nor of values")
+    if fields["kind"] == "classes":
+        return Classes(_labels_from_json(fields), typed(str, fields.get("name"), "targets.name"))
+    values: Values = typed(Values, fields, "targets")
+    require_shape(values.shape, "targets.shape")
+    require_moments(values.means, values.deviations, values.shape, "targets")
+    require(len(values.names) == len(values.means or ()), "targets needs a name for each mean")
+    return values
+
+
+def _labels_from_json(fields: dict[str, Any]) -> NDArray[Any]:
+    code = typed(str, fields.get("dtype"), "targets.dtype")
+    known = re.fullmatch(r"[<>|](b1|[iu][1248]|f[248]|O|[SU]\d{1,5})", code)
+    require(
+        known, f"targets.dtype is {code[:60]!r}, but labels are numbers or texts of under 100,000 characters"
+    )
+    dtype = np.dtype(code)
+    labels = typed(_LABELS.get(dtype.kind, list[str]), fields.get("labels"), "targets.labels")
+    require(len(labels) > 1, "targets has fewer than two labels")
     if dtype.kind in "UO":
-        return Classes(_text_array(labels, dtype), fields["name"])
-    labels = [label.encode("latin-1") for label in labels] if dtype.kind == "S" else labels
-    return Classes(np.array(labels, dtype), fields["name"])
+        array = _text_array(labels, dtype)
+    elif dtype.kind == "S":
+        require(
+            0 < len(labels) * dtype.itemsize <= 1 << 28, "targets has labels of bytes that take over 256 MiB"
+        )
+        array = np.array([label.encode("latin-1") for label in labels], dtype)
+    else:
+        with np.errstate(all="ignore"):
+            array = np.array(labels, dtype)
+    require(len(set(array.tolist())) == len(labels), "targets has a label twice")
+    return array
 
 
 def _text_array(texts: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:

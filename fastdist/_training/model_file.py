@@ -1,16 +1,25 @@
 """A trained network with all that is needed to use it, and its file."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fastdist import _migrations, nn
 from fastdist._checkpoint import CheckpointError, container
 from fastdist._data.dataset import Inputs, inputs_from_json
 from fastdist._data.targets import Targets, targets_from_json
 from fastdist._distribute.cluster import entered
+from fastdist._from_json import require, typed
 from fastdist._training import losses
+from fastdist.nn import _plan
 from fastdist.nn._description import OwnLayerError, build, describe
+from fastdist.nn._layer import layers_in
+
+_FIELDS = {"network": dict, "inputs": dict, "targets": dict, "loss": str | None, "history": list}
 
 
 @dataclass
@@ -52,25 +61,53 @@ class Trained:
 
 
 def read_model(path: Path) -> tuple[container.Arrays, dict[str, Any]]:
-    """The weights, and the fields of the current format."""
-    weights, fields = container.parse(container.read(path, container.MODEL), path)
-    return weights, _migrations.model_fields(fields, weights)
+    """Return the weights, and the fields of the current format, with their encodings checked."""
+    contents = container.read(path, container.MODEL)
+    with _refusing(path):
+        weights, fields = container.parse(contents, path)
+        fields = _migrations.model_fields(fields, weights)
+        for name, kind in _FIELDS.items():
+            typed(kind, fields[name], name)
+        Trained.of(nn.Sequential(), fields)
+    return weights, fields
 
 
 def assemble(
     path: Path, weights: container.Arrays, fields: dict[str, Any], network: nn.Layer | None, how: str
 ) -> Trained:
-    """`how` tells the user how to supply a network."""
+    """Load what `read_model` returned. `how` tells the user how to supply a network."""
     if network is None and "own_layer" in fields["network"]:
         raise CheckpointError(
             f"{path} has a layer of your own, {fields['network']['own_layer']}, and a model file holds no "
             f"code. Build the same network, and pass it as {how}."
         )
     with entered(None):
-        network = network or build(fields["network"])
-        trained = Trained.of(network, fields)
+        with _refusing(path):
+            trained = Trained.of(network or build(fields["network"], weights), fields)
+            if network is None:
+                _check_shapes(trained)
         try:
-            network.load_state_dict(weights)
-        except ValueError as error:
+            trained.network.load_state_dict(weights)
+        except (TypeError, ValueError) as error:
             raise CheckpointError(f"{path} does not fit the network: {error}") from error
     return trained
+
+
+def _check_shapes(trained: Trained) -> None:
+    """An empty batch shows whether the network joins the two encodings, and takes no memory."""
+    found = trained.network(np.empty((0, *trained.inputs.shape), np.float32), training=False).shape[1:]
+    _plan.forget(layers_in(trained.network))
+    wanted = trained.targets.output_shape
+    require(
+        wanted in (None, found), f"its network's outputs have the shape {found}, and its targets {wanted}"
+    )
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    """Blame the file for what goes wrong with its fields. Its checksum shows only that it arrived whole."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:500].rstrip(".")
+        raise CheckpointError(f"{path} is not a valid model: {problem}.") from error

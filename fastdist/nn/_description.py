@@ -1,7 +1,12 @@
 """A network of built-in layers as JSON, and back. No code is stored or run."""
 
+import reprlib
+from collections.abc import Mapping
 from typing import Any
 
+from numpy.typing import NDArray
+
+from fastdist._from_json import require, typed
 from fastdist.nn._batch_norm import BatchNorm
 from fastdist.nn._containers import Residual, Sequential
 from fastdist.nn._dropout import Dropout
@@ -12,6 +17,14 @@ from fastdist.nn._plain import Flatten, GlobalAveragePool, MaxPool1D, MaxPool2D,
 _WEIGHTED = (Dense, Conv1D, Conv2D)
 _OTHERS = (Sequential, Residual, BatchNorm, Dropout, MaxPool1D, MaxPool2D, ReLU, Flatten, GlobalAveragePool)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_WEIGHTED, *_OTHERS)}
+# The arguments that give the shape of a layer's largest array.
+_SIZES: dict[Any, tuple[str, ...]] = {
+    Dense: ("in_features", "out_features"),
+    Conv1D: ("kernel_size", "in_channels", "out_channels"),
+    Conv2D: ("kernel_size", "in_channels", "out_channels"),
+    BatchNorm: ("channels",),
+}
+_DEEPEST, _MOST_LAYERS = 100, 10_000
 
 
 class OwnLayerError(ValueError):
@@ -38,12 +51,51 @@ def describe(layer: Any) -> Any:
     return {"layer": kind.__name__, **arguments}
 
 
-def build(description: dict[str, Any]) -> Layer:
-    """Make the network that `describe` described, with the weights of a fixed seed, to be loaded over."""
-    arguments = dict(description)
-    kind = _KINDS[arguments.pop("layer")]
-    if kind is Sequential:
-        return Sequential(*map(build, arguments["layers"]))
-    if kind is Residual:
-        return Residual(build(arguments["body"]), arguments["shortcut"] and build(arguments["shortcut"]))
-    return kind(**arguments, **({"seed": 0} if kind in _WEIGHTED else {}))
+def build(description: Any, arrays: Mapping[str, NDArray[Any]]) -> Layer:
+    """Make the network that `describe` described, for these arrays to be loaded into.
+
+    The description may be anyone's. It gets no more memory than the arrays have, or else a ValueError.
+    """
+    _check(description, arrays)
+    try:
+        return _build(description)
+    except TypeError as error:
+        raise ValueError(f"a layer has a wrong argument: {error}") from error
+
+
+def _check(description: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+    layers = [("", description, 1)]
+    for prefix, layer, depth in layers:  # which grows
+        name = f"network.{prefix}"[:-1]
+        kind = _KINDS.get(typed(str, typed(dict, layer, name).get("layer"), f"{name}.layer"))
+        require(kind, f"{name} is a {layer['layer'][:60]!r}, which is no built-in layer")
+        layers += ((f"{prefix}{path}.", part, depth + 1) for path, part in _parts(layer, name).items())
+        require(depth <= _DEEPEST, f"its layers nest more than {_DEEPEST} deep")
+        require(len(layers) <= _MOST_LAYERS, f"it has more than {_MOST_LAYERS:,} layers")
+        if kind in _SIZES:
+            path = prefix + ("moving_mean" if kind is BatchNorm else "weight")
+            require(path in arrays, f"it has no array {path!r}")
+            shape: list[Any] = []
+            for size in map(layer.get, _SIZES[kind]):
+                shape += size if isinstance(size, list | tuple) else [size]
+            shape[:0] = shape[:1] * (kind is Conv2D and len(shape) == 3)  # a square kernel
+            claimed, found = (layer.get("dtype"), shape), (arrays[path].dtype.name, list(arrays[path].shape))
+            require(claimed == found, f"{name} claims {reprlib.repr(claimed)}, but {path!r} is {found}")
+
+
+def _parts(layer: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the descriptions within a layer's, by their paths in a state dict."""
+    if layer["layer"] == "Sequential":
+        return {
+            f"layers.{n}": part for n, part in enumerate(typed(list, layer.get("layers"), f"{name}.layers"))
+        }
+    keys = ["body", *["shortcut"] * (layer.get("shortcut") is not None)]
+    return {key: layer.get(key) for key in keys if layer["layer"] == "Residual"}
+
+
+def _build(layer: dict[str, Any]) -> Layer:
+    kind = _KINDS[layer["layer"]]
+    if kind in (Sequential, Residual):
+        return kind(*map(_build, _parts(layer, "").values()))
+    arguments = {name: value for name, value in layer.items() if name != "layer"}
+    return kind(**arguments, **({"seed": 0} if kind in _WEIGHTED else {}))  # which draws on no global seed

@@ -22,7 +22,7 @@ _ORDERS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y")
 _DAYS = [order.replace("-", mark) for mark in "-/." for order in _ORDERS]
 _DAYS += ["%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]
 _TIMES = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
-_FORMATS = [*_DAYS, *(f"{day} {time}" for day in _DAYS for time in _TIMES), *_TIMES, "%H.%M.%S"]
+FORMATS = [*_DAYS, *(f"{day} {time}" for day in _DAYS for time in _TIMES), *_TIMES, "%H.%M.%S"]
 
 
 def part_of(seconds: NDArray[np.float64], part: str) -> NDArray[np.float64]:
@@ -38,7 +38,7 @@ def format_of(cells: Cells, missing: Collection[str], subject: str) -> str | Non
     texts = [
         text for text in cells.texts if text not in (*MISSING, *missing) and _seconds(text, None) is None
     ]
-    formats = _FORMATS
+    formats = FORMATS
     for text in texts:
         if not (fitting := [form for form in formats if _seconds(text, form) is not None]):
             break  # which reading them will report
@@ -50,7 +50,7 @@ def format_of(cells: Cells, missing: Collection[str], subject: str) -> str | Non
                 f"{subject} has dates such as {texts[0]!r}, and none shows whether the day or the month is "
                 "first. Write them as 2024-01-31."
             )
-    return None if formats is _FORMATS else formats[0]
+    return None if formats is FORMATS else formats[0]
 
 
 def seconds_in(cells: Cells, form: str | None, missing: Collection[str], subject: str) -> NDArray[np.float64]:

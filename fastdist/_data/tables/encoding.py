@@ -1,6 +1,7 @@
 """From a table's cells to what a network takes. The model keeps this encoding."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from fastdist._data.moments import needs_float64
 from fastdist._data.tables import dates
 from fastdist._data.tables.numbers import meaning, read_numbers
 from fastdist._data.tables.table import MISSING, Cells, Column, Table
+from fastdist._from_json import require, typed
 from fastdist._wording import listed
 
 LARGEST, _ABSENT = 1e30, 2.0**101  # of the stored numbers, which must all be finite
@@ -45,6 +47,20 @@ class Feature:
         if self.categories:
             return _CATEGORY
         return (_BINNED_OR_MISSING if self.flags_missing else _BINNED_NUMBER) if self.edges else _PLAIN_NUMBER
+
+    def check(self, name: str) -> None:
+        require(self.deviation > 0, f"{name} needs a positive deviation")
+        require([] not in (self.categories, self.edges), f"{name} has an empty list of categories or edges")
+        require(not self.categories or not (self.edges or self.part), f"{name} is of categories and numbers")
+        edges = self.edges or []
+        rising = all(low + 1e-36 < high for low, high in itertools.pairwise(edges))  # a slope is a float32
+        require(
+            rising and len(self.centres or ()) == len(edges), f"{name} needs rising edges, each with a centre"
+        )
+        bounded = max(map(abs, [*edges, *(self.centres or ())]), default=0) < _ABSENT
+        require(bounded and (edges or not self.flags_missing), f"{name} has no usable bins")
+        known = self.part in (None, *dates.PARTS) and self.date_format in (None, *dates.FORMATS)
+        require(known, f"{name} has an unknown part or format of a date")
 
     def stored(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
         """Standardise numbers, of which NaN is missing."""
@@ -95,7 +111,13 @@ class TableInputs:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableInputs":
-        return cls([Feature(**feature) for feature in fields["features"]], fields["dtype"], fields["missing"])
+        """Raise a ValueError unless the fields fit together."""
+        self: TableInputs = typed(cls, fields, "inputs")
+        require(self.features, "inputs has no features")
+        require(self.dtype in ("float32", "float64"), "inputs.dtype is neither float32 nor float64")
+        for place, feature in enumerate(self.features):
+            feature.check(f"inputs.features[{place}]")
+        return self
 
     def as_json(self) -> dict[str, Any]:
         features = [{k: v for k, v in vars(f).items() if v is not None} for f in self.features]
