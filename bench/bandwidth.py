@@ -1,5 +1,6 @@
-"""The bare passes of driver.pyx in GB/s, for each instruction set."""
+"""The bare passes of driver.pyx in GB/s for each instruction set, and the cores' peak in GFLOP/s."""
 
+import functools
 import importlib
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from bench.contenders import with_numpy
 from bench.contenders.copy import best_copy
 from bench.options import Options
 from bench.processes import BUILD, ROOT, RunError, find_program, on_threads, usable_cores
-from bench.tables import Table, counted
+from bench.tables import Measurement, Table, counted
 from bench.timing import check_agreement, interleave
 from fastdist import _core
 
@@ -84,6 +85,19 @@ def measure(options: Options, threads: int) -> Iterator[Table]:
                 for name, arrays in TRAFFIC.items()
             }
     yield from tables.values()
+
+
+def _measure_peak(options: Options, threads: int) -> Iterator[Table]:
+    sys.path.append(str(BUILD / "driver"))
+    spin = functools.partial(importlib.import_module(f"driver_{_core.instruction_sets()[-1]}").spin, threads)
+    seconds = interleave({"": spin}, options.rounds_or(9), 10 * options.turn_seconds)[""]
+    yield Table("", "", {"": {"": seconds.rate(spin() / 1e9)}})
+
+
+def peak(options: Options, threads: int) -> Measurement:
+    build(options)
+    (table,) = on_threads(_measure_peak, options, [threads])
+    return table.rows[""][""]
 
 
 def run(options: Options) -> Iterator[Table]:

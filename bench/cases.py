@@ -61,6 +61,22 @@ def cases(options: Options, shapes: Sequence[tuple[int, ...]] = (*MATRICES, *IMA
     return [Case(sizes, last) for sizes in chosen for last in (layouts if len(sizes) > 2 else [False])]
 
 
+def drawn_cases(count: int, seed: int = 0) -> list[Case]:
+    """Matrices and images of 0.5 to 50 MB, with sizes that nothing was tuned for."""
+    random, found = np.random.default_rng(seed), list[Case]()
+
+    def between(low: float, high: float) -> int:
+        return round(math.exp(random.uniform(math.log(low), math.log(high))))
+
+    while len(found) < count:
+        sides = (between(4, 112),) * 2 if random.random() < 0.8 else ()
+        channels = 8 * between(2, 64 if sides else 512)
+        batch = between(0.5e6, 50e6) // (4 * channels * math.prod(sides))
+        if batch >= 4 and batch * channels * math.prod(sides) >= 0.5e6 / 4:
+            found.append(Case((batch, channels, *sides), bool(sides) and random.random() < 0.5))
+    return sorted(found, key=lambda case: math.prod(case.sizes))
+
+
 @functools.cache
 def _noise(seed: int) -> NDArray[np.float32]:
     # Repeated, since drawing every value would take longer than the timing. A prime length misses all axes.

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""Batch norm's four passes one at a time, with no argument checks and no allocation around them."""
+"""Batch norm's four passes one at a time, with no checks or allocation around them, and the cores' peak."""
 
 include "arrays.pxi"
 include "vector/simd.pxi"
@@ -8,6 +8,31 @@ include "vector/workspace.pxi"
 include "vector/batch_norm/passes.pxi"
 
 import numpy as np
+
+cdef enum:
+    CHAINS = 3 * REGISTERS // 4  # enough to hide the latency of a multiply-add
+    TURNS = 1000000
+
+
+cdef void multiply_and_add(void* results, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef vec sums[CHAINS]
+    cdef vec factor = splat((<real*>results)[start])
+    cdef int chain
+    for chain in range(CHAINS):
+        sums[chain] = splat(chain)
+    for _ in range(TURNS):
+        for chain in range(CHAINS):
+            sums[chain] = multiply_add(factor, factor, sums[chain])
+    for chain in range(1, CHAINS):
+        sums[0] = sums[0] + sums[chain]
+    (<real*>results)[start] = sum_lanes(sums[0])
+
+
+def spin(int threads):
+    """Do nothing but multiply-adds in registers, and return the number of operations."""
+    cdef cnp.ndarray results = np.ones(threads, np.float32)
+    share_out(multiply_and_add, address(results), threads, threads)
+    return 2.0 * threads * TURNS * CHAINS * LANES
 
 
 cdef class Passes:

@@ -1,11 +1,11 @@
 """Batch norm in one process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from bench.cases import IMAGES, Case, cases, inputs_for
+from bench.cases import IMAGES, Case, cases, drawn_cases, inputs_for
 from bench.contenders import libraries, with_fastdist
 from bench.contenders.copy import best_copy
 from bench.options import Options
@@ -15,20 +15,40 @@ from bench.timing import check_agreement, interleave, race
 
 LARGEST = IMAGES[0]
 OVER_20_MB = [LARGEST, (64, 3, 224, 224), (16384, 512), (128, 64, 56, 56)]
+CACHED = [(512, 768), (16, 96, 35, 35), (128, 64, 8, 8), (32, 128, 16, 16)]
+ON_ANY_SHAPE = [Target(1.55, MEAN), Target(1.1)]
 GROWTH = (1, 2, 5, 10)
 APART = Case(IMAGES[-1], channels_last=True).label  # every peer is very slow on three channels last
 
 
-def float32(options: Options, threads: int) -> Iterator[Table]:
+def against_all(
+    options: Options, threads: int, chosen: list[Case], title: str, targets: Callable[[str], list[Target]]
+) -> Iterator[Table]:
     contenders = libraries(options, "torch", "tensorflow", "jax", "numpy")
-    for direction, mean in (("forward", 1.85), ("backward", 1.7)):
-        targets = [Target(mean, MEAN, without=APART), Target(1.3), Target(1.5, MEAN, "torch", APART)]
-        table = Table(f"float32 {direction}", counted(threads, "thread"), targets=targets)
-        for case in cases(options):
+    for direction in ("forward", "backward"):
+        table = Table(title.format(direction), counted(threads, "thread"), targets=targets(direction))
+        for case in chosen:
             inputs = inputs_for(case)
             entries = {name: getattr(library, direction)(inputs) for name, library in contenders.items()}
             table.rows[case.label] = race(entries, options, rounds=7)
         yield table
+
+
+def float32(options: Options, threads: int) -> Iterator[Table]:
+    def targets(direction: str) -> list[Target]:
+        mean = Target(1.85 if direction == "forward" else 1.7, MEAN, without=APART)
+        return [mean, Target(1.3), Target(1.5, MEAN, "torch", APART)]
+
+    return against_all(options, threads, cases(options), "float32 {}", targets)
+
+
+def cached(options: Options, threads: int) -> Iterator[Table]:
+    return against_all(options, threads, cases(options, CACHED), "1 to 8 MB, {}", lambda _: ON_ANY_SHAPE)
+
+
+def drawn(options: Options, threads: int) -> Iterator[Table]:
+    chosen = cases(options) if options.quick or options.shapes else drawn_cases(20)
+    return against_all(options, threads, chosen, "shapes drawn at random, {}", lambda _: ON_ANY_SHAPE)
 
 
 def out(options: Options, threads: int) -> Iterator[Table]:
@@ -99,7 +119,7 @@ def growth(options: Options, threads: int) -> Iterator[Table]:
     yield table
 
 
-SECTIONS = {section.__name__: section for section in (float32, out, fused, half, small, growth)}
+SECTIONS = {section.__name__: section for section in (float32, cached, drawn, out, fused, half, small, growth)}
 
 
 def measure(options: Options, threads: int) -> Iterator[Table]:

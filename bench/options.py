@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PEERS = ("torch", "torch.compile", "tensorflow", "jax", "numpy")
+PEERS = ("torch", "torch.compile", "tensorflow", "jax", "keras", "numpy")
 
 
 @dataclass(frozen=True)

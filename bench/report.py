@@ -23,6 +23,7 @@ PACKAGES = (
     "tensorflow",
     "tensorflow-cpu",
     "jax",
+    "keras",
     "cupy-cuda12x",
     "cupy-cuda13x",
     "nvidia-cudnn-cu12",

@@ -1,34 +1,65 @@
-"""The real train.py beside the same training in PyTorch. Every measurement is a launch of its own."""
+"""The real train.py beside the same training in its peers. Every measurement is a launch of its own."""
 
 import compileall
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import fastdist as fd
+from bench import bandwidth
 from bench.namespaces import Hosts
 from bench.options import Options
-from bench.processes import RunError, output_of
+from bench.processes import RunError, output_of, usable_cores
 from bench.tables import OURS, Measurement, Table, Target, counted
 from bench.timing import check_agreement
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
 
-SECTIONS = ("throughput", "python", "footprint")
+SECTIONS = ("throughput", "one-process", "python", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 BATCH_SIZE = 256
-STEPS = {"mlp": 235, "cnn": 24, "resnet": 8}  # within the first epoch
+STEPS = {"mlp": 234, "cnn": 24, "resnet": 8}  # whole batches of the first epoch
 FOOTPRINT_STEPS = 4
-DDP, ALONE = "DDP over gloo", "torch in one process"
-FIT, LOOP, COMMAND = "fit", "loop", "train.py"
+DDP, FIT, LOOP, COMMAND, THREADS = "DDP over gloo", "fit", "loop", "train.py", "train.py in one process"
 # DDP normalises each rank's rows by themselves, so its loss is close and no more.
 LOSS_TOLERANCE = 0.05
+LEAST_SHARE_OF_LEADER = 0.6  # a peer that is slower than this cannot win, and has had its last round
+
+_TORCH, _KERAS = "bench.contenders.train_torch", "bench.contenders.train_keras"
+
+
+class Entry(NamedTuple):
+    command: tuple[str, ...]  # a module, and its own flags
+    needs: tuple[str, ...] = ()  # of the peers
+    threaded: bool = False  # one process with a thread for each rank
+
+
+FLOAT32 = {
+    "torch": Entry((_TORCH,), ("torch",), True),
+    "torch.compile": Entry((_TORCH, "--compile"), ("torch.compile",), True),
+    "Keras on JAX": Entry((_KERAS, "--backend", "jax"), ("keras", "jax"), True),
+    "Keras on TensorFlow": Entry((_KERAS, "--backend", "tensorflow"), ("keras", "tensorflow"), True),
+}
+BFLOAT16 = {
+    "torch, bfloat16": Entry((_TORCH, "--bfloat16"), ("torch",), True),
+    "torch.compile, bfloat16": Entry((_TORCH, "--compile", "--bfloat16"), ("torch.compile",), True),
+}
+ENTRIES = {
+    OURS: Entry(("train", "--epochs", "1")),
+    THREADS: Entry(("train", "--epochs", "1"), threaded=True),
+    FIT: Entry(("bench.contenders.train_python", "--way", FIT)),
+    LOOP: Entry(("bench.contenders.train_python", "--way", LOOP)),
+    DDP: Entry((_TORCH,), ("torch",)),
+    **FLOAT32,
+    **BFLOAT16,
+}
+STEPPERS = {OURS: "fastdist._training.learner:LayerLearner", DDP: "torch.optim:Adam"}
 
 
 @dataclass(frozen=True)
@@ -39,22 +70,17 @@ class Job:
     hosts: Hosts | None = None
 
     def launch(self, contender: str, ranks: int, steps: int, *, probe: bool = False) -> dict[str, Any]:
-        """Its line of metrics.jsonl and, with `probe`, its footprint. ALONE has a thread for each rank."""
+        """Its line of metrics.jsonl and, with `probe`, its footprint."""
+        entry = ENTRIES[contender]
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, "run")
             flags: list[object] = ["--model", self.model, "--batch-size", BATCH_SIZE, "--max-steps", steps]
             flags += ["--out", out, *(["--data", self.data] if self.data else [])]
-            if contender == OURS:
-                module, stepper = "train", "fastdist._training.learner:LayerLearner"
-                flags += ["--epochs", 1]
-            elif contender in (FIT, LOOP):
-                module, stepper = "bench.contenders.train_python", ""
-                flags += ["--way", contender]
-            else:
-                module, stepper = "bench.contenders.train_torch", "torch.optim:Adam"
-                flags += ["--weights", self.weights, "--ranks", 1 if contender == ALONE else ranks]
-            command = ["-m", *(["bench.probe", folder, stepper] if probe else []), module, *flags]
-            place: dict[str, Any] = {"threads": ranks} if contender == ALONE else {"ranks": ranks}
+            flags += ["--weights", self.weights] if entry.needs else []
+            flags += ["--ranks", ranks] if contender == DDP else []
+            command: list[object] = ["-m", *(["bench.probe", folder, STEPPERS[contender]] if probe else [])]
+            command += [*entry.command, *flags]
+            place: dict[str, Any] = {"threads": ranks} if entry.threaded else {"ranks": ranks}
             start = time.time()
             # The tuned allocator hoards memory, so footprints are taken without it.
             list(output_of(command, tuned=not probe, hosts=self.hosts, **place))
@@ -70,13 +96,17 @@ class Job:
     def rounds(
         self, contenders: Sequence[str], ranks: int, steps: int, options: Options, *, probe: bool = False
     ) -> dict[str, list[dict[str, Any]]]:
-        names = [name for name in contenders if name not in (DDP, ALONE) or "torch" in options.peers]
+        names = [name for name in contenders if set(ENTRIES[name].needs) <= set(options.peers)]
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
         for _ in range(options.rounds_or(3 if probe else 5, quick=1)):
             for name in names:
                 results[name].append(self.launch(name, ranks, steps, probe=probe))
             losses = {f"{name}'s training loss": [runs[-1]["train_loss"]] for name, runs in results.items()}
             check_agreement(losses, LOSS_TOLERANCE)
+            best = {name: max(run["samples_per_second"] for run in results[name]) for name in names}
+            for kind in (FLOAT32, BFLOAT16):
+                bar = LEAST_SHARE_OF_LEADER * max((best[name] for name in kind if name in best), default=0)
+                names = [name for name in names if name not in kind or best[name] >= bar]
             names.append(names.pop(0))
         return results
 
@@ -88,18 +118,40 @@ def row_of(results: dict[str, list[dict[str, Any]]], key: str) -> dict[str, Meas
 def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     note = f"Global batches of {BATCH_SIZE}, and one thread a rank. Only fastdist synchronizes batch norm."
     for ranks in options.ranks or ([2] if options.quick else [2, 4]):
-        targets = [Target(2.0, "mlp"), Target(1.6, "cnn"), Target(1.4, "resnet"), Target(1.1, rival=ALONE)]
-        table = Table(
-            "train.py", counted(ranks, "rank"), {}, targets, unit="samples/s", rivals=[DDP], note=note
-        )
-        peers = [DDP, ALONE] if ranks <= 2 else [DDP]
-        for index, job in enumerate(jobs[:2] if options.quick else jobs):
-            # Starting torch is most of a quick run, so there each model meets one peer.
-            contenders = [OURS, peers[index % len(peers)]] if options.quick else [OURS, *peers]
-            table.rows[job.model] = row_of(
-                job.rounds(contenders, ranks, STEPS[job.model], options), "samples_per_second"
-            )
+        targets = [Target(2.0, "mlp"), Target(1.6, "cnn"), Target(1.4, "resnet")]
+        table = Table("train.py", counted(ranks, "rank"), {}, targets, unit="samples/s", note=note)
+        for job in jobs[:1] if options.quick else jobs:
+            results = job.rounds([OURS, DDP], ranks, STEPS[job.model], options)
+            table.rows[job.model] = row_of(results, "samples_per_second")
         yield table
+
+
+def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
+    """A rank on each core, against whatever else uses all of them."""
+    cores, rows, work = max(options.ranks or [len(usable_cores())]), {}, {}
+    # Starting the peers is most of a quick run.
+    peers = ["torch"] if options.quick else [*FLOAT32, *BFLOAT16]
+    for job in jobs[1:2] or jobs if options.quick else jobs:
+        results = job.rounds([OURS, THREADS, *peers], cores, STEPS[job.model], options)
+        rows[job.model] = row_of(results, "samples_per_second")
+        work |= {job.model: run["flops_per_example"] for run in results.get("torch", [])}
+
+    def table(title: str, rivals: Iterable[str], *targets: Target, note: str = "") -> Table:
+        kept = {m: {name: row[name] for name in (OURS, *rivals) if name in row} for m, row in rows.items()}
+        return Table(title, counted(cores, "core"), kept, list(targets), unit="samples/s", note=note)
+
+    note = f"A peer under {LEAST_SHARE_OF_LEADER:.0%} of the best one's speed gets no further rounds."
+    targets = Target(1.2, "mlp"), Target(2.7, "cnn"), Target(1.7, "resnet"), Target(1.1, rival="torch")
+    yield table("train.py against one process", FLOAT32, *targets, note=note)
+    targets = Target(1.0, "mlp"), Target(1.8, "cnn"), Target(1.15, "resnet")
+    yield table("train.py against bfloat16 autocast", BFLOAT16, *targets, note="fastdist is in float32.")
+    pairs = {model: {OURS: row[THREADS], "a rank on each": row[OURS]} for model, row in rows.items()}
+    yield Table("one process on all cores", counted(cores, "core"), pairs, [Target(0.9)], unit="samples/s")
+    if work:
+        peak = bandwidth.peak(options, cores)
+        shares = {m: {OURS: rows[m][OURS].times(flops / 1e9), "peak": peak} for m, flops in work.items()}
+        note = "Convolutions count as direct ones, though Winograd's method needs 4/9 of their products."
+        yield Table("share of the peak", counted(cores, "core"), shares, [], "share", "GFLOP/s", note=note)
 
 
 def python(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
@@ -158,6 +210,6 @@ def prepare(model: str, options: Options, folder: Path) -> Job:
 def run(options: Options) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         jobs = [prepare(model, options, Path(folder)) for model in options.models]
-        for section in (throughput, python, footprint):
-            if options.wants(section.__name__):
+        for name, section in zip(SECTIONS, (throughput, one_process, python, footprint), strict=True):
+            if options.wants(name):
                 yield from section(jobs, options)

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from fastdist._backend.cpu import fuses_multiply_add
 from tests.support.launch import ROOT, launch
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,6 +50,13 @@ def test_the_api_reference_is_that_of_the_docstrings():
     command = [sys.executable, ROOT / "docs" / "make_api.py"]
     text = subprocess.check_output(command, env={**os.environ, "PYTHONUTF8": "1"}, encoding="utf-8")
     assert text == (ROOT / "docs" / "api.md").read_text("utf-8"), "run python docs/make_api.py > docs/api.md"
+
+
+@pytest.mark.skipif(not fuses_multiply_add(), reason="without fused multiply-add, a CPU rounds otherwise")
+def test_the_readme_has_the_digest_of_the_default_run(tmp_path):
+    job = launch(None, ROOT / "train.py", cwd=tmp_path)
+    (digest,) = re.findall(r"weights [0-9a-f]{8}", PAGES[0].read_text())
+    assert digest in [line for line in job.stdout.splitlines() if "weights " in line][-1], job.stderr
 
 
 def test_examples_are_short():

@@ -6,6 +6,8 @@ or saved, and the first steps are not timed. mpirun only starts the ranks, which
 """
 
 import argparse
+import contextlib
+import copy
 import gc
 import itertools
 import json
@@ -20,6 +22,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastdist as fd
 from bench.contenders.resnet import resnet20
@@ -27,7 +30,7 @@ from fastdist._cli.networks import NETWORKS
 from fastdist._data.dataset import Dataset
 from fastdist._data.loading import load_dataset
 
-UNTIMED_STEPS = 3  # oneDNN builds its kernels, and DDP its buckets
+UNTIMED_STEPS = 3  # oneDNN and Inductor build their kernels, and DDP its buckets
 AVERAGE_DECAY = 0.99
 
 
@@ -64,16 +67,24 @@ def build(name: str, data: Dataset, weights: Iterable[NDArray[np.float32]]) -> n
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def stepper(network: nn.Module, data: Dataset) -> Callable[[NDArray[np.int64], int], float]:
+def stepper(
+    network: nn.Module, data: Dataset, *, compiled: bool = False, bfloat16: bool = False
+) -> Callable[[NDArray[np.int64], int], float]:
     """The counterpart of the trainer's step, on the network's device."""
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
     averaged = [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
     shadows, device = [tensor.clone() for tensor in averaged], averaged[0].device
 
+    def loss_of(x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16) if bfloat16 else contextlib.nullcontext():
+            return nn.functional.cross_entropy(network(x), targets)
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
     def step(indices: NDArray[np.int64], done: int) -> float:
         arrays = data.inputs.batch(data.train.examples, indices), data.train.targets[indices]
         x, targets = (torch.from_numpy(array).to(device, non_blocking=True) for array in arrays)
-        loss = nn.functional.cross_entropy(network(x.movedim(-1, 1)), targets)
+        loss = forward(x.movedim(-1, 1), targets)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -83,12 +94,19 @@ def stepper(network: nn.Module, data: Dataset) -> Callable[[NDArray[np.int64], i
     return step
 
 
+def flops_per_example(model: nn.Module, data: Dataset) -> float:
+    """Of the products in forward and backward, as torch counts them."""
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(model)(torch.zeros(2, *data.inputs.shape).movedim(-1, 1)).sum().backward()
+    return counter.get_total_flops() / 2
+
+
 def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: int) -> dict[str, float]:
+    network = model
     if options.ranks > 1:
-        model = nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
-        )
-    step = stepper(model, data)
+        network = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+        network.broadcast_buffers = False
+    step = stepper(network, data, compiled=options.compile, bfloat16=options.bfloat16)
     total_loss, sizes, ends = 0.0, [], [time.perf_counter()]
     batches = fd.ShardedSampler(len(data.train), options.batch_size, comm=None)
     for done, batch in enumerate(itertools.islice(batches, options.max_steps)):
@@ -102,15 +120,19 @@ def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: in
         dist.all_reduce(total)
     skipped = min(UNTIMED_STEPS, len(sizes) - 1)
     speed = sum(sizes[skipped:]) / (ends[-1] - ends[skipped])
-    return {"train_loss": total.item() / sum(sizes), "samples_per_second": speed}
+    metrics = {"train_loss": total.item() / sum(sizes), "samples_per_second": speed}
+    return metrics if options.ranks > 1 else metrics | {"flops_per_example": flops_per_example(model, data)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--data", "--weights", "--out"):
         parser.add_argument(flag, type=Path, required=flag != "--data")
-    for flag in ("--ranks", "--batch-size", "--max-steps"):
+    for flag in ("--batch-size", "--max-steps"):
         parser.add_argument(flag, type=int, required=True)
+    for flag in ("--compile", "--bfloat16"):
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--model", choices=["mlp", "cnn", "resnet"], required=True)
     options = parser.parse_args()
 

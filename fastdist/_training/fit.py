@@ -29,12 +29,13 @@ from fastdist._training.memory import check_memory
 from fastdist._training.model import Model, model_of
 from fastdist._training.model_file import Trained
 from fastdist._training.progress import Progress
+from fastdist._training.rehearsal import find_irreproducible
 from fastdist._training.resuming import earlier_run, require_same_run
 from fastdist._training.run import Outcome, Run
 from fastdist._training.run_folder import CURVES, MODEL, RunFolder, locked_folder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
-from fastdist._wording import setting
+from fastdist._wording import setting, warn
 from fastdist.nn._optimizer import Optimizer
 
 
@@ -160,6 +161,8 @@ def fit(
         identity | used | {"reproducible": reproducible}, network, optimizer, settings, group
     )
     check_memory(network, data, settings, device, group)
+    if reproducible and (warning := find_irreproducible(network, data, transform)) and group.rank == 0:
+        warn(warning, stacklevel=2)
 
     progress, name = Progress(speaks=group.rank == 0), identity["model"] or type(network).__name__
     with contextlib.ExitStack() as stack:
@@ -188,11 +191,6 @@ def fit(
             if reproducible:
                 _note_idle_ranks(run)
             outcome = _train(run, signals)
-            if reproducible and group.size > 1 and (names := learner.summed_by_rank()):
-                progress.say(
-                    "The last bits may depend on the number of ranks, because a layer used the grad of "
-                    f"{names[0]} directly. Give its terms to nn.add_gradient instead."
-                )
         network.load_state_dict(outcome.latest)
         trained = Trained(
             copy.deepcopy(network), data.inputs, data.targets, loss, run.history, data.trained_on

@@ -279,9 +279,13 @@ def has_trainable_variables(layer: Layer) -> bool:
     )
 
 
+def named_layers(layer: Layer) -> dict[str, Layer]:
+    """Return the layer, and all that are inside it, by their paths."""
+    return {"": layer} | {path: member for path, member, _ in _members(layer) if isinstance(member, Layer)}
+
+
 def layers_in(layer: Layer) -> list[Layer]:
-    """Return the layer, and all that are inside it."""
-    return [layer, *(member for _, member, _ in _members(layer) if isinstance(member, Layer))]
+    return list(named_layers(layer).values())
 
 
 def _members(root: Layer, aliases: bool = False) -> Iterator[tuple[str, Variable | Layer, Layer]]:

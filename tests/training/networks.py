@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 
 import numpy as np
 
@@ -66,5 +67,6 @@ def job(out, own_loss=False, **options):
 
 if __name__ == "__main__":
     sys.modules["matplotlib"] = None
+    warnings.filterwarnings("ignore", ".*adds to the grad of layers.4.factor")  # as Gain is meant to
     for arguments in json.loads(sys.argv[1]):
         job(**arguments)

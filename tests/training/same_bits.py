@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -127,17 +128,21 @@ def reversed_order(of):
         if len(terms) == 2:
             backward.waiting[-1] = gradient, tuple(factor[::-1].copy() for factor in terms)
 
-    with {
-        "moments": mock.patch.object(CPU, "sum_by_grain", grains),
-        "backward": mock.patch.object(CPU, "sum_by_grain", grains),
-        "bias": mock.patch.object(_core, "sum_rows", rows),
-        "subtrees": mock.patch.object(
-            tree,
-            "roots_of_large",
-            lambda nodes, leaf, *rest: large(nodes, lambda i: leaf(len(nodes) - 1 - i), *rest),
-        ),
-        "factors": mock.patch.object(_sums.Backward, "add_product", factors),
-    }[of]:
+    with (
+        {
+            "moments": mock.patch.object(CPU, "sum_by_grain", grains),
+            "backward": mock.patch.object(CPU, "sum_by_grain", grains),
+            "bias": mock.patch.object(_core, "sum_rows", rows),
+            "subtrees": mock.patch.object(
+                tree,
+                "roots_of_large",
+                lambda nodes, leaf, *rest: large(nodes, lambda i: leaf(len(nodes) - 1 - i), *rest),
+            ),
+            "factors": mock.patch.object(_sums.Backward, "add_product", factors),
+        }[of],
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "This run will not give the same bits")
         yield
 
 

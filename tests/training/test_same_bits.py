@@ -31,7 +31,6 @@ def arguments(folder, jobs):
 def run(ranks, folder, jobs, **options):
     done = launch(ranks, *arguments(folder, jobs), timeout=900, **options)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
-    assert "last bits" not in done.stdout
 
 
 def jobs_of(names, tag, **more):
