@@ -1,18 +1,27 @@
 """`fastdist.torch` inside PyTorch."""
 
-import gc
+import re
 from collections.abc import Iterator
+from functools import partial
 
 from bench.cases import IMAGES, MATRICES, Case, cases, inputs_for
 from bench.options import Options
-from bench.processes import on_ranks, on_threads
-from bench.tables import MEAN, OURS, Table, Target, counted
+from bench.processes import on_ranks, on_threads, output_of
+from bench.tables import MEAN, OURS, Measurement, Table, Target, counted
 from bench.timing import race
 
-SECTIONS = ("module", "resnet", "ddp")
+SECTIONS = ("module", "resnet", "ddp", "fit", "fit-memory")
 DDP = "unsynchronized DDP"
-# The least speedups, after `convert` alone and with everything.
-DDP_BOUNDS = {"mlp": (0.9, 1.15), "ResNet-20": (0.95, 1.0), "depthwise-separable": (0.95, 1.15)}
+NETWORKS = ("mlp", "ResNet-20", "depthwise-separable")
+CONVERTED, FUSED = "DDP training step after convert", "DDP training step with fuse=True and the hook"
+SAME_BITS, ANY_BITS = "fd.fit's training step", "fd.fit's training step with reproducible=False"
+# The least speedups.
+BOUNDS = {
+    CONVERTED: dict(zip(NETWORKS, (0.9, 0.95, 0.95), strict=True)),
+    FUSED: dict(zip(NETWORKS, (1.15, 1.0, 1.15), strict=True)),
+    SAME_BITS: dict.fromkeys(NETWORKS[1:], 0.9),
+    ANY_BITS: dict.fromkeys(NETWORKS[1:], 1.0),
+}
 
 
 def measure(options: Options, threads: int) -> Iterator[Table]:
@@ -39,36 +48,62 @@ def measure(options: Options, threads: int) -> Iterator[Table]:
         yield table
 
 
-def measure_ddp(options: Options, ranks: int) -> Iterator[Table]:
+def _slowest(seconds: float) -> float:
     import torch
-    import torch.distributed as dist
 
-    from bench.contenders import ddp
+    value = torch.tensor(seconds, dtype=torch.float64)
+    torch.distributed.all_reduce(value, torch.distributed.ReduceOp.MAX)
+    return value.item()
 
-    def slowest(seconds: float) -> float:
-        value = torch.tensor(seconds, dtype=torch.float64)
-        dist.all_reduce(value, dist.ReduceOp.MAX)
-        return value.item()
 
-    torch.set_flush_denormal(True)
-    dist.init_process_group("gloo")
+def measure_steps(options: Options, ranks: int) -> Iterator[Table]:
+    """All the wanted ways take turns with one DDP."""
+    from bench.contenders import ddp, fit_modules
+
+    ways = {
+        CONVERTED: ("ddp", partial(ddp.step, converted=True)),
+        FUSED: ("ddp", partial(ddp.step, converted=True, fused=True)),
+        SAME_BITS: ("fit", partial(fit_modules.step, reproducible=True)),
+        ANY_BITS: ("fit", partial(fit_modules.step, reproducible=False)),
+    }
+    steps = {title: step for title, (section, step) in ways.items() if options.wants(section)}
     note = f"Under torchrun: global batches of {ddp.BATCH_SIZE}, channels-last, Adam, and one thread a rank."
-    titles = "DDP training step after convert", "DDP training step with fuse=True and the hook"
-    tables = [Table(title, counted(ranks, "rank"), note=note) for title in titles]
-    for name, bounds in DDP_BOUNDS.items():
-        entries = dict(zip((DDP, *titles), ddp.steps(name, options.quick), strict=True))
-        # DDP normalises each rank's rows by themselves, so its loss is close and no more.
-        times = race(entries, options, tolerance=5e-2, rounds=15, stretch=15, slowest=slowest)
-        for table, bound in zip(tables, bounds, strict=True):
-            table.rows[name] = {OURS: times[table.title], DDP: times[DDP]}
-            table.targets.append(Target(bound, name))
-    if dist.get_rank() == 0:
-        yield from tables
-    # DDP's reducer holds the group, whose threads would abort the interpreter as it shuts down.
-    del entries
-    gc.collect()
-    dist.barrier()
-    dist.destroy_process_group()
+    tables = [Table(title, counted(ranks, "rank"), note=note) for title in steps]
+    with ddp.process_group() as rank:
+        for name in NETWORKS:
+            entries = {title: step(name, options.quick) for title, step in {DDP: ddp.step, **steps}.items()}
+            # DDP normalises each rank's rows by themselves, so its loss is close and no more.
+            times = race(entries, options, tolerance=5e-2, rounds=15, stretch=15, slowest=_slowest)
+            del entries
+            for table in tables:
+                table.rows[name] = {OURS: times[table.title], DDP: times[DDP]}
+                table.targets += [Target(bound, name)] if (bound := BOUNDS[table.title].get(name)) else []
+        if rank == 0:
+            yield from tables
+
+
+def memory(options: Options, ranks: int) -> Iterator[Table]:
+    """Every measurement is a launch of its own, without the tuned allocator, which hoards memory."""
+
+    def peak(way: str, name: str) -> Measurement:
+        command = ["-m", "bench.contenders.fit_modules", way, name, *["--quick"] * options.quick]
+        launches = (
+            "".join(output_of(command, ranks=ranks, tuned=False, torchrun=True))
+            for _ in range(options.rounds_or(3, quick=1))
+        )
+        return Measurement.of([max(map(int, re.findall(r"@peak (\d+)", log))) for log in launches])
+
+    # Starting torch is most of a quick run.
+    names, ways = (NETWORKS[:1], ["same-bits"]) if options.quick else (NETWORKS, ["same-bits", "any-bits"])
+    theirs, targets = (
+        {name: peak("ddp", name) for name in names},
+        [Target(1.2, name) for name in NETWORKS[1:]],
+    )
+    note = "The largest resident set of any rank. Only fit also measures the statistics and copies the model."
+    for way, title in zip(ways, (SAME_BITS, ANY_BITS), strict=False):
+        rows = {name: {OURS: peak(way, name), DDP: theirs[name]} for name in names}
+        title = title.replace("training step", "peak memory per rank")
+        yield Table(title, counted(ranks, "rank"), rows, targets, "share", "bytes", note=note)
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -76,5 +111,9 @@ def run(options: Options) -> Iterator[Table]:
         return
     if options.wants("module") or options.wants("resnet"):
         yield from on_threads(measure, options)
-    if options.wants("ddp"):
-        yield from on_ranks(measure_ddp, options, 2, torchrun=True)
+    if options.wants("ddp") or options.wants("fit"):
+        yield from on_ranks(measure_steps, options, 2, torchrun=True)
+    # CI's quick run has no time for these launches, unless they are asked for by name.
+    if "fit-memory" in options.sections or not (options.sections or options.quick):
+        for ranks in options.ranks or [2]:
+            yield from memory(options, ranks)

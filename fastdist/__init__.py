@@ -1,6 +1,7 @@
 """Fast batch norm, and data-parallel training whose result does not depend on the number of workers."""
 
 import importlib.util as _util
+from importlib import import_module as _import
 
 if _util.find_spec("fastdist._core") is None:
     raise ImportError(
@@ -39,6 +40,7 @@ from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
 from fastdist._random import set_seed
 from fastdist._threads import get_num_threads, set_num_threads
+from fastdist._training import frameworks as _frameworks
 from fastdist._training.fit import fit
 from fastdist._training.model import Model, load_model
 
@@ -81,3 +83,4 @@ __all__ = [
 
 _pickling.publish(globals(), _Gradients, _Moments, _Shadows)
 _migrations.keep_old_names()
+_frameworks.OTHERS["torch.nn.modules.module.Module"] = lambda: _import("fastdist.torch._fit.framework")

@@ -1,7 +1,9 @@
 """Whole training steps under DistributedDataParallel, with and without synchronized batch norm."""
 
-import copy
+import contextlib
+import gc
 import itertools
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,17 @@ BATCH_SIZE = 256
 CLASSES = 10
 
 
+@contextlib.contextmanager
+def process_group() -> Iterator[int]:
+    """Gives the rank. Every DDP must have been dropped by the end of the block."""
+    torch.set_flush_denormal(True)
+    dist.init_process_group("gloo")
+    yield dist.get_rank()
+    gc.collect()  # DDP's reducer holds the group, whose threads would abort the interpreter as it shuts down
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 def depthwise_separable() -> nn.Sequential:
     """The first blocks of MobileNet (Howard et al., 2017), for small images."""
     parts = [normalized_convolution(3, 32, 3)]
@@ -29,49 +42,48 @@ def depthwise_separable() -> nn.Sequential:
     return nn.Sequential(*parts, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES))
 
 
-def _build(name: str, quick: bool) -> tuple[nn.Module, tuple[int, ...]]:
-    """A model, and the shape of an example, channels last."""
+def problem(name: str, quick: bool) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    """A model, and a global batch with its labels. Both are channels last."""
     torch.manual_seed(0)
+    rows, side = (32, 8) if quick else (BATCH_SIZE, 32)
     if name == "mlp":
-        return nn.Sequential(*layers(name, (28, 28, 1), CLASSES)), (28, 28, 1)
-    side = 8 if quick else 32
-    return resnet20(CLASSES) if name == "ResNet-20" else depthwise_separable(), (side, side, 3)
+        model, shape = nn.Sequential(*layers(name, (28, 28, 1), CLASSES)), (28, 28, 1)
+    else:
+        model, shape = resnet20(CLASSES) if name == "ResNet-20" else depthwise_separable(), (side, side, 3)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model, torch.from_numpy(noise((rows, *shape), 0)).movedim(-1, 1), torch.arange(rows) % CLASSES
 
 
-def steps(name: str, quick: bool) -> tuple[Contender, Contender, Contender]:
-    """Tuned DDP; the same after `convert`; and after `convert(fuse=True)`, with the hook."""
-    plain, shape = _build(name, quick)
-    plain.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    rank, ranks, rows = dist.get_rank(), dist.get_world_size(), 32 if quick else BATCH_SIZE
-    x = torch.from_numpy(noise((rows, *shape), 0)).movedim(-1, 1).tensor_split(ranks)[rank]
-    labels = (torch.arange(rows) % CLASSES).tensor_split(ranks)[rank]
+def adam(model: nn.Module) -> torch.optim.Optimizer:
+    """With a small rate, so that the one batch is never learned."""
+    return torch.optim.Adam(model.parameters(), 1e-7, fused=True)
 
-    def enter(network: nn.Module, synchronized: bool = True, hook: bool = False) -> Contender:
-        model = nn.parallel.DistributedDataParallel(
-            network, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
-        )
-        if hook:
-            model.register_comm_hook(None, fdt.all_reduce_hook)
-        # A small rate, so that the one batch is never learned.
-        optimizer = torch.optim.Adam(model.parameters(), 1e-7, fused=True)
 
-        def call() -> torch.Tensor:
-            loss = nn.functional.cross_entropy(model(x), labels, reduction="none" if synchronized else "mean")
-            loss = fdt.global_mean(loss) if synchronized else loss
-            torch.autograd.backward(loss)
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss
-
-        def mean_loss(loss: torch.Tensor) -> list[float]:
-            return [fdt.global_mean(loss.detach().expand(len(x))).item()]
-
-        for _ in range(0 if quick else 2):  # oneDNN builds its kernels, and DDP its buckets
-            call()
-        return Contender(call, mean_loss)
-
-    return (
-        enter(copy.deepcopy(plain), synchronized=False),
-        enter(fdt.convert(copy.deepcopy(plain))),
-        enter(fdt.convert(copy.deepcopy(plain), fuse=True), hook=True),
+def step(name: str, quick: bool, *, converted: bool = False, fused: bool = False) -> Contender:
+    """Tuned DDP; the same after `convert`; or if `fused`, after `convert(fuse=True)` and with the hook."""
+    network, *batch = problem(name, quick)
+    x, labels = (tensor.tensor_split(dist.get_world_size())[dist.get_rank()] for tensor in batch)
+    model = nn.parallel.DistributedDataParallel(
+        fdt.convert(network, fuse=fused) if converted else network,
+        gradient_as_bucket_view=True,
+        static_graph=True,
     )
+    model.broadcast_buffers = False  # as an attribute: torch 2.13 has renamed the argument
+    if fused:
+        model.register_comm_hook(None, fdt.all_reduce_hook)
+    optimizer = adam(model)
+
+    def call() -> torch.Tensor:
+        loss = nn.functional.cross_entropy(model(x), labels, reduction="none" if converted else "mean")
+        loss = fdt.global_mean(loss) if converted else loss
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def mean_loss(loss: torch.Tensor) -> list[float]:
+        return [fdt.global_mean(loss.detach().expand(len(x))).item()]
+
+    for _ in range(0 if quick else 2):  # oneDNN builds its kernels, and DDP its buckets
+        call()
+    return Contender(call, mean_loss)

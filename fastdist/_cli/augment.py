@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastdist._random import Draws
 from fastdist._training.checks import NAME
 from fastdist._training.errors import SettingError
-from fastdist._training.learner import Transform
+from fastdist._training.protocols import Transform
 
 
 def flip(x: NDArray[Any], random: Draws) -> NDArray[Any]:

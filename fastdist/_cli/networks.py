@@ -14,6 +14,7 @@ import numpy as np
 from fastdist import nn
 from fastdist._random import set_seed
 from fastdist._training.errors import SettingError
+from fastdist._training.frameworks import framework_of
 from fastdist._training.memory import COPIES_OF_WEIGHTS, shortage
 
 Shape = tuple[int, ...]
@@ -102,14 +103,17 @@ NETWORKS = {
 
 def build_network(
     name: str, shape: Shape, outputs: int, *, dtype: str = "float32", seed: int = 0, memory: int = sys.maxsize
-) -> nn.Layer:
+) -> Any:
     """`name` is one of NETWORKS, or FILE.py:FUNCTION. `memory` is what training may take."""
     if name in NETWORKS:
         return nn.Sequential(*NETWORKS[name].layers(shape, outputs, _Maker(dtype, seed, memory)))
     file, _, function = name.rpartition(":")
     set_seed(seed)
     try:
-        network = _function_in(Path(file), function)(shape, outputs)
+        build = _function_in(Path(file), function)
+        if torch := sys.modules.get("torch"):  # the file has imported it
+            torch.manual_seed(seed)
+        network = build(shape, outputs)
     except SettingError:
         raise
     except Exception as error:
@@ -120,10 +124,13 @@ def build_network(
         ]
         where = f"line {lines[-1]} of {file}" if lines else name
         raise SettingError(f"{where} raised {type(error).__name__}: {error}") from error
-    if not isinstance(network, nn.Layer):
+    try:
+        framework_of(network)
+    except TypeError:
         raise SettingError(
-            f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer."
-        )
+            f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer or a "
+            "torch.nn.Module."
+        ) from None
     return network
 
 

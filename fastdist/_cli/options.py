@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from fastdist._cli.augment import AUGMENTATIONS
 from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.networks import NETWORKS
-from fastdist._cli.train import LEARNING_RATE, OPTIMIZERS
+from fastdist._cli.train import LEARNING_RATE
+from fastdist._training.layers import OPTIMIZERS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastdist import nn
 from fastdist._cli.augment import augmentation
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._comm import Group
@@ -18,13 +17,13 @@ from fastdist._comm.agreement import failing_together
 from fastdist._data.data import Data, data_of, dataset_of, load_data
 from fastdist._data.loading import load_dataset
 from fastdist._data.targets import Classes
-from fastdist._training.checks import NAME, dtype_of
+from fastdist._training.checks import NAME
 from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.fit import fit
+from fastdist._training.frameworks import framework_of
 from fastdist._training.memory import memory_per_rank
 from fastdist._training.resuming import earlier_run
 
-OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
 LEARNING_RATE = 1e-3
 _READING = [
     "target",
@@ -55,7 +54,7 @@ def train(options: Namespace, group: Group) -> None:
         fit(
             network,
             data.pop(),  # with the only reference, fit can free it before it draws the curves
-            optimizer=OPTIMIZERS[options.optimizer](network.parameters(), rate, **decay),
+            optimizer=framework_of(network).optimizer_named(options.optimizer, network, rate, **decay),
             epochs=options.epochs,
             max_steps=options.max_steps,
             batch_size=options.batch_size,
@@ -111,7 +110,7 @@ def _default_features(model: str, earlier: dict[str, Any] | None) -> str:
     return "rich" if model in NETWORKS else "plain"
 
 
-def _network(options: Namespace, data: Data, group: Group) -> nn.Layer:
+def _network(options: Namespace, data: Data, group: Group) -> Any:
     built_in, dtype = NETWORKS.get(options.model), options.dtype
     classifies = isinstance(dataset_of(data).targets, Classes)
     memory = memory_per_rank(group)
@@ -128,9 +127,9 @@ def _network(options: Namespace, data: Data, group: Group) -> nn.Layer:
             # Start near the mean: the few steps of a small table would not undo a noisier start.
             weight, _ = network.parameters()[-2:]
             weight.assign(weight.value / 4)
-        if not network.parameters():
+        if not list(network.parameters()):
             raise SettingError(f"--model {options.model} has no parameters to train.")
-        if (own := dtype_of(network)) != dtype:
+        if (own := framework_of(network).dtype_of(network)) != dtype:
             raise SettingError(f"--model {options.model} has {own} variables. Pass --dtype {own}.")
     vars(network)[NAME] = Path(options.model).name
     return network

@@ -15,6 +15,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling, Survey, held_out_rows
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import LazyRows
+from fastdist._data.records import TensorInputs
 from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
 from fastdist._from_json import require
@@ -141,8 +142,9 @@ class Dataset:
 
 
 def inputs_from_json(fields: dict[str, Any]) -> Inputs:
-    require(fields.get("kind") in ("table", "array"), "inputs is neither of a table nor of arrays")
-    return (TableInputs if fields["kind"] == "table" else ArrayInputs).from_json(fields)
+    kinds: dict[str, type[Inputs]] = {"table": TableInputs, "array": ArrayInputs, "tensors": TensorInputs}
+    require(fields.get("kind") in tuple(kinds), "inputs is neither of a table nor of arrays")
+    return kinds[fields["kind"]].from_json(fields)
 
 
 def dataset_as_given(data: Any, validation: Any, classify: bool, group: Group) -> Dataset:

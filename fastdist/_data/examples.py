@@ -169,7 +169,7 @@ class Examples:
         blocks = np.zeros((-(-len(self) // step), 3))
         with failing_together(group, DataError):
             for block in range(group.rank, len(blocks), group.size):
-                values = np.ascontiguousarray(self.take(slice(block * step, (block + 1) * step)))
+                values = numbers_in(self.take(slice(block * step, (block + 1) * step)))
                 blocks[block] = float(values.min()), float(values.max()), zlib.crc32(values.data)
                 if not np.isfinite(blocks[block]).all():
                     raise self._not_finite(values, block * step)
@@ -217,6 +217,13 @@ def held_out_rows(
         if len(firsts := firsts[~np.isin(present, classes[kept])]) < size:
             kept, held = np.concatenate([kept, held[firsts]]), np.delete(held, firsts)
     return np.sort(kept), np.sort(held)
+
+
+def numbers_in(batch: NDArray[Any]) -> NDArray[Any]:
+    """Return the values in C order. Records, which hold a module's several inputs, become rows."""
+    if batch.dtype.names is None:
+        return np.ascontiguousarray(batch)
+    return np.hstack([batch[name].reshape(len(batch), -1) for name in batch.dtype.names])
 
 
 def host_array(value: Any, name: str) -> NDArray[Any]:

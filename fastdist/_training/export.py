@@ -9,6 +9,7 @@ import numpy as np
 
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.moments import needs_float64
+from fastdist._data.records import Part, TensorInputs
 from fastdist._data.tables.dates import DAY
 from fastdist._data.tables.encoding import LARGEST, Feature, TableInputs
 from fastdist._data.tables.numbers import numbers_among
@@ -16,6 +17,7 @@ from fastdist._data.tables.table import MISSING
 from fastdist._data.targets import Classes, Targets
 from fastdist._files import needed, replacing
 from fastdist._training.errors import SettingError, writing
+from fastdist._training.frameworks import framework_of
 from fastdist._training.model_file import Trained
 from fastdist._wording import listed
 from fastdist.nn._description import OwnLayerError, describe
@@ -40,6 +42,7 @@ class Graph:
         while any(name.startswith(self._prefix) for name in inputs):
             self._prefix += "_"
         self.remarks: dict[str, list[str]] = defaultdict(list)  # the inputs that each of _REMARKS is about
+        self.opsets, self.ir_version = dict(_OPSETS), _IR_VERSION
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.inputs: list[Any] = []
@@ -62,6 +65,17 @@ class Graph:
         self.nodes.append(onnx.helper.make_node("Identity", [value], [name]))
         self.outputs.append(_declared(name, dtype, shape))
 
+    def embed(self, model: Any, shape: Shape, inputs: list[str]) -> tuple[str, Shape]:
+        """Add another model's graph, whose output has that shape. Its versions hold for the whole."""
+        inner = onnx.compose.add_prefix(model, f"{self._prefix}module/").graph
+        for name, declared in zip(inputs, inner.input, strict=True):
+            self.nodes.append(onnx.helper.make_node("Identity", [name], [declared.name]))
+        self.nodes += inner.node
+        self.constants += inner.initializer
+        self.opsets |= {opset.domain: opset.version for opset in model.opset_import}
+        self.ir_version = max(self.ir_version, model.ir_version)
+        return inner.output[0].name, shape
+
     def _constant(self, array: Any) -> str:
         self.constants.append(
             onnx.numpy_helper.from_array(array, f"{self._prefix}constant/{len(self.constants)}")
@@ -76,30 +90,44 @@ def _declared(name: str, dtype: Any, shape: Shape) -> Any:
 
 def export(trained: Trained, path: Path) -> dict[str, str]:
     """Write the graph, and return what its user must know of its inputs."""
-    try:
-        network = describe(trained.network)
-    except OwnLayerError as error:
-        raise SettingError(f"The model has a layer of your own, {error}, which ONNX cannot hold.") from None
-    weights = {name: a.astype(np.float32) for name, a in trained.network.state_dict().items()}
     inputs = trained.inputs
-    graph = Graph([feature.name for feature in inputs.features] if isinstance(inputs, TableInputs) else [])
-    x = _encoded_table(graph, inputs) if isinstance(inputs, TableInputs) else _encoded(graph, inputs)
-    _decode(graph, trained.targets, *_layer(graph, network, weights, x, trained.inputs.shape))
+    exported = framework_of(trained.network).onnx_model(trained.network, inputs)
+    if isinstance(inputs, TableInputs):
+        graph = Graph([feature.name for feature in inputs.features])
+        xs = [_encoded_table(graph, inputs)]
+    elif isinstance(inputs, TensorInputs):
+        graph = Graph([])
+        xs = [_tensor(graph, part) for part in inputs.parts]
+    else:
+        xs = [_encoded(graph := Graph([]), inputs)]
+    _decode(graph, trained.targets, *graph.embed(*exported, xs) if exported else _layers(graph, trained, *xs))
     remarks = {key: f"{_REMARKS[key]}: {listed(names)}" for key, names in graph.remarks.items()}
     body = onnx.helper.make_graph(
         graph.nodes, "fastdist", graph.inputs, graph.outputs, graph.constants, "\n".join(remarks.values())
     )
-    opsets = [
-        onnx.helper.make_opsetid(domain, _OPSETS[domain])
-        for domain in sorted({n.domain for n in graph.nodes})
-    ]
-    versions = {"opset_imports": opsets, "ir_version": _IR_VERSION}
+    opsets = [onnx.helper.make_opsetid(d, graph.opsets[d]) for d in sorted({n.domain for n in graph.nodes})]
+    versions = {"opset_imports": opsets, "ir_version": graph.ir_version}
     content = onnx.helper.make_model(body, producer_name="fastdist", **versions).SerializeToString()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as staged:
             staged.write_bytes(content)
     return remarks
+
+
+def _layers(graph: Graph, trained: Trained, x: str) -> tuple[str, Shape]:
+    try:
+        network = describe(trained.network)
+    except OwnLayerError as error:
+        raise SettingError(f"The model has a layer of your own, {error}, which ONNX cannot hold.") from None
+    weights = {name: a.astype(np.float32) for name, a in trained.network.state_dict().items()}
+    return _layer(graph, network, weights, x, trained.inputs.shape)
+
+
+def _tensor(graph: Graph, part: Part) -> str:
+    """Declare one of a module's inputs. Those that it takes by position are x0, x1 and so on."""
+    name = f"x{part.name}" if part.name.isdecimal() else part.name + "_input" * (part.name in _OUTPUTS)
+    return graph.input(name, np.float32 if part.dtype.startswith("float") else part.dtype, part.shape)
 
 
 def _precision(graph: Graph, name: str, offset: Any, scale: Any) -> Any:

@@ -1,8 +1,6 @@
 """The trainer."""
 
 import contextlib
-import copy
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,40 +10,35 @@ import numpy as np
 
 from fastdist import nn
 from fastdist._arguments import flag
-from fastdist._comm import resolve_group
 from fastdist._comm.agreement import failing_together
-from fastdist._comm.tree import count_grains
 from fastdist._data.data import Data, dataset_of
-from fastdist._data.dataset import Dataset, dataset_as_given
+from fastdist._data.dataset import Dataset
 from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Values
 from fastdist._distribute.cluster import current
 from fastdist._training import checks, scores, stopping
 from fastdist._training.curves import draw_curves
 from fastdist._training.errors import SettingError
-from fastdist._training.learner import LayerLearner, Transform
-from fastdist._training.losses import Loss, is_cross_entropy, name_of
-from fastdist._training.memory import check_memory
+from fastdist._training.frameworks import framework_of
 from fastdist._training.model import Model, model_of
 from fastdist._training.model_file import Trained
 from fastdist._training.progress import Progress
-from fastdist._training.rehearsal import find_irreproducible
+from fastdist._training.protocols import Call, Transform
 from fastdist._training.resuming import earlier_run, require_same_run
 from fastdist._training.run import Outcome, Run
 from fastdist._training.run_folder import CURVES, MODEL, RunFolder, locked_folder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
-from fastdist._wording import setting, warn
-from fastdist.nn._optimizer import Optimizer
+from fastdist._wording import setting
 
 
 def fit(
-    network: nn.Layer,
+    network: Any,
     data: Any,
     *,
     validation: Any = None,
-    loss: Loss = nn.softmax_cross_entropy,
-    optimizer: Optimizer | None = None,
+    loss: Callable[..., Any] = nn.softmax_cross_entropy,
+    optimizer: Any = None,
     epochs: int | Literal["auto"] = 10,
     max_steps: int | None = None,
     batch_size: int = 256,
@@ -68,20 +61,23 @@ def fit(
 
     Parameters
     ----------
-    network : nn.Layer
-        Made with no strategy in sight.
-    data : (x, y) or Data
+    network : nn.Layer or torch.nn.Module
+        A layer is made with no strategy in sight. A module is a plain one: its batch norms are synchronized
+        for the run, and its parts in ``eval()`` stay so.
+    data : (x, y), Data or torch.utils.data.Dataset
         `x` is used as it is, and may be memory-mapped. Any other object with ``__len__`` and
         ``__getitem__`` is read batch by batch. For cross entropy, `y` has a label for each example: a whole
         number, a string or a one-hot row. Any other loss gets `y` as it is. A `Data` brings its own test
-        split, and the model keeps its encoding.
-    validation : (x, y), optional
+        split, and the model keeps its encoding. A Dataset is for a module, and gives pairs (x, y). A module's
+        `x` may be a tuple or a dict of inputs.
+    validation : (x, y) or torch.utils.data.Dataset, optional
         Scored after each epoch. It never chooses anything.
     loss : function
         ``loss(outputs, y)`` returns the loss and its gradient for `outputs`. It sees the whole global batch.
-        For a `Data` of values, the default is `nn.mean_squared_error`.
+        For a `Data` of values, the default is `nn.mean_squared_error`. A module's loss returns only a scalar
+        tensor, as torch's do.
     optimizer : optimizer, optional
-        Over the network's parameters. The default is `nn.Adam`.
+        Over the network's parameters. The default is `nn.Adam`, or torch's Adam for a module.
     epochs : int or "auto"
         In all, across resumes. "auto" sets aside a tenth of the training examples, trains until their loss
         stops improving, and returns the best averaged weights.
@@ -108,10 +104,10 @@ def fit(
         In steps. The default is each epoch.
     device : {"cpu", "gpu", "gpu:N"}
     comm
-        The ranks that train together. None is this process alone.
+        The ranks that train together. None is this process alone. For a module, "auto" includes torchrun's.
     reproducible : bool
         On CPUs, give the same bits on any number of ranks. A batch of up to 4,095 examples then keeps at most
-        32 ranks busy. It has no effect on GPUs.
+        32 ranks busy, and a module's batch of up to 511 at most 8. It has no effect on GPUs.
     weights : array or "balanced", optional
         Each training example's weight in a built-in loss. "balanced" weighs all classes alike.
 
@@ -127,42 +123,31 @@ def fit(
     """
     if current.frame is not None:
         raise RuntimeError("fit was called inside a strategy's scope, but makes its own. Call it outside.")
-    group = resolve_group(comm)
+    framework = framework_of(network)
+    group = framework.group_for(comm)
     with failing_together(group, SettingError, ValueError, TypeError):
-        checks.check_kinds(network, optimizer, loss=loss, transform=transform, on_epoch=on_epoch)
+        checks.check_functions(loss=loss, transform=transform, on_epoch=on_epoch)
         checks.check_device(device, group)
         settings = Settings(epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch)
         reproducible = flag("reproducible", reproducible) and device == "cpu"
         path = _folder(out, flag("resume", resume), checkpoint_every)
-        if isinstance(data, Data) and validation is not None:
-            raise SettingError(
-                "validation is for (x, y). A Data has its own test split: see load_data's test."
-            )
-    if isinstance(data, Data):
-        data = dataset_of(data)
-        if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:
-            loss = nn.mean_squared_error
-    else:
-        data = dataset_as_given(data, validation, is_cross_entropy(loss), group)
+        if isinstance(data, Data):
+            if validation is not None:
+                raise SettingError(
+                    "validation is for (x, y). A Data has its own test split: see load_data's test."
+                )
+            data = dataset_of(data)
+            if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:
+                loss = nn.mean_squared_error
+        call = Call(network, optimizer, loss, transform, device, reproducible, settings, group)
+        setup = framework.setup(call)
+    data = setup.dataset(data, validation)
     with failing_together(group, SettingError, ValueError, TypeError):
         data = data.weighted(weights)
-        if data.train.weights is not None and not name_of(loss):
-            raise SettingError(
-                f"{setting('weights')} is for nn.softmax_cross_entropy and nn.mean_squared_error. A loss "
-                "of your own can take its weights as a column of y."
-            )
         data = data.with_held_out() if settings.stops_itself else data
-        checks.try_out(network, data, loss, transform, settings.batch_size, group.size)
-        optimizer = checks.fitting_optimizer(network, optimizer)
-        copy.deepcopy(network)  # the result is a copy, and this should not fail only then
-    identity = checks.identity_of(network, optimizer, data, settings, transform)
-    used = {"out": bool(path), "resume": resume, "transform": bool(transform), "loss": name_of(loss)}
-    checks.require_agreement(
-        identity | used | {"reproducible": reproducible}, network, optimizer, settings, group
-    )
-    check_memory(network, data, settings, device, group)
-    if reproducible and (warning := find_irreproducible(network, data, transform)) and group.rank == 0:
-        warn(warning, stacklevel=2)
+    facts = setup.try_out(data)
+    identity = checks.identity_of(call, facts, data)
+    checks.require_agreement(identity | {"out": bool(path), "resume": resume}, call, facts)
 
     progress, name = Progress(speaks=group.rank == 0), identity["model"] or type(network).__name__
     with contextlib.ExitStack() as stack:
@@ -170,32 +155,16 @@ def fit(
         folder = stack.enter_context(locked_folder(path, resume, group)) if path else None
         resumed = folder and _resumed(folder, data, identity)
         data = resumed or data
-        learner = LayerLearner(
-            network,
-            optimizer,
-            data,
-            group,
-            batch_size=settings.batch_size,
-            device=device,
-            reproducible=reproducible,
-            loss=loss,
-            transform=transform,
-            seed=settings.seed,
-        )
-        with contextlib.closing(learner):
+        with contextlib.closing(setup.learner(data)) as learner:
             run = Run(settings, identity, learner, folder, progress)
             if folder and resumed:
                 run.resume(folder)
-            parameters = sum(math.prod(parameter.shape) for parameter in network.parameters())
-            _introduce(run, f"{name}, {parameters:,} {identity['dtype']} parameters", device)
-            if reproducible:
-                _note_idle_ranks(run)
+            _introduce(run, f"{name}, {facts.parameters:,} {facts.dtype} parameters", device)
             outcome = _train(run, signals)
         network.load_state_dict(outcome.latest)
-        trained = Trained(
-            copy.deepcopy(network), data.inputs, data.targets, loss, run.history, data.trained_on
-        )
-        trained.network.load_state_dict(outcome.kept)
+        kept = framework.copy_for_model(network)
+        trained = Trained(kept, data.inputs, data.targets, learner.loss, run.history, data.trained_on)
+        kept.load_state_dict(outcome.kept)
         score = _score_line(data, outcome.evaluation)
         if folder and outcome.evaluation and isinstance(data.inputs, TableInputs):
             folder.write_test_rows(data, outcome.evaluation)
@@ -270,6 +239,8 @@ def _introduce(run: Run, model: str, device: str) -> None:
         f"Model: {model}, {run.identity['optimizer']} at {learner.learning_rate:g}, batches of "
         f"{run.settings.batch_size:,} on {ranks} {device} rank{'s' * (ranks > 1)}"
     )
+    for line in learner.notes():
+        say(line)
     if run.folder is None:
         return
     is_open = run.settings.stops_itself and run.settings.max_steps is None
@@ -283,12 +254,3 @@ def _introduce(run: Run, model: str, device: str) -> None:
         say(f"Resuming the run in {run.folder.path} at step {run.step}{of}")
     else:
         say(f"Starting a run in {run.folder.path}{f', up to step {run.last_step}' * (not is_open)}")
-
-
-def _note_idle_ranks(run: Run) -> None:
-    size = run.settings.batch_size
-    if (busy := count_grains(size)) < min(size, run.learner.group.size):
-        run.progress.say(
-            f"Only {busy} ranks have work, so that any number gives the same bits. Use fewer ranks with more "
-            f"threads, or {setting('reproducible', False)}."
-        )

@@ -5,20 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._backend import CPU, move
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Split
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
 from fastdist._data.targets import Classes
-from fastdist._distribute.cluster import entered
 from fastdist._training import scores
 from fastdist._training.errors import SettingError
+from fastdist._training.frameworks import framework_of
 from fastdist._training.model_file import Trained
 from fastdist._wording import warn
-from fastdist.nn import _plan
-from fastdist.nn._layer import layers_in
 
 
 def _check(trained: Trained, examples: Examples, group: Group) -> None:
@@ -45,12 +42,9 @@ def predictions(
         return weights / weights.sum(axis=1, keepdims=True)
 
     infer = _inference_with(trained)
-    # An example of zeros gives the shape, which no batch may show.
-    parts = [
-        kept(
-            infer(np.zeros_like(trained.inputs.batch(examples, slice(0)), shape=(1, *trained.inputs.shape)))
-        )[:0]
-    ]
+    # One example gives the shape, which this rank may have no batch to show.
+    x = trained.inputs.batch(examples, slice(1))
+    parts = [kept(infer(x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)))[:0]]
     with failing_together(group, DataError):
         for rows, outputs in scores.outputs_of(infer, trained.inputs, targets, examples, group):
             if (overflowed := np.flatnonzero(scores.overflows(outputs))).size:
@@ -89,12 +83,4 @@ def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) 
 
 
 def _inference_with(trained: Trained) -> scores.Infer:
-    layers = layers_in(trained.network)
-
-    def infer(x: NDArray[Any]) -> NDArray[Any]:
-        with entered(None), np.errstate(all="ignore"):
-            outputs = move(trained.network(x, training=False), CPU)
-        _plan.forget(layers)
-        return outputs
-
-    return infer
+    return framework_of(trained.network).inference(trained.network, trained.inputs)

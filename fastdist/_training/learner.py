@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,9 @@ from fastdist._backend import CPU, Array, Statistics, move
 from fastdist._backend.arrays import is_float
 from fastdist._comm import Group
 from fastdist._comm.sums import Sums
-from fastdist._comm.tree import grains_of
+from fastdist._comm.tree import count_grains, grains_of
 from fastdist._data.dataset import Dataset
+from fastdist._data.examples import Examples
 from fastdist._distribute.presets import MultiWorkerMirroredStrategy
 from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
@@ -25,12 +26,12 @@ from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
 from fastdist._training import scores
 from fastdist._training.losses import Loss, global_loss
+from fastdist._training.protocols import Transform
+from fastdist._wording import setting
 from fastdist.nn import _plan
 from fastdist.nn._batch_norm import defers_updates
 from fastdist.nn._layer import layers_in, named_variables, variables_of
 from fastdist.nn._optimizer import Optimizer, relocate, trainers_step
-
-Transform: TypeAlias = Callable[[NDArray[Any], _random.Draws], Any]
 
 AVERAGE_DECAY = 0.99
 # The statistics are measured on at most this many examples, in batches of at least this many values.
@@ -127,6 +128,14 @@ class LayerLearner:
                 digest.update(storage.backend.to_host(storage.value).tobytes())
         return digest.hexdigest()[:8]
 
+    def notes(self) -> Iterator[str]:
+        busy = count_grains(self._batch_size)
+        if self._replica.cluster.reproducible and busy < min(self._batch_size, self.group.size):
+            yield (
+                f"Only {busy} ranks have work, so that any number gives the same bits. Use fewer ranks with "
+                f"more threads, or {setting('reproducible', False)}."
+            )
+
     def summed_by_rank(self) -> list[str]:
         """Return the parameters whose `grad` a user's layer has added to by itself."""
         variables = named_variables(self.network).items()
@@ -169,13 +178,18 @@ class LayerLearner:
     def _measure(self) -> dict[Any, Statistics]:
         """Return batch norm's statistics over the same examples in the same batches, whatever the ranks."""
         inputs, examples = self.data.inputs, self.data.train.examples
-        sample = examples.sample(_MEASURED_EXAMPLES)
         fitting = min(_MEASURED_VALUES // math.prod(inputs.shape), scores.most_rows(self.data.targets))
-        size = max(self._batch_size, 32, fitting)
-        count, measured = -(-len(sample) // size), dict[Any, Statistics]()
-        for batch in (sample[start::count] for start in range(count)):  # mixed, even if the data is sorted
+        measured = dict[Any, Statistics]()
+        for batch in batches_to_measure(examples, max(self._batch_size, 32, fitting)):
             self.infer(inputs.batch(examples, batch[self._replica.rows_of(len(batch))]), len(batch), measured)
         return measured
+
+
+def batches_to_measure(examples: Examples, size: int) -> list[NDArray[np.int64]]:
+    """Return the batches for batch norm's statistics. Each is mixed, even if the data is sorted."""
+    sample = examples.sample(_MEASURED_EXAMPLES)
+    count = -(-len(sample) // size)
+    return [sample[start::count] for start in range(count)]
 
 
 def transformed(transform: Transform, x: NDArray[Any], random: _random.Draws) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fastdist import _migrations, nn
+from fastdist import _migrations
 from fastdist._comm import ALONE
 from fastdist._data.dataset import Split
 from fastdist._data.examples import Examples
@@ -14,6 +14,7 @@ from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes
 from fastdist._data.using import encode_given, read_examples
 from fastdist._training import inference
+from fastdist._training.frameworks import framework_of
 from fastdist._training.model_file import Trained, assemble, read_model
 from fastdist._wording import warn
 
@@ -53,7 +54,7 @@ class Model:
         self._trained.loss = state[2]
 
     @property
-    def network(self) -> nn.Layer:
+    def network(self) -> Any:
         """The network with the averaged weights. That of `fastdist train` takes scaled inputs."""
         return self._trained.network
 
@@ -97,9 +98,9 @@ class Model:
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph that takes what `predict` takes, in float32. It needs the ``onnx`` package.
 
-        Its outputs are ``label`` and ``probabilities``, or ``prediction``. Every layer must be built in. An
-        input that float32 cannot resolve is float64, with a warning. The graph's ``doc_string`` says how to
-        feed it.
+        Its outputs are ``label`` and ``probabilities``, or ``prediction``. Every layer must be built in,
+        or else the network a PyTorch module, which needs ``onnxscript`` too. An input that float32 cannot
+        resolve is float64, with a warning. The graph's ``doc_string`` says how to feed it.
         """
         from fastdist._training.export import export
 
@@ -116,14 +117,14 @@ def model_of(trained: Trained) -> Model:
     return model
 
 
-def load_model(path: str | os.PathLike[str], network: nn.Layer | None = None) -> Model:
+def load_model(path: str | os.PathLike[str], network: Any = None) -> Model:
     """Read a model that `fit`, `Model.save` or ``fastdist train`` wrote. It never communicates.
 
     Parameters
     ----------
     path : str or path-like
-    network : nn.Layer, optional
-        Receives the weights. It is needed if the model has layers of your own, since the file holds no code.
+    network : nn.Layer or torch.nn.Module, optional
+        Receives the weights. It is needed for a module, or layers of your own, since the file holds no code.
 
     Raises
     ------
@@ -138,6 +139,6 @@ def load_model(path: str | os.PathLike[str], network: nn.Layer | None = None) ->
     >>> fd.load_model("run/model.safetensors")
     <fastdist.Model from examples of shape (1,) to 2 classes>
     """
-    if network is not None and not isinstance(network, nn.Layer):
-        raise TypeError(f"network is a {type(network).__name__}, but must be a fastdist.nn.Layer.")
+    if network is not None:
+        framework_of(network)
     return model_of(assemble(Path(path), *read_model(Path(path)), network, "network="))

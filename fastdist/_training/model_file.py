@@ -10,11 +10,13 @@ import numpy as np
 
 from fastdist import _migrations, nn
 from fastdist._checkpoint import CheckpointError, container
+from fastdist._checkpoint.tree import to_numpy
 from fastdist._data.dataset import Inputs, inputs_from_json
 from fastdist._data.targets import Targets, targets_from_json
 from fastdist._distribute.cluster import entered
 from fastdist._from_json import require, typed
 from fastdist._training import losses
+from fastdist._training.frameworks import framework_of
 from fastdist.nn import _plan
 from fastdist.nn._description import OwnLayerError, build, describe
 from fastdist.nn._layer import layers_in
@@ -24,7 +26,7 @@ _FIELDS = {"network": dict, "inputs": dict, "targets": dict, "loss": str | None,
 
 @dataclass
 class Trained:
-    network: nn.Layer
+    network: Any  # a layer, or a PyTorch module
     inputs: Inputs
     targets: Targets
     loss: losses.Loss | None  # None for a user's own, once it has been through a file
@@ -33,11 +35,13 @@ class Trained:
 
     def save(self, path: Path) -> None:
         try:
+            if not isinstance(self.network, nn.Layer):
+                raise OwnLayerError(f"the PyTorch module {type(self.network).__name__}")
             network = describe(self.network)
         except OwnLayerError as error:
             network = {"own_layer": str(error)}
         with entered(None):
-            weights = self.network.state_dict()
+            weights = {name: to_numpy(value) for name, value in self.network.state_dict().items()}
         # Without the speeds, two files of the same run have the same bytes.
         history = [{k: v for k, v in line.items() if k != "samples_per_second"} for line in self.history]
         container.write(
@@ -83,11 +87,11 @@ def assemble(
         )
     with entered(None):
         with _refusing(path):
-            trained = Trained.of(network or build(fields["network"], weights), fields)
+            trained = Trained.of(build(fields["network"], weights) if network is None else network, fields)
             if network is None:
                 _check_shapes(trained)
         try:
-            trained.network.load_state_dict(weights)
+            framework_of(trained.network).load_weights(trained.network, weights)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"{path} does not fit the network: {error}") from error
     return trained

@@ -21,7 +21,8 @@ from fastdist._comm.tree import grains_of
 from fastdist._data.dataset import Dataset
 from fastdist._distribute.rendezvous import Meeting, ReplicaThreads, meet
 from fastdist._random import Draws
-from fastdist._training.learner import LayerLearner, Transform
+from fastdist._training.learner import LayerLearner
+from fastdist._training.protocols import Transform
 from fastdist.nn._layer import named_layers, variables_of
 from fastdist.nn._plan import is_built_in
 

@@ -3,22 +3,19 @@
 import copy
 import math
 import time
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastdist import _migrations, nn
 from fastdist._checkpoint import load_checkpoint, save_checkpoint
-from fastdist._comm import Group
-from fastdist._data.dataset import Dataset, Split
+from fastdist._data.dataset import Split
 from fastdist._ops.partition import ShardedSampler
 from fastdist._training import scores, stopping
 from fastdist._training.errors import RunError, SettingError
-from fastdist._training.losses import Loss
 from fastdist._training.progress import Progress
+from fastdist._training.protocols import Learner
 from fastdist._training.run_folder import CHECKPOINT, RunFolder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
@@ -26,33 +23,6 @@ from fastdist._wording import setting, warn
 
 # A checkpoint holds the whole history. Past this many epochs, saving may take only a tenth of the time.
 _SHORT_HISTORY = 100
-
-
-class Learner(Protocol):
-    """A network in training, with its optimizer and its moving average. Methods may be collectives."""
-
-    data: Dataset
-    group: Group
-    learning_rate: float
-    loss: Loss
-
-    def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
-        """Learn from the examples of one global batch, and return its loss."""
-
-    def measured(self, *, averaged: bool) -> AbstractContextManager[None]:
-        """Give the network the latest or the averaged weights for a block, with statistics to match."""
-
-    def infer(self, x: NDArray[Any]) -> Any:
-        """Return the outputs of the network, as it is now, for some of this rank's examples."""
-
-    def state(self) -> dict[str, Any]:
-        """Return the objects that a checkpoint saves and restores, with the network under "model"."""
-
-    def is_sound(self) -> bool:
-        """Return whether the state is finite, and not so large that the network overflows."""
-
-    def digest(self) -> str:
-        """Return a short hash of the latest weights and moving statistics."""
 
 
 @dataclass

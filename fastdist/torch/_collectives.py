@@ -21,6 +21,17 @@ def sum_in_place(tensor: Tensor, group: Group, what: str) -> None:
         tensor.copy_(summed)
 
 
+def gather_rows(rows: Tensor, group: Group, what: str) -> Tensor:
+    """Join the members' rows, which have no gradient, in a new contiguous tensor."""
+    # As bytes, since NumPy lacks some of torch's dtypes.
+    mine = torch.empty(rows.shape, dtype=rows.dtype, device="cpu").copy_(rows)
+    width = math.prod(rows.shape[1:]) * rows.element_size()
+    joined = labelled.gather(group, bytes_of(mine).reshape(len(rows), width), what)
+    result = mine.new_empty((len(joined), *rows.shape[1:]))
+    bytes_of(result)[...] = joined.reshape(-1)
+    return result.to(rows.device)
+
+
 @torch.library.custom_op("fastdist::sum_over_ranks", mutates_args=())
 def sum_over_ranks(values: Tensor, comm: str, what: str = "global_mean") -> Tensor:
     total = values.detach().clone(memory_format=torch.contiguous_format)
@@ -87,13 +98,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, start: int, comm: str, what: str) -> Tensor:
         ctx.state = slice(start, start + len(rows)), comm, what
-        # As bytes, since NumPy lacks some of torch's dtypes.
-        mine = torch.empty(rows.shape, dtype=rows.dtype, device="cpu").copy_(rows)
-        width = math.prod(rows.shape[1:]) * rows.element_size()
-        joined = labelled.gather(group_named(comm), _bytes_of(mine).reshape(len(rows), width), what)
-        result = mine.new_empty((len(joined), *rows.shape[1:]))
-        _bytes_of(result)[...] = joined.reshape(-1)
-        return result.to(rows.device)
+        return gather_rows(rows, group_named(comm), what)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -101,5 +106,5 @@ class _Gather(torch.autograd.Function):
         return sum_over_ranks(gradient, comm, f"backward in {what}")[own], None, None, None
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def bytes_of(tensor: Tensor) -> Any:
     return tensor.view(-1).view(torch.uint8).numpy()

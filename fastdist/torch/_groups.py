@@ -86,6 +86,12 @@ def group_named(name: str) -> Group:
     return _named[name]
 
 
+def forget(group: Group) -> None:
+    """Let go of a group that no layer will use again."""
+    for name in [name for name, known in _named.items() if known is group]:
+        del _named[name]
+
+
 def sending(group: Group, *tensors: Tensor) -> Group:
     """Return `group`, which from now on sends from these tensors' GPU, if its back end needs one."""
     for tensor in tensors:

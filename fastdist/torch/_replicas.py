@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm import Group, labelled
+from fastdist.torch._collectives import bytes_of
 from fastdist.torch._groups import group_of, sending
 from fastdist.torch._state import tensors_of
 
@@ -34,15 +35,18 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
     for name, tensor in tensors.items():
         labelled.barrier(group, f"broadcast_state of {_describe(name, tensor)}")
     labelled.barrier(group, "broadcast_state, with no more tensors")
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            if tensor.numel() == 0:
-                continue
-            # As bytes, since NumPy lacks some of torch's dtypes.
-            mine = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-            data = mine.view(-1).view(torch.uint8).numpy()
-            data[...] = labelled.broadcast(group, data, 0, f"broadcast_state of {name}")
-            tensor.copy_(mine)
+    for name, tensor in tensors.items():
+        broadcast_tensor(tensor, group, f"broadcast_state of {name}")
+
+
+@torch.no_grad()
+def broadcast_tensor(tensor: Tensor, group: Group, what: str) -> None:
+    """Overwrite it with rank 0's."""
+    if tensor.numel() > 0 and group.size > 1:
+        # As bytes, since NumPy lacks some of torch's dtypes.
+        data = bytes_of(mine := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor))
+        data[...] = labelled.broadcast(group, data, 0, what)
+        tensor.copy_(mine)
 
 
 def average_gradients(model: nn.Module, comm: Any = "auto") -> None:

@@ -7,10 +7,11 @@ import pytest
 pytest.importorskip("torch")
 
 from tests.support.launch import ROOT, checks_in, started
-from tests.torch import checks, framework_checks, timm_checks, training_checks, transport_checks
+from tests.torch import checks, fit_checks, framework_checks, timm_checks, training_checks, transport_checks
 from tests.torch.launch import LAUNCHERS, run, run_checks
 
-MODULES = {"mpirun": [checks, training_checks], "torchrun": [checks, training_checks, transport_checks]}
+MODULES = {"mpirun": [checks, training_checks, fit_checks]}
+MODULES["torchrun"] = [*MODULES["mpirun"], transport_checks]
 CHECKS = {launcher: [name for m in modules for name in checks_in(m)] for launcher, modules in MODULES.items()}
 QUICK = {("mpirun", 2), ("torchrun", 3)}
 JOBS = [

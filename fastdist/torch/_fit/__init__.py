@@ -1,0 +1,1 @@
+"""What `fd.fit` needs to train a PyTorch module."""

@@ -1,0 +1,65 @@
+"""A module as an ONNX model, through torch's exporter."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastdist._data.dataset import Inputs
+from fastdist._data.records import TensorInputs
+from fastdist._files import needed
+from fastdist._training.errors import SettingError
+from fastdist.torch._fit.replicas import copy_of
+from fastdist.torch._fit.tensors import Feed
+
+_OPSET = 18  # the exporter's own
+_TRACED_ROWS = 3  # a size of 0 or 1 would be taken for a constant
+
+
+class _Fed(nn.Module):
+    """Takes its inputs in order, as the trainer has them."""
+
+    def __init__(self, module: nn.Module, feed: Feed, names: list[str]) -> None:
+        super().__init__()
+        self.module, self.feed, self.names = module, feed, names
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        return self.feed.call(self.module, dict(zip(self.names, tensors, strict=True)))
+
+
+def onnx_model(network: nn.Module, inputs: Inputs) -> tuple[Any, tuple[int, ...]]:
+    module = copy_of(network).cpu().float()
+    if isinstance(inputs, TensorInputs):
+        x = np.ones(_TRACED_ROWS, [(part.name, part.dtype, part.shape) for part in inputs.parts])
+        x = x if inputs.are_records else x["x"]
+    else:
+        x = np.ones((_TRACED_ROWS, *inputs.shape), np.float32)
+    named = (feed := Feed.of(module, inputs)).tensors(x)
+    fed, tensors = _Fed(module, feed, list(named)).eval(), list(named.values())
+    try:
+        model = (_exported if torch.__version__ >= "2.9" else _traced)(fed, tensors)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SettingError(f"torch's exporter cannot turn the network into ONNX: {cause}") from error
+    return model, tuple(fed(tensors).shape[1:])
+
+
+def _exported(module: nn.Module, tensors: list[Tensor]) -> Any:
+    needed("onnxscript", "onnxscript", "Exporting a PyTorch module")
+    shapes = ([{0: torch.export.Dim.DYNAMIC}] * len(tensors),)
+    program: Any = torch.onnx.export(
+        module, (tensors,), dynamic_shapes=shapes, opset_version=_OPSET, verbose=False
+    )
+    return program.model_proto
+
+
+def _traced(module: nn.Module, tensors: list[Tensor]) -> Any:
+    """Use the exporter that older versions default to. The other one of 2.6 fails on a batch norm."""
+    file: Any = io.BytesIO()
+    axes = {f"input{place}": {0: "batch"} for place in range(len(tensors))}
+    torch.onnx.export(
+        module, (tensors,), file, input_names=list(axes), dynamic_axes=axes, opset_version=_OPSET
+    )
+    return needed("onnx", "onnx", "Exporting a model").load_from_string(file.getvalue())

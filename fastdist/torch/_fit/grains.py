@@ -1,0 +1,132 @@
+"""A batch's grains as the members of one group, whichever ranks hold them.
+
+torch's results for an example change with the size of its batch and with the number of threads. So a batch is
+cut by its size alone, and each grain runs by itself, on one thread. To a batch norm, a grain is a rank.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from fastdist._backend import Array, backend_for
+from fastdist._comm import Group, labelled
+from fastdist._distribute.rendezvous import Meeting, ReplicaThreads, meet
+from fastdist.torch._fit import generators
+
+_Result = TypeVar("_Result")
+
+_USUAL_GRAINS = 8  # each costs a call of every operator, and a set of gradients
+_GRAIN_OF_LARGE_BATCH = 32
+
+
+def count_grains(examples: int) -> int:
+    """Return the number of grains in a batch. None has just one example, unless the batch has."""
+    power_of_two = 1 << (examples // _GRAIN_OF_LARGE_BATCH).bit_length() >> 1
+    return max(1, min(examples // 2, max(_USUAL_GRAINS, power_of_two)))
+
+
+class _Place(threading.local):
+    index = 0  # among this rank's grains
+
+
+class Grains(Group):
+    """Runs this rank's grains, up to `cores` at a time. Unless it is `reproducible`, each rank has one.
+
+    A rank with no grain of its own repeats the first, which then `counts` for nothing. So it reaches the same
+    collectives as the others, and the module never sees an empty batch.
+    """
+
+    def __init__(self, ranks: Group, *, reproducible: bool, cores: int = 1) -> None:
+        self.ranks, self.reproducible, self._cores = ranks, reproducible, cores
+        self.rank, self.size, self.own, self.counts = 0, 1, range(1), True
+        self.rows: list[slice] = []  # of the batch, for each grain in `own`
+        self.drawing: set[int | str] = set()  # the purposes of passes that have drawn random numbers
+        self._threads = functools.cache(lambda count: ReplicaThreads(range(count)))
+        self._place, self._turns = _Place(), threading.Semaphore()
+        self._key: generators.Key = ()
+        self._states: dict[int, Any] | None = None  # of the generators, for each grain that is waiting
+
+    def cut(self, examples: int) -> None:
+        """Take this rank's part of a batch."""
+        ranks = self.ranks
+        self.size = count_grains(examples) if self.reproducible else min(ranks.size, examples)
+        own = range(*(-(-self.size * rank // ranks.size) for rank in (ranks.rank, ranks.rank + 1)))
+        self.own, self.counts = own or range(1), bool(own)
+        edges = (examples * grain // self.size for grain in range(self.own.start, self.own.stop + 1))
+        self.rows = list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    def seeded(self, key: generators.Key, work: Callable[[], _Result]) -> _Result:
+        """Return `work()`, in which each grain has random numbers of its own. A collective.
+
+        The generators are the process's, so grains that draw must run one at a time. Until one does they run
+        side by side, and the work in which it first happens is done again.
+        """
+        self._key, purpose = key, key[1]
+        if self.reproducible and purpose not in self.drawing:
+            self._states, self._turns = None, threading.Semaphore(self._cores)
+            with generators.kept(key):
+                result = work()
+                if not self.ranks.all_reduce(np.array([generators.have_moved(key)]), "max")[0]:
+                    return result
+            self.drawing.add(purpose)
+        self._states, self._turns = {}, threading.Semaphore()
+        with generators.kept():
+            return work()
+
+    def map(self, job: Callable[[int], _Result], *, in_lockstep: bool) -> Iterator[_Result]:
+        """Give `job(index)` for each of this rank's grains. Only `in_lockstep` may the jobs communicate."""
+
+        def in_turn(index: int) -> _Result:
+            torch.get_num_threads()  # a new thread takes on torch's setting only when it first asks
+            self._place.index = index
+            self._take_turn()
+            try:
+                return job(index)
+            finally:
+                self._end_turn()
+
+        if len(self.own) > 1 and (in_lockstep or (self._cores > 1 and self._states is None)):
+            return iter(self._threads(len(self.own)).run(in_turn))
+        return map(in_turn, range(len(self.own)))
+
+    def _take_turn(self) -> None:
+        self._turns.acquire()
+        if self._states is None:
+            return
+        if (saved := self._states.get(self._place.index)) is None:
+            generators.seed((*self._key, self.own[self._place.index]))
+        else:
+            generators.restore(saved)
+
+    def _end_turn(self) -> None:
+        if self._states is not None:
+            self._states[self._place.index] = generators.state()
+        self._turns.release()
+
+    def _gather(self, array: Array, what: str) -> Array:
+        def join(parts: list[Array]) -> Array:
+            own = backend_for(array).xp.concatenate(parts)
+            return labelled.gather(self.ranks, own if self.counts else own[:0], what)
+
+        if len(self.own) == 1:
+            return join([array])
+        self._end_turn()
+        try:
+            return meet(Meeting(what, self, join, array))
+        finally:
+            self._take_turn()
+
+    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
+        # Every rank gets all the grains' terms, so their order is the same.
+        getattr(self._gather(source[None], what), op)(axis=0, out=target)
+
+    def _broadcast(self, array: Array, root: int, what: str) -> Array:
+        return self._gather(array[None], what)[root]
+
+    def _barrier(self, what: str) -> None:
+        self._gather(np.empty((0, 0)), what)

@@ -1,0 +1,88 @@
+"""From the trainer's arrays to a module's arguments, and from its outputs back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastdist._data.dataset import Inputs
+from fastdist._data.inputs import ArrayInputs
+from fastdist._training.errors import SettingError
+
+
+def first_float(module: nn.Module) -> Tensor:
+    """Return the parameter whose dtype and device are taken for the module's."""
+    return next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
+
+
+def dtype_of(network: nn.Module) -> str:
+    return str(first_float(network).dtype).removeprefix("torch.")
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Make half precision float32, which NumPy has and a loss needs."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How a module takes a batch. One with several inputs is an array of records."""
+
+    dtype: torch.dtype
+    device: torch.device
+    pictures: bool  # the trainer has their channels last
+
+    @classmethod
+    def of(cls, module: nn.Module, inputs: Inputs) -> "Feed":
+        encoded = isinstance(inputs, ArrayInputs) and inputs.dtype is not None
+        return cls((first := first_float(module)).dtype, first.device, encoded and len(inputs.shape) == 3)
+
+    def tensors(self, x: NDArray[Any]) -> dict[str, Tensor]:
+        """Return a copy of each input, by its name or its position.
+
+        They are always aligned alike, since the last bits of a matrix product depend on that.
+        """
+        arrays = {name: x[name] for name in x.dtype.names} if x.dtype.names else {"0": x}
+        return {name: self._tensor(array) for name, array in arrays.items()}
+
+    def call(self, module: Callable[..., Any], tensors: dict[str, Tensor]) -> Tensor:
+        if self.pictures:
+            tensors = {"0": tensors["0"].permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)}
+        outputs = module(*tensors.values()) if "0" in tensors else module(**tensors)
+        if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
+            found = (
+                f"a tensor of {outputs.dtype}"
+                if isinstance(outputs, Tensor)
+                else f"a {type(outputs).__name__}"
+            )
+            raise SettingError(
+                f"The network returns {found}, but must return one tensor of floats. Wrap it in a module "
+                "that picks or joins its outputs."
+            )
+        if outputs.shape[:1] != (rows := next(iter(tensors.values())).shape[:1]):
+            raise SettingError(
+                f"The network turns {rows[0]} examples into shape {tuple(outputs.shape)}, but must keep them "
+                "on the first axis. A bare squeeze() drops that axis if there is one example."
+            )
+        return widened(outputs)
+
+    def infer(self, module: nn.Module, x: NDArray[Any], most_rows: int) -> NDArray[Any]:
+        parts = (x[start : start + most_rows] for start in range(0, len(x), most_rows))
+        with torch.no_grad():
+            return torch.cat([self.call(module, self.tensors(part)) for part in parts]).cpu().numpy()
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        dtype = self.dtype if array.dtype.kind == "f" else None
+        return torch.tensor(viewable(array), dtype=dtype, device=self.device)
+
+
+def viewable(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array, or a copy if torch cannot read it where it lies."""
+    is_plain = array.dtype.isnative and all(
+        step >= 0 and step % array.itemsize == 0 for step in array.strides
+    )
+    return array if is_plain else np.array(array, array.dtype.newbyteorder("="), order="C")
