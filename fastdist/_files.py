@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fastdist._wording import EscapedError
+
 _STAGING_PREFIX = ".fastdist-partial-"
 _NO_MEMORY = "out of memory"
 
@@ -54,7 +56,7 @@ def reason(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-class MissingPackageError(ImportError):
+class MissingPackageError(EscapedError, ImportError):
     """An extra is not installed."""
 
 

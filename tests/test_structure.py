@@ -13,6 +13,7 @@ PARTS = [
     "_core",
     "_kernels",
     "_arguments",
+    "_wording",
     "_files",
     "_forks",
     "_from_json",
@@ -21,7 +22,6 @@ PARTS = [
     "_pickling",
     "_random",
     "_threads",
-    "_wording",
     "_backend",
     "_comm",
 ]

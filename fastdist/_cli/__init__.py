@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             get_num_threads()
         except (RuntimeError, TypeError, ValueError) as error:
             # A bad launch or environment: the ranks cannot confer, so each speaks for itself.
-            print(f"fastdist: error: {error}", file=sys.stderr)
+            print(escaped(f"fastdist: error: {error}"), file=sys.stderr)
             return 1
         try:
             options = parse(argv)
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (SettingError, RunError, CheckpointError, DataError, MissingPackageError) as error:
             status, text = 2 if isinstance(error, UsageError) else 1, escaped(f"fastdist: error: {error}")
         except MemoryError as error:
-            status, text = 1, f"fastdist: error: {reason(error)}. {_LESS_MEMORY}"
+            status, text = 1, escaped(f"fastdist: error: {reason(error)}. {_LESS_MEMORY}")
             if group.size > 1 and not isinstance(error, OutOfMemoryError):  # the others are waiting
                 print(text, file=sys.stderr)
                 failure.abort("ran out of memory")

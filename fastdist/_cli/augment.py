@@ -25,9 +25,8 @@ def shift(x: NDArray[Any], random: Draws) -> NDArray[Any]:
         return (np.arange(side) + random.integers(2 * reach + 1, 1) - reach).clip(0, side - 1)
 
     count, height, width, channels = x.shape
-    pixels = (np.arange(count)[:, None] * height + places(height))[:, :, None] * width + places(width)[
-        :, None
-    ]
+    rows = np.arange(count)[:, None] * height + places(height)
+    pixels = rows[:, :, None] * width + places(width)[:, None]
     return x.reshape(-1, channels).take(pixels, axis=0)
 
 

@@ -1,5 +1,6 @@
 """`fastdist train`."""
 
+import inspect
 import itertools
 import os
 import time
@@ -25,22 +26,7 @@ from fastdist._training.memory import memory_per_rank
 from fastdist._training.resuming import earlier_run
 
 LEARNING_RATE = 1e-3
-_READING = [
-    "target",
-    "test",
-    "ignore",
-    "categories",
-    "numbers",
-    "dates",
-    "missing",
-    "weights",
-    "task",
-    "encoding",
-    "header",
-    "decimal",
-    "image_size",
-    "dtype",
-]
+_READING = inspect.signature(load_data).parameters.keys() - {"source", "comm"}  # each has a flag
 
 
 def train(options: Namespace, group: Group) -> None:

@@ -54,30 +54,20 @@ def evaluate(options: Namespace, group: Group) -> None:
     if group.rank > 0:
         return
     score = f"{scores.summary(found)}, loss {found['loss']:.4f}"
-    _say(
-        "; ".join(
-            [f"{score} on the {len(examples):,} examples of {examples.name}", *scores.remarks(found), *notes]
-        )
-    )
+    score += f" on the {len(examples):,} examples of {examples.name}"
+    _say("; ".join([score, *scores.remarks(found), *notes]))
     if isinstance(trained.targets, Classes):
-        names, confusion = trained.targets.texts(), found.get("confusion_matrix")
-        rows = [["class", "precision", "recall", *(f"as {name}" for name in names if confusion is not None)]]
-        for place, (name, precision, recall) in enumerate(
-            zip(names, found["precision"], found["recall"], strict=True)
-        ):
-            counts = () if confusion is None else confusion[place]
-            rows.append([name, f"{precision:.2%}", f"{recall:.2%}", *map(str, counts)])
-        _print_table(rows)
+        names = trained.targets.texts()
+        columns = [["class", *names]]
+        columns += ([key, *(f"{share:.2%}" for share in found[key])] for key in ("precision", "recall"))
+        if "confusion_matrix" in found:
+            pairs = zip(names, found["confusion_matrix"].T, strict=True)
+            columns += ([f"as {name}", *map(str, counts)] for name, counts in pairs)
+        _print_table(columns)
     elif "r2_by_target" in found:
-        each = zip(
-            trained.targets.names or map(str, range(len(found["r2_by_target"]))),
-            found["rmse_by_target"],
-            found["r2_by_target"],
-            strict=True,
-        )
-        _print_table(
-            [["target", "RMSE", "R²"], *([name, f"{rmse:.4g}", f"{r2:.4f}"] for name, rmse, r2 in each)]
-        )
+        names = trained.targets.names or list(map(str, range(len(found["r2_by_target"]))))
+        errors = ["RMSE", *(f"{rmse:.4g}" for rmse in found["rmse_by_target"])]
+        _print_table([["target", *names], errors, ["R²", *(f"{r2:.4f}" for r2 in found["r2_by_target"])]])
 
 
 def export(options: Namespace, group: Group) -> None:
@@ -122,8 +112,8 @@ def _write_npy(path: Path, trained: Trained, results: NDArray[Any], probabilitie
         np.save(file, results.astype(str) if results.dtype.kind == "O" else results, allow_pickle=False)
 
 
-def _print_table(rows: list[list[str]]) -> None:
-    rows = [[(cell if cell.isprintable() else repr(cell))[:_WIDEST_CELL] for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *others in rows:
+def _print_table(columns: list[list[str]]) -> None:
+    columns = [[(cell if cell.isprintable() else repr(cell))[:_WIDEST_CELL] for cell in c] for c in columns]
+    widths = [max(map(len, column)) for column in columns]
+    for first, *others in zip(*columns, strict=True):
         print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")

@@ -201,15 +201,13 @@ def surveyed(
     train = splits[0].examples
     checksums = [zlib.crc32(np.ascontiguousarray(split.targets).data) for split in splits]
     samples = [split.examples.digest(compared) for split in splits if group.size > 1]
-    for rank, other in enumerate(
-        outlines := gather_json(group, [_outline(splits[0], targets), checksums, samples])
-    ):
+    outlines = gather_json(group, [_outline(splits[0], targets), checksums, samples])
+    for rank, other in enumerate(outlines):
         if other != outlines[0]:
             raise DataError(f"{name}: there is different data on ranks 0 and {rank}. Give all the same copy.")
     surveys = [split.examples.survey(group) for split in splits]
     low, high = surveys[0].low, surveys[0].high
     if not math.isfinite(high - low):
         raise DataError(f"{train.name} runs from {low} to {high}, a range beyond float64. Scale it down.")
-    return "".join(f"{part:08x}" for part in (*checksums, *(survey.checksum for survey in surveys))), surveys[
-        0
-    ]
+    checksums += (survey.checksum for survey in surveys)
+    return "".join(f"{part:08x}" for part in checksums), surveys[0]

@@ -14,24 +14,10 @@ from fastdist._data.errors import DataError
 from fastdist._files import reason
 from fastdist._wording import listed
 
-SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-)
-_TRAIN, _TEST = (
-    ("train", "training"),
-    ("test", "testing", "val", "valid", "validation"),
-)  # the first is preferred
+_BITMAPS = (".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", *_BITMAPS)
+# The names of the splits' folders. The first is preferred.
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
 class Listing(NamedTuple):

@@ -18,21 +18,9 @@ from fastdist._wording import setting
 _GREYS = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _SAMPLED, _LONGEST_SIDE = 1000, 64  # for choosing a size
 _ORIENTATION = 0x0112
-# By that EXIF tag, the name of the turn that puts a picture upright.
-_TURNS = dict(
-    enumerate(
-        [
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ],
-        2,
-    )
-)
+# The names of the turns that put a picture upright, for that EXIF tag's values from 2.
+_TURN_NAMES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TURNS = dict(enumerate(_TURN_NAMES.split(), 2))
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 

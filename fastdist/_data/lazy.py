@@ -13,17 +13,11 @@ _IN_MEMORY = ("__array_interface__", "__dlpack__", "__cuda_array_interface__", "
 
 
 def is_lazy(x: Any) -> bool:
-    kind = type(x)
-    if (
-        isinstance(x, list | tuple | range | str | bytes | memoryview | Mapping)
-        or getattr(x, "shape", None) == ()
-    ):
+    if isinstance(x, list | tuple | range | str | bytes | memoryview | Mapping):
         return False
-    return (
-        hasattr(kind, "__len__")
-        and hasattr(kind, "__getitem__")
-        and not any(hasattr(kind, n) for n in _IN_MEMORY)
-    )
+    is_sequence = hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
+    in_memory = any(hasattr(type(x), name) for name in _IN_MEMORY)
+    return is_sequence and not in_memory and getattr(x, "shape", None) != ()
 
 
 class LazyRows:
@@ -48,9 +42,7 @@ class LazyRows:
     def __getitem__(self, rows: NDArray[np.int64] | slice) -> NDArray[Any]:
         if isinstance(rows, slice) and self._takes_slices:
             return self._as_array(self._source[slice(*rows.indices(len(self))[:2])], self._name)
-        items = [
-            self._item(row) for row in (range(len(self))[rows] if isinstance(rows, slice) else rows.tolist())
-        ]
+        items = list(map(self._item, range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()))
         return np.stack(items) if items else np.empty((0, *self.shape[1:]), self.dtype)
 
     def _item(self, row: int) -> NDArray[Any]:

@@ -103,18 +103,16 @@ def _from_table(source: Any, name: str, reading: Reading, group: Group) -> tuple
         return arrays, (inputs.as_json(), targets.as_json())
 
     arrays, (inputs, targets), log = read_once(source, group, read)
-    splits = []
-    for split, own in (
-        ("train", name),
-        ("test", name if reading.test is None else name_of(reading.test, "test")),
-    ):
-        examples = Examples.as_given(arrays.get(f"x_{split}", arrays["x_train"]), own)
-        splits.append(Split(examples.only(arrays[f"rows_{split}"]), arrays[f"y_{split}"]))
-    splits[0], targets = replace(splits[0], weights=arrays.get("weights")), targets_from_json(targets)
-    checksums, _ = surveyed(name, splits, targets, group, COMPARED_VALUES)
-    return Dataset(
-        splits[0], splits[1], TableInputs.from_json(inputs), targets, checksums, features=reading.features
-    ), log
+    names = {"train": name, "test": name if reading.test is None else name_of(reading.test, "test")}
+
+    def split(key: str, weights: NDArray[np.float64] | None = None) -> Split:
+        examples = Examples.as_given(arrays.get(f"x_{key}", arrays["x_train"]), names[key])
+        return Split(examples.only(arrays[f"rows_{key}"]), arrays[f"y_{key}"], weights)
+
+    train, test = split("train", arrays.get("weights")), split("test")
+    inputs, targets = TableInputs.from_json(inputs), targets_from_json(targets)
+    checksums, _ = surveyed(name, [train, test], targets, group, COMPARED_VALUES)
+    return Dataset(train, test, inputs, targets, checksums, features=reading.features), log
 
 
 def _from_arrays(source: Any, name: str, reading: Reading, group: Group) -> tuple[Dataset, Log]:

@@ -64,7 +64,10 @@ def _plan(path: Path, wanted: Wanted) -> tuple[Planned, Found]:
         listings = {} if npy or idx else folders.splits_in(path, labelled, wanted.former_rules, notes)
         if any(listing.files for listing in listings.values()):
             return _pictures(path, listings, wanted, notes)
-        found, read = npy or idx, _read_npy if npy else _read_idx
+        found, read = (
+            npy or idx,
+            lambda path, name: (formats.read_npy if npy else formats.read_idx)(path / name),
+        )
     elif path.suffix.lower() in hdf5.SUFFIXES:
         names, read = hdf5.names_in(path, not wanted.former_rules), hdf5.read_dataset
         found = _keys(_HDF5_NAME, names)
@@ -79,17 +82,8 @@ def _plan(path: Path, wanted: Wanted) -> tuple[Planned, Found]:
         raise DataError(
             f"{setting('image_size')} is for a folder of pictures, which {path} is not. Leave it out."
         )
-    return {key: read(path, _only(path, key, names, found)) for key in _needed(set(found), wanted)}, Found(
-        {}, []
-    )
-
-
-def _read_npy(folder: Path, name: str) -> NDArray[Any] | Pending:
-    return formats.read_npy(folder / name)
-
-
-def _read_idx(folder: Path, name: str) -> NDArray[Any] | Pending:
-    return formats.read_idx(folder / name)
+    keys = _needed(set(found), wanted)
+    return {key: read(path, _only(path, key, names, found)) for key in keys}, Found({}, [])
 
 
 def _needed(present: set[str], wanted: Wanted) -> list[str]:

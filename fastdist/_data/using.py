@@ -76,9 +76,8 @@ def read_split(
         arrays, _, log = read_once(
             path, group, lambda log: (read_for_scoring(path, name, inputs, targets, reading, log), None)
         )
-        return Split(Examples.as_given(arrays["x"], name).only(arrays["rows"]), arrays["y"]), _told(
-            log, group
-        )
+        examples = Examples.as_given(arrays["x"], name).only(arrays["rows"])
+        return Split(examples, arrays["y"]), _told(log, group)
     found = read_arrays(path, group, Wanted("score", images.Format(inputs.shape, inputs.depth)))
     (x_name, x), (y_name, y) = found.arrays.items()
     examples = inputs.examples(x, x_name)

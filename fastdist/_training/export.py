@@ -208,16 +208,11 @@ def _numbers(graph: Graph, x: str, feature: Feature) -> list[str]:
     z = narrow(wide := graph("Clip", wide, np.float64(-LARGEST), np.float64(LARGEST)))
     if feature.edges:
         lows, slopes, centres = feature.bins()[:, : len(feature.edges)].astype(np.float32)
-        root = graph(
-            "Sqrt", graph("Add", graph("Div", graph("Mul", wide, wide), np.float64(9)), np.float64(1))
-        )
-        parts = [narrow(graph("Div", wide, root))]
+        square = graph("Add", graph("Div", graph("Mul", wide, wide), np.float64(9)), np.float64(1))
+        parts = [narrow(graph("Div", wide, graph("Sqrt", square)))]
         if len(lows) > 1:
-            parts.append(
-                graph(
-                    "Clip", graph("Mul", graph("Sub", z, lows[1:]), slopes[1:]), np.float32(0), np.float32(1)
-                )
-            )
+            ramps = graph("Mul", graph("Sub", z, lows[1:]), slopes[1:])
+            parts.append(graph("Clip", ramps, np.float32(0), np.float32(1)))
         z = graph("Sub", graph("Concat", *parts, axis=1), centres)
     return [graph("Where", absent, np.float32(0), z), *([narrow(absent)] if feature.flags_missing else [])]
 
@@ -243,14 +238,8 @@ def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:
         graph.output("probabilities", graph("Softmax", y, axis=1), np.float32, shape)
         return
     if targets.means is not None:
-        y, shape = (
-            graph(
-                "Add",
-                graph("Mul", y, np.array(targets.deviations, np.float32)),
-                np.array(targets.means, np.float32),
-            ),
-            targets.shape,
-        )
+        means, deviations = np.array([targets.means, targets.deviations], np.float32)
+        y, shape = graph("Add", graph("Mul", y, deviations), means), targets.shape
         y = graph("Reshape", y, [-1, *shape])
     graph.output("prediction", y, np.float32, shape)
 

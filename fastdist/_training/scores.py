@@ -48,10 +48,8 @@ def outputs_of(
 
 def most_rows(targets: Targets) -> int:
     """Return how many examples to infer at once, for their outputs to stay small."""
-    return max(
-        1,
-        _BATCH_OUTPUTS // (len(targets.labels) if isinstance(targets, Classes) else math.prod(targets.shape)),
-    )
+    size = len(targets.labels) if isinstance(targets, Classes) else math.prod(targets.shape)
+    return max(1, _BATCH_OUTPUTS // size)
 
 
 def overflows(outputs: NDArray[Any]) -> NDArray[np.bool_]:
@@ -121,12 +119,8 @@ def _errors(predictions: NDArray[Any], truth: NDArray[Any]) -> dict[str, Any]:
 
 def _field_errors(square: float, size: float, truth: NDArray[Any], good: NDArray[np.bool_]) -> dict[str, Any]:
     """All of a field's values count as one target."""
-    means, variances = np.transpose(
-        [
-            (truth[row].mean(dtype=np.float64), truth[row].var(dtype=np.float64))
-            for row in np.flatnonzero(good)
-        ]
-    )
+    rows = (truth[row] for row in np.flatnonzero(good))
+    means, variances = np.transpose([(row.mean(dtype=np.float64), row.var(dtype=np.float64)) for row in rows])
     r2 = _explained(square, variances.mean() + means.var())
     return {"rmse": math.sqrt(square), "r2": float(r2), "mae": float(size)}
 
@@ -164,11 +158,9 @@ def in_full(found: Evaluation, targets: Targets, truth: NDArray[Any]) -> dict[st
 def summary(scores: dict[str, Any]) -> str:
     if "accuracy" in scores:
         return f"accuracy {scores['accuracy']:.2%}"
-    return (
-        f"RMSE {scores['rmse']:.4g}, R² {scores['r2']:.4f}"
-        if "r2" in scores
-        else f"loss {scores['loss']:.4f}"
-    )
+    if "r2" in scores:
+        return f"RMSE {scores['rmse']:.4g}, R² {scores['r2']:.4f}"
+    return f"loss {scores['loss']:.4f}"
 
 
 def remarks(scores: dict[str, Any], *, weighted: bool = False) -> list[str]:

@@ -127,7 +127,7 @@ def test_the_work_on_a_wide_table_grows_with_its_columns(tmp_path, narrow):
     run_capped(read_wide_tables, 2000, tmp_path, narrow)
 
 
-def test_escape_characters_never_reach_the_terminal(tmp_path, capsys):
+def test_escape_characters_never_reach_the_terminal(tmp_path, capsys, monkeypatch):
     pytest.importorskip("PIL")
     name = "a\x1b[2J\x07\n\u202eb"
     (folder := tmp_path / name).mkdir()
@@ -146,7 +146,8 @@ def test_escape_characters_never_reach_the_terminal(tmp_path, capsys):
     assert run_here("evaluate", model, table) == 1
     output = "".join(capsys.readouterr())
     assert output.count(r"a\x1b[2J\x07\n\u202eb") > 10 and output.replace("\n", "").isprintable()
-    for read in (lambda: fd.load_model(model), lambda: fd.load_data(pictures)):
-        with pytest.raises((fd.CheckpointError, ValueError), match=r"a\\x1b") as caught:
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    for read in (lambda: fd.load_model(model), lambda: fd.load_data(pictures), lambda: fd.load_data(table)):
+        with pytest.raises((fd.CheckpointError, ValueError, ImportError), match=r"a\\x1b") as caught:
             read()
         assert "\x1b" not in str(caught.value)

@@ -312,7 +312,6 @@ def test_na_among_the_inputs(write):
     assert kinds(load(write(table), missing="EU"))["zone"] == ["", "AS", "NA"]
 
 
-@pytest.mark.filterwarnings("ignore:.*training rows are among")
 @pytest.mark.parametrize(
     ("labels", "file", "expected"),
     [

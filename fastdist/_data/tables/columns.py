@@ -193,19 +193,15 @@ class Columns:
             return reason
         rare = {text for text, count in counts.items() if count < _RARE}
         # Where most rows have a rare category, the column would say nothing without them.
-        if (
-            self.reading.features == "plain"
-            or len(counts) <= FEW
-            or 2 * sum(map(counts.__getitem__, rare)) > len(training)
-        ):
+        are_usual = 2 * sum(counts[text] for text in rare) > len(training)
+        if self.reading.features == "plain" or len(counts) <= FEW or are_usual:
             rare = set()
         feature = Feature(name, categories=sorted(counts.keys() - rare), rare=sorted(rare) or None)
         places = {text: place for place, text in enumerate([*(feature.categories or ()), *sorted(rare)])}
         codes = np.array([places.get(text, -1) for text in cells.texts])[cells.codes]
         self._lists["categories"].append(f"{name} ({len(places):,}{f', {len(rare):,} rare' * bool(rare)})")
-        self.log.warnings += mistakes.lookalikes(name, sorted(places)) + mistakes.leak(
-            name, codes[training], y
-        )
+        self.log.warnings += mistakes.lookalikes(name, sorted(places))
+        self.log.warnings += mistakes.leak(name, codes[training], y)
         return [(feature, codes.astype(self.reading.dtype))]
 
 

@@ -38,10 +38,8 @@ def read_for_training(
         arrays = {"rows_train": rows[kept], "y_train": y[kept]}
         if reading.weights not in (None, weights.BALANCED):
             unused.add(column := table.column(str(reading.weights), f"for {setting('weights')}"))
-            given, subject = (
-                read_numbers(table, column, reading.missing).checked(),
-                f"the column {column.name!r}",
-            )
+            given = read_numbers(table, column, reading.missing).checked()
+            subject = f"the column {column.name!r}"
             weights.normalised(given[rows], subject, rows)  # a bad one is refused wherever the split puts it
             arrays["weights"] = weights.normalised(given[rows[kept]], subject)
         if reading.recorded and reading.recorded["kind"] == "table":
@@ -115,9 +113,8 @@ def _require_used(table: Table, inputs: TableInputs, unused: set[Column]) -> Non
 
 
 def _unused_rows(table: Table, used: int) -> list[str]:
-    return [f"{counted(table.rows - used, 'row')} without a target left out"] * (
-        used < table.rows
-    ) + table.notes
+    unused = table.rows - used
+    return [f"{counted(unused, 'row')} without a target left out"] * (unused > 0) + table.notes
 
 
 def _read(name: str, rows: int, notes: list[str]) -> str:
