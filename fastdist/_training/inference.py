@@ -43,7 +43,8 @@ def predictions(
 
     infer = _inference_with(trained)
     # One example gives the shape, which this rank may have no batch to show.
-    x = trained.inputs.batch(examples, slice(1))
+    with np.errstate(all="ignore"):  # an overflow is reported below
+        x = trained.inputs.batch(examples, slice(1))
     parts = [kept(infer(x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)))[:0]]
     with failing_together(group, DataError):
         for rows, outputs in scores.outputs_of(infer, trained.inputs, targets, examples, group):
