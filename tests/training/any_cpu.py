@@ -22,7 +22,7 @@ def values(*shape):
 def write_data(folder):
     np.savez(folder / "images.npz", x_train=values(50, 12, 12, 3), y_train=np.arange(50) % 3)
     np.savez(folder / "signals.npz", x_train=values(50, 45, 2), y_train=values(50))
-    rows = [f"{a},{b * b * 1e3 if b > -0.8 else ''},t{int(4 * c)},{a + b * c}" for a, b, c in values(300, 3)]
+    rows = [f"{a},{b * b * 1e3 if b > -0.8 else ''},t{int(4 * c)},{a + b * c}" for a, b, c in values(900, 3)]
     (folder / "table.csv").write_text("\n".join(["a,b,town,y", *rows]))
 
 
