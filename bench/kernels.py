@@ -119,7 +119,9 @@ def growth(options: Options, threads: int) -> Iterator[Table]:
     yield table
 
 
-SECTIONS = {section.__name__: section for section in (float32, cached, drawn, out, fused, half, small, growth)}
+SECTIONS = {
+    section.__name__: section for section in (float32, cached, drawn, out, fused, half, small, growth)
+}
 
 
 def measure(options: Options, threads: int) -> Iterator[Table]:

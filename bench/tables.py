@@ -60,7 +60,7 @@ class Table:
     # speedup: how many times better we are; cost and share: ours over theirs; overhead: ours minus theirs;
     # lead: the same, for a score.
     comparison: Literal["speedup", "cost", "share", "overhead", "lead"] = "speedup"
-    unit: Literal["s", "bytes", "GB/s", "samples/s", "score"] = "s"
+    unit: Literal["s", "bytes", "GB/s", "GFLOP/s", "samples/s", "score"] = "s"
     rivals: list[str] | None = None  # None: every other column
     note: str = ""
 
@@ -113,7 +113,7 @@ class Table:
     def _compare(self, ours: float, theirs: list[float]) -> float:
         if self.comparison == "lead":
             return ours - max(theirs)
-        if self.unit.endswith("/s"):
+        if self.unit.endswith("/s") and self.comparison != "share":
             ours, theirs = 1 / ours, [1 / rate for rate in theirs]
         if self.comparison == "overhead":
             return ours - min(theirs)

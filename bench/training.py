@@ -5,7 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ SECTIONS = ("throughput", "one-process", "python", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 BATCH_SIZE = 256
 STEPS = {"mlp": 234, "cnn": 24, "resnet": 8}  # whole batches of the first epoch
-FOOTPRINT_STEPS = 4
+FOOTPRINT_STEPS = EMULATED_STEPS = 4
 DDP, FIT, LOOP, COMMAND, THREADS = "DDP over gloo", "fit", "loop", "train.py", "train.py in one process"
 # DDP normalises each rank's rows by themselves, so its loss is close and no more.
 LOSS_TOLERANCE = 0.05
@@ -126,15 +126,26 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
         yield table
 
 
+def has_bfloat16() -> bool:
+    """Where it is unknown, assume so."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return not cpuinfo.exists() or "bf16" in cpuinfo.read_text()
+
+
 def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     """A rank on each core, against whatever else uses all of them."""
     cores, rows, work = max(options.ranks or [len(usable_cores())]), {}, {}
+    native = has_bfloat16()
     # Starting the peers is most of a quick run.
-    peers = ["torch"] if options.quick else [*FLOAT32, *BFLOAT16]
+    peers = ["torch"] if options.quick else [*FLOAT32, *(BFLOAT16 if native else ())]
     for job in jobs[1:2] or jobs if options.quick else jobs:
         results = job.rounds([OURS, THREADS, *peers], cores, STEPS[job.model], options)
+        if not (native or options.quick):
+            once = replace(options, rounds=1)
+            results = job.rounds([OURS, *BFLOAT16], cores, EMULATED_STEPS, once) | results
         rows[job.model] = row_of(results, "samples_per_second")
-        work |= {job.model: run["flops_per_example"] for run in results.get("torch", [])}
+        if "torch" in results:
+            work[job.model] = results["torch"][0]["flops_per_example"]
 
     def table(title: str, rivals: Iterable[str], *targets: Target, note: str = "") -> Table:
         kept = {m: {name: row[name] for name in (OURS, *rivals) if name in row} for m, row in rows.items()}
@@ -144,7 +155,10 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     targets = Target(1.2, "mlp"), Target(2.7, "cnn"), Target(1.7, "resnet"), Target(1.1, rival="torch")
     yield table("train.py against one process", FLOAT32, *targets, note=note)
     targets = Target(1.0, "mlp"), Target(1.8, "cnn"), Target(1.15, "resnet")
-    yield table("train.py against bfloat16 autocast", BFLOAT16, *targets, note="fastdist is in float32.")
+    note = "fastdist is in float32." + " This CPU lacks bfloat16, so the peers got one short round." * (
+        not native
+    )
+    yield table("train.py against bfloat16 autocast", BFLOAT16, *targets, note=note)
     pairs = {model: {OURS: row[THREADS], "a rank on each": row[OURS]} for model, row in rows.items()}
     yield Table("one process on all cores", counted(cores, "core"), pairs, [Target(0.9)], unit="samples/s")
     if work:
