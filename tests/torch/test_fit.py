@@ -5,6 +5,7 @@
 import copy
 import pickle
 import random
+import threading
 import traceback
 
 import pytest
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import fastdist as fd
@@ -150,6 +152,15 @@ def test_every_example_and_every_grain_of_every_step_has_its_own_random_numbers(
     quietly(Through(forward), Drawing(*rows(96)), epochs=1, batch_size=24, schedule=mark)
     two_steps = draws[marks[1] : marks[3]]  # the first is taken twice, once it is found to draw
     assert len(set(two_steps)) == len(two_steps) == 2 * 3 * (24 + 2 * 8)
+
+
+def test_activation_checkpointing_changes_nothing_even_with_dropout():
+    found = []
+    for call in lambda body, x: body(x), lambda body, x: checkpoint(body, x, use_reentrant=False):
+        module = Through(lambda self, x, call=call: call(self.body, x))
+        module.body[3].p = 0.5
+        found.append(bits_of(quietly(module, rows(), epochs=1, batch_size=12)))
+    assert found[0] == found[1]
 
 
 def test_a_resumed_run_keeps_what_on_epoch_changed(tmp_path):
@@ -322,6 +333,7 @@ MISTAKES = {
     "Look for a detach": lambda: {"network": Through(lambda self, x: self.body(x).detach())},
     "returns a tuple, but must return one": lambda: {"network": Through(lambda self, x: (self.body(x), x))},
     "Pass the plain module": lambda: {"network": nn.DataParallel(mlp())},
+    "has torch's OptimizedModule": lambda: {"network": torch.compile(mlp(), backend="eager")},
     "A copy of the network gives other": hooked_to_itself,
     "is sparse": lambda: {"network": nn.Embedding(3, 3, sparse=True), "data": (Y, Y)},
     "cannot take the examples": lambda: {"data": (X[:, :3], Y)},
@@ -357,18 +369,29 @@ def test_a_dataset_with_a_generator_of_its_own_gets_a_warning():
         quietly(unet(False)[0], Own(2, False), epochs=1)
 
 
-def test_an_exception_in_one_replica_has_its_own_traceback():
+@pytest.mark.parametrize("row", [4, 9, 20, 23])
+def test_an_exception_in_one_replica_has_its_own_traceback(row):
     def faulty(self, x):
         hidden = self.body[:1](x)
-        if self.training and (x == X[20]).all(1).any():
-            raise KeyError("the twentieth")
+        if self.training and (x == X[row]).all(1).any():
+            raise KeyError("one of them")
         return self.body[1:](hidden)
 
     threads = torch.get_num_threads()
-    with pytest.raises(KeyError, match="the twentieth") as caught:
+    with pytest.raises(KeyError, match="one of them") as caught:
         quietly(Through(faulty), (X, Y))
     assert traceback.extract_tb(caught.tb)[-1].name == "faulty"
     assert torch.get_num_threads() == threads
+    assert not any(thread.name.endswith("(_serve)") for thread in threading.enumerate())
+
+
+def test_replicas_that_reach_different_batch_norms_are_an_error():
+    def skipping(self, x):
+        return self.body[4](self.body[0](x)) if (x == X[20]).all(1).any() else self.body(x)
+
+    with pytest.raises(fd.CollectiveError, match="(?s)forward in SyncBatchNorm 'body.1'") as caught:
+        quietly(Through(skipping), (X, Y))
+    assert "the end of the pass" in str(caught.value)
 
 
 @pytest.mark.gpu

@@ -46,10 +46,12 @@ def kept(key: Key | None = None) -> Iterator[None]:
 
 
 def have_moved(key: Key) -> bool:
-    """Return whether anything has drawn on the CPU since `seed(key)`. It draws too."""
+    """Return whether anything has drawn on the CPU since `seed(key)`, and seed them so again."""
     found = _draw()
     seed(key)
-    return found != _draw()
+    expected = _draw()
+    seed(key)
+    return found != expected
 
 
 def _draw() -> tuple[float, ...]:

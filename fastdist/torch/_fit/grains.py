@@ -4,9 +4,7 @@ torch's results for an example change with the size of its batch and with the nu
 cut by its size alone, and each grain runs by itself, on one thread. To a batch norm, a grain is a rank.
 """
 
-import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,8 +13,9 @@ import torch
 
 from fastdist._backend import Array, backend_for
 from fastdist._comm import Group, labelled
-from fastdist._distribute.rendezvous import Meeting, ReplicaThreads, meet
 from fastdist.torch._fit import generators
+from fastdist.torch._fit.lockstep import Lockstep
+from fastdist.torch._groups import forget
 
 _Result = TypeVar("_Result")
 
@@ -28,10 +27,6 @@ def count_grains(examples: int) -> int:
     """Return the number of grains in a batch. None has just one example, unless the batch has."""
     power_of_two = 1 << (examples // _GRAIN_OF_LARGE_BATCH).bit_length() >> 1
     return max(1, min(examples // 2, max(_USUAL_GRAINS, power_of_two)))
-
-
-class _Place(threading.local):
-    index = 0  # among this rank's grains
 
 
 class Grains(Group):
@@ -46,9 +41,9 @@ class Grains(Group):
         self.rank, self.size, self.own, self.counts = 0, 1, range(1), True
         self.rows: list[slice] = []  # of the batch, for each grain in `own`
         self.drawing: set[int | str] = set()  # the purposes of passes that have drawn random numbers
-        self._threads = functools.cache(lambda count: ReplicaThreads(range(count)))
-        self._place, self._turns = _Place(), threading.Semaphore()
+        self._lockstep = Lockstep()
         self._key: generators.Key = ()
+        self._has_drawn = False
         self._states: dict[int, Any] | None = None  # of the generators, for each grain that is waiting
 
     def cut(self, examples: int) -> None:
@@ -68,13 +63,14 @@ class Grains(Group):
         """
         self._key, purpose = key, key[1]
         if self.reproducible and purpose not in self.drawing:
-            self._states, self._turns = None, threading.Semaphore(self._cores)
+            self._states, self._has_drawn = None, False
             with generators.kept(key):
                 result = work()
-                if not self.ranks.all_reduce(np.array([generators.have_moved(key)]), "max")[0]:
+                self._note_draws()
+                if not self.ranks.all_reduce(np.array([self._has_drawn]), "max")[0]:
                     return result
             self.drawing.add(purpose)
-        self._states, self._turns = {}, threading.Semaphore()
+        self._states = {}
         with generators.kept():
             return work()
 
@@ -83,30 +79,34 @@ class Grains(Group):
 
         def in_turn(index: int) -> _Result:
             torch.get_num_threads()  # a new thread takes on torch's setting only when it first asks
-            self._place.index = index
-            self._take_turn()
-            try:
-                return job(index)
-            finally:
-                self._end_turn()
+            self._take_turn(index)
+            result = job(index)
+            self._end_turn(index)
+            return result
 
-        if len(self.own) > 1 and (in_lockstep or (self._cores > 1 and self._states is None)):
-            return iter(self._threads(len(self.own)).run(in_turn))
-        return map(in_turn, range(len(self.own)))
+        if self._states is None:  # a checkpoint's backward pass may put the generators back
+            self._note_draws()
+        count, cores = len(self.own), self._cores if self._states is None else 1
+        if count > 1 and (in_lockstep or cores > 1):
+            return iter(self._lockstep.run(in_turn, count, cores))
+        return map(in_turn, range(count))
 
-    def _take_turn(self) -> None:
-        self._turns.acquire()
-        if self._states is None:
-            return
-        if (saved := self._states.get(self._place.index)) is None:
-            generators.seed((*self._key, self.own[self._place.index]))
-        else:
-            generators.restore(saved)
+    def close(self) -> None:
+        self._lockstep.close()
+        forget(self)
 
-    def _end_turn(self) -> None:
+    def _note_draws(self) -> None:
+        self._has_drawn |= generators.have_moved(self._key)
+
+    def _take_turn(self, index: int) -> None:
+        if self._states is not None and index in self._states:
+            generators.restore(self._states[index])
+        elif self._states is not None:
+            generators.seed((*self._key, self.own[index]))
+
+    def _end_turn(self, index: int) -> None:
         if self._states is not None:
-            self._states[self._place.index] = generators.state()
-        self._turns.release()
+            self._states[index] = generators.state()
 
     def _gather(self, array: Array, what: str) -> Array:
         def join(parts: list[Array]) -> Array:
@@ -115,11 +115,10 @@ class Grains(Group):
 
         if len(self.own) == 1:
             return join([array])
-        self._end_turn()
-        try:
-            return meet(Meeting(what, self, join, array))
-        finally:
-            self._take_turn()
+        self._end_turn(index := self._lockstep.place.index)
+        joined = self._lockstep.meet(what, array, join)
+        self._take_turn(index)
+        return joined
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         # Every rank gets all the grains' terms, so their order is the same.

@@ -24,7 +24,6 @@ from fastdist.torch._fit.items import Items
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.replicas import Replicas
 from fastdist.torch._fit.tensors import Feed, viewable
-from fastdist.torch._groups import forget
 
 INFERENCE = ("inference",)
 
@@ -59,7 +58,7 @@ class Passes:
         vars(self).pop("replicas", None)
 
     def close(self) -> None:
-        forget(self.grains)
+        self.grains.close()
 
     def differentiate(
         self, batch: NDArray[np.int64], step: int, gradients: Gradients

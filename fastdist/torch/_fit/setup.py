@@ -31,7 +31,7 @@ from fastdist.torch._fit.passes import Recipe
 from fastdist.torch._fit.tensors import dtype_of, first_float
 from fastdist.torch._groups import sending
 
-_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, torch.jit.ScriptModule
+_WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
 
 
 class ModuleSetup:
@@ -155,8 +155,9 @@ def _plainly(data: Any, name: str) -> Any:
 
 
 def _check_module(module: nn.Module, device: str) -> None:
-    if wrapper := next((type(part) for part in module.modules() if isinstance(part, _WRAPPERS)), None):
-        raise TypeError(f"network has a {wrapper.__name__}. Pass the plain module that it was made from.")
+    kinds = {kind.__name__ for part in module.modules() for kind in type(part).__mro__}
+    if wrapper := next((name for name in _WRAPPERS if name in kinds), None):
+        raise TypeError(f"network has torch's {wrapper}. Pass the plain module that it was made from.")
     if name := next((name for name, p in module.named_parameters() if p.is_complex()), None):
         raise TypeError(
             f"network's {name} is complex. Keep it as pairs of floats, and use torch.view_as_complex."
