@@ -137,7 +137,8 @@ def _add_train_options(parser: _Parser) -> None:
         type=lambda text: text if text in NETWORKS else _function(text, f"{', '.join(NETWORKS)} or "),
         default="mlp",
         help="; ".join(f"{name}: {network.summary}" for name, network in NETWORKS.items())
-        + "; or FILE.py:FUNCTION, where FUNCTION(example_shape, outputs) gives a layer (default: mlp)",
+        + "; or FILE.py:FUNCTION, where FUNCTION(example_shape, outputs) gives a layer or a PyTorch module "
+        "(default: mlp)",
     )
     add(
         "--augment",

@@ -17,11 +17,16 @@ _STUBBED = ["", ".datasets", ".models", ".models.feature_extraction", ".ops", ".
 _STUBBED += [".transforms", ".transforms.functional"]
 
 
-def create(name):
+def import_timm():
     stub = mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}))
     sys.modules.update({f"torchvision{part}": stub for part in _STUBBED})
     import timm
 
+    return timm
+
+
+def create(name):
+    timm = import_timm()
     torch.manual_seed(0)
     model = timm.create_model(name, num_classes=3).double()
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
