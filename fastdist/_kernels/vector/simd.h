@@ -212,4 +212,7 @@ FD_INLINE void prefetch(const void *p, ptrdiff_t bytes_ahead) {
     __builtin_prefetch((const void *)((uintptr_t)p + bytes_ahead));
 }
 
+/* Only as far as the L2 cache. */
+FD_INLINE void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
+
 #endif

@@ -22,6 +22,7 @@ cdef extern from "vector/simd.h" nogil:
     void store_real(real* p, vec v, Py_ssize_t n)
     bint follows_long_runs()
     void prefetch(const void* p, Py_ssize_t bytes_ahead)
+    void prefetch_far(const void* p)
 
     vec multiply_add(vec a, vec b, vec c)
     vec square_root(vec v)

@@ -8,7 +8,11 @@ cdef enum:
     POINTS = 16  # of a transformed square
     BLOCK = 16  # channels. Every layer here has whole blocks
     SQUARES = 48  # transformed at a time
-    BLOCK_PITCH = SQUARES * BLOCK
+    # Transformed squares lie as (blocks, POINTS + 1, SQUARES, BLOCK), so that a tile's values and a square's
+    # points are at constant offsets from one address. A spare block keeps the points out of each other's
+    # cache sets.
+    POINT_PITCH = (SQUARES + 1) * BLOCK
+    BLOCK_PITCH = (POINTS + 1) * POINT_PITCH
 
 
 cdef struct Images:
@@ -26,22 +30,24 @@ cdef struct Winograd:
     Py_ssize_t scratch_each
 
 
-cdef struct Square:
-    Py_ssize_t image, y, x
-
-
-cdef struct Points:
-    # (POINTS, blocks, SQUARES, BLOCK). A tile's values are thus at constant offsets from one address, which
-    # matters where the products are as short as 16 terms.
-    real* values
-    Py_ssize_t point_pitch
+cdef struct Strip:
+    # Squares that lie side by side in an image.
+    Py_ssize_t image, y, x, squares
 
 
 cdef struct Scratch:
-    Points of_x, of_y
+    real* of_x
+    real* of_y
     real* zeros  # stands in for a row of padding
     real* unwanted  # and this, for outputs past the edge
     real* sums  # (POINTS, x's channels, y's)
+
+
+cdef struct Ahead:
+    # The pixels that the next transforms will touch, which the products fetch a few lines at a time.
+    const real* x
+    const real* y
+    Py_ssize_t x_step, y_step
 
 
 cdef struct Factor:
@@ -50,13 +56,8 @@ cdef struct Factor:
     Py_ssize_t step, beside
 
 
-cdef inline Points points_at(real* values, Images images) noexcept nogil:
-    """The spare line keeps the points out of each other's cache sets."""
-    return Points(values, SQUARES * images.channels + LINE)
-
-
-cdef inline real* channel_of(Points points, Py_ssize_t point, size_t channel) noexcept nogil:
-    return points.values + point * points.point_pitch + channel // BLOCK * BLOCK_PITCH + channel % BLOCK
+cdef inline real* channel_of(real* points, Py_ssize_t point, size_t channel) noexcept nogil:
+    return points + point * POINT_PITCH + channel // BLOCK * BLOCK_PITCH + channel % BLOCK
 
 
 cdef inline Py_ssize_t line_of(Images images) noexcept nogil:
@@ -65,39 +66,29 @@ cdef inline Py_ssize_t line_of(Images images) noexcept nogil:
 
 cdef Scratch own_scratch(const Winograd* w) noexcept nogil:
     cdef Scratch s
-    s.of_x = points_at(w.scratch + current_part * w.scratch_each, w.x)
-    s.of_y = points_at(channel_of(s.of_x, POINTS, 0), w.y)
-    s.zeros = channel_of(s.of_y, POINTS, 0)
+    s.zeros = w.scratch + current_part * w.scratch_each
     s.unwanted = s.zeros + line_of(w.x) + line_of(w.y)
-    s.sums = s.unwanted + line_of(w.y)
+    s.of_y = s.unwanted + line_of(w.y)
+    # In a convolution each point's products replace the point before, whose lines are still in the cache.
+    s.of_x = channel_of(s.of_y, 1, 0 if w.table == NULL else w.y.channels)
+    s.sums = channel_of(s.of_y, 0, w.x.channels + w.y.channels)
     return s
 
 
-cdef inline Square square_at(const Winograd* w, Py_ssize_t number) noexcept nogil:
-    cdef Py_ssize_t within = number % w.of_image
-    return Square(number // w.of_image, within // w.across * 2, within % w.across * 2)
+cdef inline Strip strip_at(const Winograd* w, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    cdef Py_ssize_t within = first % w.of_image, column = within % w.across
+    cdef Py_ssize_t squares = min(w.across - column, stop - first)
+    return Strip(first // w.of_image, within // w.across * 2, column * 2, squares)
 
 
-cdef inline void advance(const Winograd* w, Square* square) noexcept nogil:
-    square.x += 2
-    if square.x >= w.y.width:
-        square.x, square.y = 0, square.y + 2
-        if square.y >= w.y.height:
-            square.y, square.image = 0, square.image + 1
-
-
-cdef inline void find_pixels(
-    Images images, Square square, int side, real* outside, real** rows, Py_ssize_t* columns
-) noexcept nogil:
-    """A pixel is at its row plus its column. A column past the edge is negative."""
-    cdef Py_ssize_t y, x
+cdef inline void find_rows(Images images, Strip strip, int side, real* outside, real** rows) noexcept nogil:
+    cdef Py_ssize_t y
     cdef int i
     for i in range(side):
-        y, x = square.y + i - images.top, square.x + i - images.left
-        rows[i] = images.pixels + (square.image * images.height + y) * line_of(images)
+        y = strip.y + i - images.top
+        rows[i] = images.pixels + (strip.image * images.height + y) * line_of(images)
         if <size_t>y >= <size_t>images.height:
             rows[i] = outside
-        columns[i] = x * images.channels if <size_t>x < <size_t>images.width else -1
 
 
 cdef inline void mix(int side, vec* v, int step) noexcept nogil:
@@ -122,72 +113,87 @@ cdef inline void to_weights(vec* v, int step) noexcept nogil:
     v[0], v[step], v[2 * step] = v[0] + mean, gap, mean + v[3 * step]
 
 
-cdef inline void transform(
-    const Winograd* w, Images images, int side, Py_ssize_t first, Py_ssize_t count, real* zeros, Points points
+cdef inline void load_column(
+    Images images, int side, real** rows, Py_ssize_t x, Py_ssize_t channel, vec* v
 ) noexcept nogil:
-    """Of squares of 4×4 inputs, or of 2×2 gradients of outputs."""
-    cdef Square square = square_at(w, first)
-    cdef Py_ssize_t columns[4]
+    """Set every fourth of `v` to the points of one column of a square."""
+    cdef Py_ssize_t at = x * images.channels + channel
+    cdef int i
+    for i in range(4):
+        v[4 * i] = splat(0)
+    if <size_t>x < <size_t>images.width:
+        for i in range(side):
+            v[4 * i] = load_real(rows[i] + at, LANES)
+        mix(side, v, 4)
+
+
+cdef inline void transform(
+    const Winograd* w, Images images, int side, Py_ssize_t first, Py_ssize_t stop, real* zeros, real* points
+) noexcept nogil:
+    """Of squares of 4×4 inputs, which share two columns with the next, or of 2×2 gradients of outputs."""
+    cdef Strip strip
     cdef real* rows[4]
-    cdef vec v[POINTS]
-    cdef Py_ssize_t c
+    cdef real* target
+    cdef vec columns[POINTS]
+    cdef vec v[4]
+    cdef Py_ssize_t x, c
     cdef int i, j
-    for _ in range(count):
-        find_pixels(images, square, side, zeros, rows, columns)
-        c = 0
-        while c < images.channels:
-            for j in range(side):
-                for i in range(side):
-                    v[4 * i + j] = splat(0)
-                if columns[j] >= 0:
-                    for i in range(side):
-                        v[4 * i + j] = load_real(rows[i] + columns[j] + c, LANES)
-                        if min(i, j) >= side - 2:
-                            prefetch(rows[i] + columns[j] + c, 2 * line_of(images) * sizeof(real))
-                mix(side, v + j, 4)
-            for i in range(4):
-                mix(side, v + 4 * i, 1)
-                for j in range(4):
-                    store_real(channel_of(points, 4 * i + j, c), v[4 * i + j], LANES)
-            c += LANES
-        advance(w, &square)
-        points.values += BLOCK
+    while first < stop:
+        strip = strip_at(w, first, stop)
+        find_rows(images, strip, side, zeros, rows)
+        for c from 0 <= c < images.channels by LANES:
+            x, target = strip.x - images.left, channel_of(points, 0, c)
+            for j in range(side - 2):
+                load_column(images, side, rows, x + j, c, columns + j)
+            for _ in range(strip.squares):
+                for j in range(side - 2, side):
+                    load_column(images, side, rows, x + j, c, columns + j)
+                for i in range(4):
+                    for j in range(side):
+                        v[j] = columns[4 * i + j]
+                    mix(side, v, 1)
+                    for j in range(4):
+                        store_real(target + (4 * i + j) * POINT_PITCH, v[j], LANES)
+                    for j in range(side - 2):
+                        columns[4 * i + j] = columns[4 * i + j + 2]
+                x, target = x + 2, target + BLOCK
+        first, points = first + strip.squares, points + strip.squares * BLOCK
 
 
 cdef void_not_inlined transform_inputs(
-    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t count
+    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t stop
 ) noexcept nogil:
-    transform(w, w.x, 4, first, count, s.zeros, s.of_x)
+    transform(w, w.x, 4, first, stop, s.zeros, s.of_x)
 
 
 cdef void_not_inlined store_outputs(
-    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t count
+    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t stop
 ) noexcept nogil:
-    cdef Square square = square_at(w, first)
     cdef Images images = w.y
-    cdef Points points = s.of_y
-    cdef Py_ssize_t columns[2]
+    cdef Strip strip
     cdef real* rows[2]
+    cdef real* source
     cdef vec v[POINTS]
-    cdef Py_ssize_t c
+    cdef Py_ssize_t x, c, at
     cdef int i, j
-    for _ in range(count):
-        find_pixels(images, square, 2, s.unwanted, rows, columns)
-        c = 0
-        while c < images.channels:
-            for i in range(4):
-                for j in range(4):
-                    v[4 * i + j] = load_real(channel_of(points, 4 * i + j, c), LANES)
-                unmix(v + 4 * i, 1)
-            for j in range(2):
-                unmix(v + j, 4)
-                if columns[j] >= 0:
-                    for i in range(2):
-                        prefetch(rows[i] + columns[j] + c, 2 * line_of(images) * sizeof(real))
-                        store_real(rows[i] + columns[j] + c, v[4 * i + j], LANES)
-            c += LANES
-        advance(w, &square)
-        points.values += BLOCK
+    while first < stop:
+        strip = strip_at(w, first, stop)
+        find_rows(images, strip, 2, s.unwanted, rows)
+        for c from 0 <= c < images.channels by LANES:
+            x, source = strip.x, channel_of(s.of_y, 0, c)
+            for _ in range(strip.squares):
+                for i in range(4):
+                    for j in range(4):
+                        v[4 * i + j] = load_real(source + (4 * i + j) * POINT_PITCH, LANES)
+                    unmix(v + 4 * i, 1)
+                for j in range(2):
+                    unmix(v + j, 4)
+                    at = (x + j) * images.channels + c
+                    if j == 0 or x + j < images.width:
+                        for i in range(2):
+                            store_real(rows[i] + at, v[4 * i + j], LANES)
+                x, source = x + 2, source + BLOCK
+        first, s.of_y = first + strip.squares, s.of_y + strip.squares * BLOCK
 
 
 cdef inline void multiply_points(
@@ -216,12 +222,37 @@ cdef inline void multiply_points(
             deliver(c.values + r * c.step + c.beside, sums[r].second, LANES, of_weights)
 
 
-cdef inline Factor columns_of(Points points, Py_ssize_t point, Py_ssize_t channel) noexcept nogil:
+cdef inline Factor columns_of(real* points, Py_ssize_t point, Py_ssize_t channel) noexcept nogil:
     return Factor(channel_of(points, point, channel), BLOCK, LANES if LANES < BLOCK else BLOCK_PITCH)
 
 
-cdef void_not_inlined multiply_by_weights(const Winograd* w, Scratch s, Py_ssize_t count) noexcept nogil:
+cdef inline Ahead ahead_of(
+    const Winograd* w, Py_ssize_t x_square, Py_ssize_t y_square, Py_ssize_t count, Py_ssize_t tiles
+) noexcept nogil:
+    cdef Py_ssize_t x_each = w.x.height * line_of(w.x), y_each = w.y.height * line_of(w.y)
+    return Ahead(
+        w.x.pixels + x_square * x_each // w.of_image + 2 * line_of(w.x),
+        w.y.pixels + y_square * y_each // w.of_image + line_of(w.y),
+        divide_up(count * x_each, w.of_image * tiles),
+        divide_up(count * y_each, w.of_image * tiles),
+    )
+
+
+cdef inline void fetch(Ahead* ahead) noexcept nogil:
+    cdef Py_ssize_t i
+    for i from 0 <= i < ahead.x_step by LINE:
+        prefetch_far(ahead.x + i)
+    for i from 0 <= i < ahead.y_step by LINE:
+        prefetch_far(ahead.y + i)
+    ahead.x, ahead.y = ahead.x + ahead.x_step, ahead.y + ahead.y_step
+
+
+cdef void_not_inlined multiply_by_weights(
+    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
     cdef Py_ssize_t point, column, inputs = w.x.channels, outputs = w.y.channels
+    cdef Py_ssize_t tiles = POINTS * divide_up(outputs, 2 * LANES) * divide_up(count, TILE_ROWS)
+    cdef Ahead ahead = ahead_of(w, first + count, first, count, tiles)
     cdef Factor a, b, c
     for point in range(POINTS):
         for column from 0 <= column < outputs by 2 * LANES:
@@ -229,6 +260,7 @@ cdef void_not_inlined multiply_by_weights(const Winograd* w, Scratch s, Py_ssize
             b = Factor(<real*>w.weights + point * inputs * outputs + column, outputs, LANES)
             c = columns_of(s.of_y, point, column)
             for _ in range(divide_up(count, TILE_ROWS)):
+                fetch(&ahead)
                 if LANES == BLOCK and column + LANES == outputs:
                     multiply_points(TILE_ROWS, 1, False, a, b, c, inputs)
                 else:
@@ -236,13 +268,18 @@ cdef void_not_inlined multiply_by_weights(const Winograd* w, Scratch s, Py_ssize
                 a.values, c.values = a.values + TILE_ROWS * BLOCK, c.values + TILE_ROWS * BLOCK
 
 
-cdef void_not_inlined add_to_sums(const Winograd* w, Scratch s, Py_ssize_t count) noexcept nogil:
+cdef void_not_inlined add_to_sums(
+    const Winograd* w, Scratch s, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
     cdef Py_ssize_t point, column, row, inputs = w.x.channels, outputs = w.y.channels
+    cdef Py_ssize_t tiles = POINTS * inputs * outputs // (2 * LANES * LOW_TILE_ROWS)
+    cdef Ahead ahead = ahead_of(w, first + count, first + count, count, tiles)
     cdef Factor a, b, c
     for point in range(POINTS):
         for column from 0 <= column < outputs by 2 * LANES:
             b, row = columns_of(s.of_y, point, column), 0
             while row < inputs:
+                fetch(&ahead)
                 a = Factor(channel_of(s.of_x, point, row), BLOCK, 0)
                 c = Factor(s.sums + (point * inputs + row) * outputs + column, outputs, LANES)
                 if LANES == BLOCK and column + LANES == outputs:
@@ -275,9 +312,9 @@ cdef void convolve_squares(void* argument, Py_ssize_t start, Py_ssize_t stop) no
     for turn in range(start, stop):
         first = turn * SQUARES
         count = min(<Py_ssize_t>SQUARES, w.squares - first)
-        transform_inputs(w, s, first, count)
-        multiply_by_weights(w, s, count)
-        store_outputs(w, s, first, count)
+        transform_inputs(w, s, first, first + count)
+        multiply_by_weights(w, s, first, count)
+        store_outputs(w, s, first, first + count)
 
 
 cdef void differentiate_runs(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -289,9 +326,9 @@ cdef void differentiate_runs(void* argument, Py_ssize_t start, Py_ssize_t stop) 
         first, last = w.edges[run] * w.of_image, w.edges[run + 1] * w.of_image
         while first < last:
             count = divide_up(last - first, divide_up(last - first, SQUARES))
-            transform_inputs(w, s, first, count)
-            transform(w, w.y, 2, first, count, s.zeros, s.of_y)
-            add_to_sums(w, s, count)
+            transform_inputs(w, s, first, first + count)
+            transform(w, w.y, 2, first, first + count, s.zeros, s.of_y)
+            add_to_sums(w, s, first, count)
             first += count
         store_gradient(s.sums, size, w.table + run * (1 + 9 * size) + 1)
 
@@ -303,7 +340,7 @@ cdef int run_winograd(
         raise TypeError("convolutions are of float32 or float64")
     w.x = Images(<real*>address(x), x.shape[1], x.shape[2], x.shape[3], padding[0], padding[1])
     w.y = Images(<real*>address(y), y.shape[1], y.shape[2], y.shape[3], 0, 0)
-    w.scratch_each = POINTS * (points_at(NULL, w.x).point_pitch + points_at(NULL, w.y).point_pitch)
+    w.scratch_each = (w.x.channels + w.y.channels) // BLOCK * BLOCK_PITCH
     w.scratch_each += line_of(w.x) + 2 * line_of(w.y)
     w.scratch_each += POINTS * w.x.channels * w.y.channels * (w.table != NULL)
     threads = useful_threads(threads, cnp.PyArray_SIZE(y) * w.x.channels // 8)
