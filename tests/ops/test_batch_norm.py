@@ -93,6 +93,8 @@ def test_any_shape_and_layout_matches_the_oracle(device, dtype, data, relu, resi
 # As (outer, channels, inner): several panels, chunks and segments, folded rows, and short runs.
 TILINGS = [
     (9, 2051, 1),
+    (129, 4096, 1),
+    (128, 43, 25),
     (4999, 67, 1),
     (90001, 3, 1),
     (37, 150, 7),

@@ -4,7 +4,7 @@ from libc.string cimport memcpy, memset
 
 cdef enum:
     TURN = 256  # elements written to one run before the next has its turn
-    TABLE = PANEL + TURN + 16  # a row of spread coefficients, with room for a turn that starts at its end
+    TABLE = WHOLE_ROW + TURN + 16  # a row of spread coefficients, with room for a turn from its end
 
 
 cdef struct Tables:

@@ -4,7 +4,22 @@ from libc.math cimport NAN, fabs, isfinite, sqrt
 
 cdef enum:
     SAMPLES = 8
-    STREAM_BYTES = 8388608
+
+
+cdef extern from *:
+    """
+    #include <unistd.h>
+    #ifdef _SC_LEVEL3_CACHE_SIZE
+    #define last_cache_bytes() sysconf(_SC_LEVEL3_CACHE_SIZE)
+    #else
+    #define last_cache_bytes() 0
+    #endif
+    """
+    long last_cache_bytes()
+
+# An output of a quarter of the cache no longer stays there beside its inputs. A server's cache is shared
+# among so many cores that more than 32 MiB is of no use to one.
+cdef Py_ssize_t STREAM_BYTES = min(last_cache_bytes() if last_cache_bytes() > 0 else 32 << 20, 32 << 20) // 4
 
 
 cdef struct Problem:

@@ -4,6 +4,7 @@
 cdef enum:
     STREAMS = 4  # rows walked side by side: one core needs several streams to saturate memory
     PANEL = 1024  # columns whose coefficients and sums fit in the L1 cache
+    WHOLE_ROW = 4096  # columns that a tall matrix keeps together, as it is then one run of memory
     BLOCK_BYTES = 524288  # of x: small enough to be in the cache still for the second pass
     RUN_BYTES = 8192  # of a block's piece of a row: the CPU's prefetcher starts afresh with each
     CHUNK_ELEMENTS = 131072
@@ -28,7 +29,9 @@ cdef Tiling plan_tiles(Py_ssize_t outer, Py_ssize_t channels, Py_ssize_t inner, 
     cdef Py_ssize_t wanted, row_chunks, item = sizeof(element)
     t.outer, t.channels, t.inner = outer, channels, inner
     t.across = inner == 1 or (inner < 32 and outer >= 32 and not masked)
-    if t.across:
+    if t.across and channels * inner <= WHOLE_ROW and outer >= 128:  # with fewer, threads need blocks
+        t.block_channels = channels
+    elif t.across:
         t.block_channels = PANEL // inner
     else:
         # A power of two, so that the usual numbers of channels give each thread the same work.
