@@ -115,22 +115,12 @@ def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:
         sizes = shapes.get(f"layers.{place}.{'gamma' if kind == 'BatchNorm' else 'weight'}", ())
         arguments: dict[str, Any] = {"size": 2} if kind == "MaxPool2D" else {}
         if kind == "BatchNorm":
-            arguments = {"channels": sizes[0], "activation": "relu", "dtype": dtype}
+            arguments = {"channels": sizes[0], "activation": "relu"}
         elif kind == "Dense":
-            arguments = {
-                "in_features": sizes[0],
-                "out_features": sizes[1],
-                "bias": place == len(hidden),
-                "dtype": dtype,
-            }
+            arguments = {"in_features": sizes[0], "out_features": sizes[1], "bias": place == len(hidden)}
         elif kind == "Conv2D":
-            arguments = {
-                "in_channels": sizes[2],
-                "out_channels": sizes[3],
-                "kernel_size": 3,
-                "bias": False,
-                "dtype": dtype,
-            }
+            arguments = {"in_channels": sizes[2], "out_channels": sizes[3], "kernel_size": 3, "bias": False}
+        arguments |= {"dtype": dtype} if sizes else {}
         layers.append({"layer": kind, **arguments})
     return {
         "network": {"layer": "Sequential", "layers": layers},

@@ -48,12 +48,8 @@ class ProcessGroup(Group):
         if self.rank == root:
             call(transport.broadcast, as_bytes(_staged(result := copy_of(array))), root, what)
             return result
-        call(
-            transport.broadcast,
-            as_bytes(staged := backend.empty_pinned(array.shape, array.dtype)),
-            root,
-            what,
-        )
+        staged = backend.empty_pinned(array.shape, array.dtype)
+        call(transport.broadcast, as_bytes(staged), root, what)
         return backend.put(staged)
 
     def _barrier(self, what: str) -> None:

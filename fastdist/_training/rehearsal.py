@@ -5,6 +5,7 @@ Copies of the network take one step on a few examples: whole, and then split amo
 
 import contextlib
 import copy
+import inspect
 import math
 import random
 import threading
@@ -45,8 +46,9 @@ _Trace: TypeAlias = list[tuple[str, Any, Any]]  # for each call of the user's co
 def find_irreproducible(network: nn.Layer, data: Dataset, transform: Transform | None) -> str | None:
     """Return a warning about the first of the user's code that depends on the split. It changes nothing."""
     batch = np.arange(_EXAMPLES) * len(data.train) // _EXAMPLES
+    code = [transform, *(type(layer).forward for layer in named_layers(network).values())]
     try:
-        with _global_generators_kept(), np.errstate(all="ignore"):
+        with _generators_kept(code), np.errstate(all="ignore"):
             transform = copy.deepcopy(transform)
             fault = transform and _try_transform(transform, data.inputs.batch(data.train.examples, batch))
             fault = fault or _try_layers(network, data, transform, batch)
@@ -123,13 +125,18 @@ def _are_its_rows(parts: Sequence[Any], whole: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
+def _generators_kept(functions: list[Any]) -> Iterator[None]:
+    """Undo a block's draws from the global generators, and from those that the functions name."""
+    scopes: Any = (s for f in filter(inspect.isfunction, functions) for s in inspect.getclosurevars(f)[:2])
+    with contextlib.ExitStack() as undo:
+        for source in (random, np.random, *(value for scope in scopes for value in scope.values())):
+            if source is random or isinstance(source, random.Random):
+                undo.callback(source.setstate, source.getstate())
+            elif source is np.random or isinstance(source, np.random.RandomState):
+                undo.callback(source.set_state, source.get_state())
+            elif isinstance(source, np.random.Generator):
+                undo.callback(setattr, source.bit_generator, "state", source.bit_generator.state)
         yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)  # noqa: NPY002
 
 
 class _ThreadRank(Group):

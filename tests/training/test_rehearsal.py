@@ -97,8 +97,11 @@ def test_it_changes_no_state():
         np.random.seed(0)  # noqa: NPY002
         fd.set_seed(0)
         layer = Own(lambda self, x: x * self.generator.random() * np.random.rand())  # noqa: NPY002
+        named = np.random.default_rng(0)
         warnings_of(layer, reproducible=reproducible)
-        return layer.calls, layer.generator.random(), np.random.rand(), nn.Dense(1, 1).weight.numpy()  # noqa: NPY002
+        warnings_of(transform=lambda x, _: x * named.random(), reproducible=reproducible)
+        draws = named.random(), layer.generator.random(), np.random.rand()  # noqa: NPY002
+        return layer.calls, draws, nn.Dense(1, 1).weight.numpy()
 
     assert_equal(state_after(True), state_after(False))
 

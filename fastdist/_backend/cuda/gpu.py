@@ -12,14 +12,7 @@ from numpy.typing import NDArray
 
 from fastdist._backend.cuda import batch_norm, cross_entropy, statistics, tables, windows
 from fastdist._backend.cuda.launch import Launcher
-from fastdist._backend.protocol import (
-    Array,
-    Backend,
-    OptimizerStep,
-    Running,
-    Shape,
-    Statistics,
-)
+from fastdist._backend.protocol import Array, Backend, OptimizerStep, Running, Shape, Statistics
 
 
 def _on_device(function: Callable[..., Any], first: str = "_launch") -> Any:
