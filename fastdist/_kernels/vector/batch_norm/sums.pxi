@@ -47,47 +47,56 @@ cdef inline void add_to(Pair* total, Pair p) noexcept nogil:
 
 
 cdef inline void add_tail(
-    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Pair* totals
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, Pair* totals
 ) noexcept nogil:
-    """Add the band from `i` on, which is less than a widest vector."""
+    """Add what the band has beyond whole widest vectors."""
     cdef Py_ssize_t part, n
     cdef Pair p
     for part in range(PARTS):
-        if i == 0:
+        if band.length < WIDEST:
             n = min(band.length - part * LANES, <Py_ssize_t>LANES)
             if n > 0:
                 add_to(totals + part, sum_step(kind, runs, a, band, k, part * LANES, n))
         else:  # partial loads are slow, so these overlap what came before
-            n = min(band.length - i - (PARTS - 1 - part) * LANES, <Py_ssize_t>LANES)
+            n = min(band.length % WIDEST - (PARTS - 1 - part) * LANES, <Py_ssize_t>LANES)
             if n > 0:
                 p = sum_step(kind, runs, a, band, k, band.length - (PARTS - part) * LANES, LANES)
                 add_to(totals + part, Pair(keep_last(p.first, n), keep_last(p.second, n)))
 
 
+cdef inline void sum_stretch(
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t stop,
+    double* first, double* second,
+) noexcept nogil:
+    cdef Py_ssize_t part
+    cdef Pair totals[PARTS]
+    for part in range(PARTS):
+        totals[part].first = totals[part].second = splat(0)
+    while i + WIDEST <= stop:
+        if LINE <= WIDEST or i % LINE == 0:
+            prefetch_band(kind, runs, a, band, i)
+        for part in range(PARTS):
+            add_to(&totals[part], sum_step(kind, runs, a, band, k, i + part * LANES, LANES))
+        i += WIDEST
+    if i < stop:
+        add_tail(kind, runs, a, band, k, totals)
+    for part in range(PARTS // 2):
+        add_to(&totals[part], totals[part + PARTS // 2])
+    if PARTS == 4:
+        add_to(&totals[0], totals[PARTS // 4])
+    first[0] += sum_lanes(totals[0].first)
+    second[0] += sum_lanes(totals[0].second)
+
+
 cdef inline void sum_along_band(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, double* first, double* second
 ) noexcept nogil:
-    cdef Py_ssize_t part, stop, i = 0
-    cdef Pair totals[PARTS]
-    while i < band.length:
-        stop = min(band.length, i + FLUSH_EVERY * WIDEST)
-        for part in range(PARTS):
-            totals[part].first = totals[part].second = splat(0)
-        while i + WIDEST <= stop:
-            if LINE <= WIDEST or i % LINE == 0:
-                prefetch_band(kind, runs, a, band, i)
-            for part in range(PARTS):
-                add_to(&totals[part], sum_step(kind, runs, a, band, k, i + part * LANES, LANES))
-            i += WIDEST
-        if i < stop:
-            add_tail(kind, runs, a, band, k, i, totals)
-            i = stop
-        for part in range(PARTS // 2):
-            add_to(&totals[part], totals[part + PARTS // 2])
-        if PARTS == 4:
-            add_to(&totals[0], totals[PARTS // 4])
-        first[0] += sum_lanes(totals[0].first)
-        second[0] += sum_lanes(totals[0].second)
+    cdef Py_ssize_t i
+    if runs > 1 and WIDEST <= band.length <= FLUSH_EVERY * WIDEST:  # spared the loop, which small planes feel
+        sum_stretch(kind, runs, a, band, k, 0, band.length, first, second)
+        return
+    for i from 0 <= i < band.length by FLUSH_EVERY * WIDEST:
+        sum_stretch(kind, runs, a, band, k, i, min(band.length, i + FLUSH_EVERY * WIDEST), first, second)
 
 
 cdef inline void sum_along(
