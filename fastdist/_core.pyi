@@ -36,13 +36,12 @@ def sum_rows(matrix: NDArray[Any], edges: NDArray[np.intp]) -> NDArray[np.float6
     """The sum of each run of a C-ordered float32 or float64 matrix's rows, taken in order."""
 
 def cos_pi(x: float) -> float:
-    """Return cos(πx). This and the next three give the same bits on any CPU."""
+    """Return cos(πx). This and the next two give the same bits on any CPU."""
 
 def power(base: float, exponent: int) -> float: ...
 def box_muller(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
     """Turn two C-ordered arrays of uniform values into normal ones, in the first."""
 
-def cross_entropy(logits: NDArray[Any], labels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def parent_of(left: int, right: int) -> int:
     """Return the node whose children these are, or 0."""
 

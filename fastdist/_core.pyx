@@ -4,6 +4,7 @@
 from cython cimport floating
 
 include "_kernels/arrays.pxi"
+include "_kernels/exp_log.pxi"
 include "_kernels/core/features.pxi"
 include "_kernels/core/allocate.pxi"
 include "_kernels/core/partition.pxi"
@@ -11,7 +12,6 @@ include "_kernels/core/statistics.pxi"
 include "_kernels/core/add.pxi"
 include "_kernels/core/tree.pxi"
 include "_kernels/core/elementary.pxi"
-include "_kernels/core/softmax.pxi"
 include "_kernels/core/transpose.pxi"
 include "_kernels/core/expand.pxi"
 include "_kernels/core/gate.pxi"

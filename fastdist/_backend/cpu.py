@@ -88,7 +88,6 @@ class Cpu(Backend):
     xp: Any = np
     empty: Any = staticmethod(_core.aligned_empty)
     empty_pinned: Any = empty
-    cross_entropy: Any = staticmethod(_core.cross_entropy)
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         return _NOTHING_TO_DO
@@ -177,6 +176,9 @@ class Cpu(Backend):
             kernels[arrays[0].dtype].optimize(step, *arrays, threads)
         if others:
             self.average([*averages[count:]], [*others], [step.average_rate] * len(others), others[0].dtype)
+
+    def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        return kernels[logits.dtype].cross_entropy(logits, labels)
 
     def product(self, a: Array, b: Array, out: Array) -> None:
         if a.dtype.char not in "fd":

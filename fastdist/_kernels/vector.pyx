@@ -3,6 +3,7 @@
 
 # What every kernel may use. Beyond these, none depends on another.
 include "arrays.pxi"
+include "exp_log.pxi"
 include "vector/simd.pxi"
 include "vector/parallel.pxi"
 include "vector/tiles.pxi"
@@ -13,4 +14,5 @@ include "vector/batch_norm/entry.pxi"
 include "vector/optimizers.pxi"
 include "vector/pooling.pxi"
 include "vector/product.pxi"
+include "vector/softmax.pxi"
 include "vector/winograd.pxi"

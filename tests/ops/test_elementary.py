@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastdist import _core, nn
+from fastdist._backend import CPU
 
 RANDOM = np.random.default_rng(0)
 
@@ -15,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 def test_exp_and_log_in_the_cross_entropy(dtype, least):
     logits = np.column_stack([np.zeros(9999), RANDOM.uniform(least, 0, 9999) * RANDOM.random(9999) ** 4])
     logits, tolerance = logits.astype(dtype), 4 * np.finfo(dtype).eps
-    losses, gradient = _core.cross_entropy(logits, np.zeros(9999, int))
+    losses, gradient = CPU.cross_entropy(logits, np.zeros(9999, int))
     odds = np.exp(logits[:, 1].astype(float))
     assert_allclose(gradient[:, 1], odds / (1 + odds), tolerance)
     assert_allclose(losses, np.log1p(odds), 0, tolerance)
@@ -23,9 +24,19 @@ def test_exp_and_log_in_the_cross_entropy(dtype, least):
 
 def test_logits_that_are_not_finite():
     logits = np.array([[0, -np.inf], [0, -1e4], [np.nan, 1], [1, np.nan], [np.inf, 0]])
-    losses, gradient = _core.cross_entropy(logits, np.zeros(5, int))
+    losses, gradient = CPU.cross_entropy(logits, np.zeros(5, int))
     assert_array_equal(losses, [0, 0, np.nan, np.nan, np.nan])
     assert_array_equal(gradient, np.column_stack([losses, losses]))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("classes", [3, 16, 37])
+def test_the_largest_logit_or_a_nan_may_be_in_any_lane(dtype, classes):
+    peaks, labels = np.eye(classes, dtype=bool), np.zeros(classes, int)
+    losses, gradient = CPU.cross_entropy(np.where(peaks, -1000, -3000).astype(dtype), labels)
+    assert_array_equal(losses, 2000 * ~peaks[0])
+    assert_array_equal(gradient, 1.0 * peaks - peaks[0])
+    assert all(np.isnan(a).all() for a in CPU.cross_entropy(np.where(peaks, np.nan, 0).astype(dtype), labels))
 
 
 def test_cosine_and_power():
