@@ -58,9 +58,8 @@ def test_a_million_classes_in_an_array_are_refused_at_once(tmp_path, count):
 def score_many_classes(count):
     x, y = np.ones((count, 1), np.float32), np.arange(count)
     network = nn.Sequential(nn.BatchNorm(1), nn.Dense(1, count))
-    rows = min(1024, 3 * 10**8 // count)  # the outputs of a million classes still exceed the cap
-    model = fd.fit(network, (x, y), validation=(x[:rows], y[:rows]), batch_size=8, max_steps=1)
-    scores = model.evaluate(x[:rows], y[:rows])
+    model = fd.fit(network, (x, y), validation=(x[:1024], y[:1024]), batch_size=8, max_steps=1)
+    scores = model.evaluate(x[:1024], y[:1024])
     assert len(scores["recall"]) == count and "confusion_matrix" not in scores
     model.save("model")
     np.savez("a.npz", x_test=x[:64], y_test=y[:64])
