@@ -13,6 +13,7 @@
 #define FD_INLINE static inline __attribute__((always_inline))
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -198,14 +199,19 @@ FD_INLINE void finish_streams(void) {
 #endif
 }
 
-/* Zen 4 follows long runs by itself, and loses a fifth of its speed if it is told about them as well. */
-FD_INLINE int follows_long_runs(void) {
+/* Zen 4 follows long runs by itself, and loses a fifth of its speed if it is told about them as well.
+ * Zen 5 gains as much. Older compilers know neither by name, so this asks for the family, which is slow. */
+static inline int follows_long_runs(void) {
 #if defined(__AVX512F__)
-    return __builtin_cpu_is("amd");
+    unsigned version = 0, b, c, d;
+    __get_cpuid(1, &version, &b, &c, &d);
+    return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) == 0x19;
 #else
     return 0;
 #endif
 }
+
+enum { PREFETCH_BYTES = VECTOR_BYTES == 64 ? 2048 : 1024 };
 
 /* The address may lie past the array, so it is formed as an integer. */
 FD_INLINE void prefetch(const void *p, ptrdiff_t bytes_ahead) {

@@ -12,6 +12,7 @@ cdef extern from "vector/simd.h" nogil:
         PARTS
         LINE
         REGISTERS
+        PREFETCH_BYTES
 
     vec splat(real value)
     vec load(const element* p, Py_ssize_t n)
@@ -37,7 +38,6 @@ cdef extern from "vector/simd.h" nogil:
 
 cdef enum:
     GROUP = 4  # vectors loaded together
-    PREFETCH_BYTES = 1024
 
 
 cdef struct Pair:

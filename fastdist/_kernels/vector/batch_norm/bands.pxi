@@ -21,7 +21,7 @@ cdef struct Job:
     real* coefficients  # (COEFFICIENTS, channels)
     double* partial_sums  # (chunks, 2, channels)
     bint stream  # the output is too large to be worth caching
-    bint prefetch
+    Py_ssize_t ahead  # bytes to prefetch, or 0
     char* workspace
 
 
@@ -34,7 +34,7 @@ cdef struct TileRun:
 cdef struct Band:
     # Runs of consecutive elements, `stride` apart, with the same coefficients.
     Py_ssize_t start, stride, length
-    Py_ssize_t ahead  # bytes to prefetch, or 0
+    Py_ssize_t ahead
     const uint8_t* mask  # one byte an element; only in a band of one run
 
 
@@ -58,7 +58,7 @@ cdef inline Band band_along(const Job* job, Tile tile, Py_ssize_t row, Py_ssize_
     band.stride = job.tiling.channels * job.tiling.inner
     band.start = row * band.stride + channel * job.tiling.inner + tile.offset
     band.length = tile.length
-    band.ahead = PREFETCH_BYTES if job.prefetch else 0
+    band.ahead = job.ahead
     band.mask = job.mask
     if job.mask != NULL:
         band.mask += row * job.tiling.inner + tile.offset
@@ -70,7 +70,7 @@ cdef inline Band band_across(const Job* job, Tile tile) noexcept nogil:
     cdef Band band = band_along(job, tile, tile.row, tile.channel)
     band.length = tile.channels * job.tiling.inner
     band.mask = NULL
-    if band.length < band.stride and job.prefetch:
+    if band.length < band.stride and job.ahead != 0:
         band.ahead = band.stride * sizeof(element)
     return band
 

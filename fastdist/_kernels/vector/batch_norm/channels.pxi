@@ -4,6 +4,7 @@ from libc.math cimport NAN, fabs, isfinite, sqrt
 
 cdef enum:
     SAMPLES = 8
+    SHORT_PREFETCH_BYTES = 1024  # any further would mostly lie past a small plane
 
 
 cdef extern from *:
@@ -20,6 +21,7 @@ cdef extern from *:
 # An output of a quarter of the cache no longer stays there beside its inputs. A server's cache is shared
 # among so many cores that more than 32 MiB is of no use to one.
 cdef Py_ssize_t STREAM_BYTES = min(last_cache_bytes() if last_cache_bytes() > 0 else 32 << 20, 32 << 20) // 4
+cdef bint FOLLOWS_LONG_RUNS = follows_long_runs()
 
 
 cdef struct Problem:
@@ -247,10 +249,10 @@ cdef bint worth_streaming(const Problem* p, Py_ssize_t size, int threads) noexce
     return threads == 1 or arrays * size > 3 * STREAM_BYTES
 
 
-cdef bint worth_prefetching(const Job* job) noexcept nogil:
-    if not follows_long_runs():
-        return True
-    return job.stream if job.tiling.across else job.tiling.inner * sizeof(element) < RUN_BYTES
+cdef Py_ssize_t prefetch_distance(const Job* job) noexcept nogil:
+    if not job.tiling.across and job.tiling.inner * sizeof(element) < RUN_BYTES:
+        return SHORT_PREFETCH_BYTES
+    return 0 if FOLLOWS_LONG_RUNS and not (job.tiling.across and job.stream) else PREFETCH_BYTES
 
 
 cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
@@ -260,7 +262,7 @@ cdef void solve(Problem* p, void* scratch, int threads) noexcept nogil:
     p.job.coefficients = <real*>scratch
     p.job.partial_sums = <double*>(<char*>scratch + coefficient_bytes(t)) + t.channels
     p.job.stream = worth_streaming(p, elements * sizeof(element), threads)
-    p.job.prefetch = worth_prefetching(&p.job)
+    p.job.ahead = prefetch_distance(&p.job)
     if p.sum and not p.backward:
         choose_samples(p)
 

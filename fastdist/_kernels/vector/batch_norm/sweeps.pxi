@@ -41,14 +41,14 @@ cdef inline void write_vectors(
     Pass kind, bint streamed, int count, Arrays a, Band piece, Source source, Py_ssize_t i
 ) noexcept nogil:
     cdef Pair results[GROUP]
-    cdef Py_ssize_t j, at = piece.start + i
+    cdef Py_ssize_t j, at = piece.start + i, ahead = min(piece.ahead, <Py_ssize_t>PREFETCH_BYTES)
     for j in range(count):
         if count == GROUP and j * LANES % LINE == 0 and piece.ahead != 0:
             prefetch_inputs(kind, a, at + j * LANES, piece.ahead)
             if not streamed:
-                prefetch(a.out + at + j * LANES, PREFETCH_BYTES)
+                prefetch(a.out + at + j * LANES, ahead)
             if kind == INPUT_GRADIENT and a.dresidual != NULL:
-                prefetch(a.dresidual + at + j * LANES, PREFETCH_BYTES)
+                prefetch(a.dresidual + at + j * LANES, ahead)
         results[j] = result_at(kind, a, piece, source, i + j * LANES, LANES)
     put_all(kind, streamed, a, results, count, at)
 
