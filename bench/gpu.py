@@ -21,7 +21,9 @@ from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.loading import load_dataset
+from fastdist._training import protocols
 from fastdist._training.learner import LayerLearner
+from fastdist._training.settings import Settings
 
 CUDNN, COPY = "cuDNN", "copy"
 # The last is larger than any GPU's cache.
@@ -114,8 +116,11 @@ def training_steps(model: str, options: Options) -> dict[str, Contender]:
         options.data and Path(options.data), fd.Communicator(None), form=NETWORKS[model].takes
     )
     network = build_network(model, data.inputs.shape, *data.targets.output_shape)
-    settings = {"batch_size": 256, "device": "gpu:0", "reproducible": False}
-    learner = LayerLearner(network, fd.nn.Adam(network.parameters()), data, fd.Communicator(None), **settings)
+    optimizer, settings = fd.nn.Adam(network.parameters()), Settings(1, None, 256, 0, None, None, None)
+    loss, group = fd.nn.softmax_cross_entropy, fd.Communicator(None)
+    learner = LayerLearner(
+        protocols.Call(network, optimizer, loss, None, "gpu:0", False, settings, group), data
+    )
     peer = train_torch.build(model, data, (parameter.numpy() for parameter in network.parameters()))
     steps = {OURS: learner.step, "torch": train_torch.stepper(peer.cuda(), data)}
     indices = np.arange(min(256, len(data.train)))

@@ -9,8 +9,15 @@ from fastdist import _migrations
 from fastdist._arguments import real
 from fastdist._averages.plan import AveragePlan, conformed
 from fastdist._backend import CPU, Array, backend_for, move
-from fastdist._backend.arrays import FLOAT32, as_floats, check_writable, compute_dtype, copy_of
-from fastdist._distribute.arrays import overwrite
+from fastdist._backend.arrays import (
+    FLOAT32,
+    as_floats,
+    check_writable,
+    compute_dtype,
+    copy_of,
+    filled,
+    overwrite,
+)
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.storage import State, Storage, Writing, storage_of
 from fastdist._distribute.values import PerReplica, parts_of
@@ -162,9 +169,7 @@ class Shadows:
         if not compensated or like.dtype != FLOAT32:
             return None
         if remainder is None:
-            remainder = backend.empty(like.shape, FLOAT32, like.strides)
-            with backend.activate():
-                remainder[...] = 0
+            remainder = filled(backend, 0, like.shape, FLOAT32, like.strides)
         elif backend_for(remainder) is not backend or (like.size and remainder.strides != like.strides):
             remainder = copy_of(move(remainder, backend), FLOAT32, like.strides)
         self._remainders[key] = remainder

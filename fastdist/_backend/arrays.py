@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend.cpu import CPU
-from fastdist._backend.devices import backend_for, is_gpu_array
+from fastdist._backend.devices import backend_for, is_gpu_array, move
 from fastdist._backend.protocol import Array, Backend, Shape
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -159,8 +159,26 @@ def c_ordered(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
 
 
 def copy_of(array: Array, dtype: np.dtype[Any] | None = None, strides: Shape | None = None) -> Array:
-    backend = backend_for(array)
-    copy = backend.empty(array.shape, array.dtype if dtype is None else dtype, strides)
+    return filled(backend_for(array), array, array.shape, array.dtype if dtype is None else dtype, strides)
+
+
+def filled(backend: Backend, value: Any, shape: Shape, dtype: Any, strides: Shape | None = None) -> Array:
+    array = backend.empty(shape, dtype, strides)
     with backend.activate():
-        copy[...] = array
-    return copy
+        array[...] = value
+    return array
+
+
+def overwrite(target: Array, value: Array) -> None:
+    """Give `target` the values of an array on any device."""
+    with (backend := backend_for(target)).activate():
+        target[...] = move(value, backend)
+
+
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def in_pieces(array: Array, most: int) -> list[Array]:
+    """Return views of at most so many rows each."""
+    return [array[start : start + most] for start in range(0, len(array), most)]

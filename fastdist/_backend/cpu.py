@@ -206,7 +206,7 @@ class Cpu(Backend):
             products.convolve(multiply, window, images, weight, y)
             return
         points = self.empty((16, weight.size // 9), weight.dtype)
-        self.product(winograd.to_points(weight.dtype), weight.reshape(9, -1), points)
+        self.product(winograd.TO_POINTS.astype(weight.dtype), weight.reshape(9, -1), points)
         kernels[y.dtype].winograd(images, points, y, window.padding, get_num_threads())
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._backend.arrays import as_bytes
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._files import reason, replacing
 
@@ -89,7 +90,7 @@ def read(path: Path, kind: str) -> Contents:
             layout = _layout(entries, os.fstat(file.fileno()).st_size - file.tell(), path)
             arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
             for array in arrays.values():
-                file.readinto(bytes_of(array).data)
+                file.readinto(as_bytes(array).data)
     except (OSError, ValueError, MemoryError) as error:
         raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
     return Contents(arrays, metadata)
@@ -105,10 +106,6 @@ def parse(contents: Contents, path: Path) -> tuple[Arrays, dict[str, Any]]:
     for name in fields.pop("complex", ()):
         arrays[name] = arrays[name].view(f"c{2 * arrays[name].itemsize}")[..., 0]
     return arrays, fields
-
-
-def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _header(file: IO[bytes], path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -158,5 +155,5 @@ def _checksum(arrays: Arrays, metadata: dict[str, str]) -> str:
     outline = [sorted(metadata.items()), [[n, arrays[n].dtype.name, arrays[n].shape] for n in names]]
     digest = hashlib.sha256(json.dumps(outline).encode())
     for name in names:
-        digest.update(bytes_of(arrays[name]).data)
+        digest.update(as_bytes(arrays[name]).data)
     return f"sha256:{digest.hexdigest()}"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fastdist._backend.arrays import overwrite
 from fastdist._checkpoint.container import Arrays
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._checkpoint.tree import child_nodes, decode, is_array, is_tensor, to_numpy, to_tensor
-from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.storage import State, storage_of
 from fastdist._distribute.variable import Variable
 

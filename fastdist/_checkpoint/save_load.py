@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastdist._backend.arrays import as_bytes, in_pieces
 from fastdist._checkpoint import container, restore, tree
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group, resolve_group
@@ -135,12 +136,10 @@ def _from_first_member(group: Group, contents: container.Contents | None, path: 
             {name: np.empty(shape, container.dtype_named(dtype)) for name, (shape, dtype) in forms.items()},
             metadata,
         )
-        np.empty(
-            4 * _PIECE_BYTES, np.uint8
-        )  # inside a broadcast, the others would not hear of a lack of room
-    for data in map(container.bytes_of, contents.arrays.values()):
-        for start in range(0, data.size, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
+        # Inside a broadcast, the others would not hear of a lack of room.
+        np.empty(4 * _PIECE_BYTES, np.uint8)
+    for array in contents.arrays.values():
+        for piece in in_pieces(as_bytes(array), _PIECE_BYTES):
             piece[...] = group.broadcast(piece)
     return contents
 

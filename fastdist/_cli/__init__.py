@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from fastdist._checkpoint.errors import CheckpointError
-from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.info import info
-from fastdist._cli.options import parse
+from fastdist._cli.options import HelpRequested, UsageError, parse
 from fastdist._cli.train import train
 from fastdist._cli.use import evaluate, export, predict
 from fastdist._comm import failure, resolve_group

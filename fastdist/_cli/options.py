@@ -1,17 +1,26 @@
 """The command line."""
 
 import argparse
-import math
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fastdist._arguments import real
 from fastdist._cli.augment import AUGMENTATIONS
-from fastdist._cli.errors import HelpRequested, UsageError
 from fastdist._cli.networks import NETWORKS
 from fastdist._cli.train import LEARNING_RATE
+from fastdist._training.errors import SettingError
 from fastdist._training.layers import OPTIMIZERS
+
+
+class UsageError(SettingError):
+    """The command line is wrong."""
+
+
+class HelpRequested(Exception):
+    """Carries the text of --help."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -158,11 +167,11 @@ def _add_train_options(parser: _Parser) -> None:
     add("--optimizer", choices=OPTIMIZERS, default="adam", help="(default: %(default)s)")
     add(
         "--learning-rate",
-        type=_rate,
+        type=functools.partial(_number, positive=True),
         metavar="RATE",
         help=f"(default: {LEARNING_RATE}, or that of the resumed run)",
     )
-    add("--weight-decay", type=_decay, metavar="W", help="(default: 0.01 for adamw, otherwise 0)")
+    add("--weight-decay", type=_number, metavar="W", help="(default: 0.01 for adamw, otherwise 0)")
     add(
         "--no-reproducible",
         dest="reproducible",
@@ -199,20 +208,12 @@ def _epochs(text: str) -> int | str:
         raise argparse.ArgumentTypeError(f"must be a whole number or auto, not {text!r}") from None
 
 
-def _rate(text: str) -> float:
+def _number(text: str, *, positive: bool = False) -> float:
     try:
-        if 0 < float(text) < math.inf:
-            return float(text)
+        return real("", float(text), positive=positive)
     except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text!r}")
-
-
-def _decay(text: str) -> float:
-    try:
-        return _rate(text) if float(text) else 0.0
-    except (ValueError, argparse.ArgumentTypeError):
-        raise argparse.ArgumentTypeError(f"must be a finite number, at least 0, not {text!r}") from None
+        bound = " above 0" if positive else ", at least 0"
+        raise argparse.ArgumentTypeError(f"must be a finite number{bound}, not {text!r}") from None
 
 
 def _function(text: str, others: str = "") -> str:

@@ -10,8 +10,8 @@ import numpy as np
 
 from fastdist import _forks
 from fastdist._arguments import integer, real
-from fastdist._backend import Array, backend_for
-from fastdist._backend.arrays import copy_of
+from fastdist._backend import Array
+from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import failure, launcher, thread_level
 from fastdist._comm.errors import CLOSING, ORDER_MARK, CollectiveError
 from fastdist._comm.group import Route
@@ -135,8 +135,7 @@ class Communicator(ProcessGroup):
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         if self.size == 1:
-            with backend_for(source).activate():
-                target[...] = source
+            overwrite(target, source)
         elif self._direct is None and type(source) is np.ndarray:  # the usual case, spared two calls
             self._call(self._transport.reduce, source, target, op, what)
         elif not (

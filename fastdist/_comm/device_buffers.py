@@ -11,9 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 from fastdist._backend import CPU, Array, backend_for
-from fastdist._backend.arrays import copy_of
+from fastdist._backend.arrays import as_bytes, copy_of, in_pieces
 from fastdist._comm import exchange, launcher
-from fastdist._comm.process_group import as_bytes
 from fastdist._comm.transport import Transport
 
 
@@ -54,8 +53,8 @@ class Direct:
         with backend_for(source).activate():
             target[...] = source  # MPI_IN_PLACE is for all ranks or none
             backend_for(target).synchronize()
-            for piece in _pieces(target.size):
-                self._comm.Allreduce(MPI.IN_PLACE, target[piece])
+            for piece in in_pieces(target, exchange.MAX_COUNT):
+                self._comm.Allreduce(MPI.IN_PLACE, piece)
         return True
 
     def gather(self, transport: Transport, array: Array, what: str) -> Array:
@@ -76,8 +75,8 @@ class Direct:
         backend, result = backend_for(array), copy_of(array)
         backend.synchronize()
         with backend.activate():
-            for piece in _pieces(result.nbytes):
-                self._comm.Bcast(as_bytes(result)[piece], root)
+            for piece in in_pieces(as_bytes(result), exchange.MAX_COUNT):
+                self._comm.Bcast(piece, root)
         return result
 
 
@@ -85,7 +84,3 @@ def _vote(transport: Transport, array: Array, what: str, rows: int = 0) -> list[
     """Return the ranks' numbers of rows if every rank's array is on a GPU, and otherwise an empty list."""
     on_gpu, counts = transport.gather(np.array([[backend_for(array) is not CPU, rows]], np.int64), what).T
     return counts.tolist() if on_gpu.all() else []
-
-
-def _pieces(size: int) -> list[slice]:
-    return [slice(start, start + exchange.MAX_COUNT) for start in range(0, size, exchange.MAX_COUNT)]

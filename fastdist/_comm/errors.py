@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fastdist._arguments import real
 from fastdist._core import HEADER_BYTES
+from fastdist._wording import listed
 
 LEAVING = "the end of the program"
 CLOSING = "the closing of a communicator"
@@ -99,8 +100,7 @@ def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"{member}{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    return f"{member}{'s' * (len(ranks) > 1)} {listed(map(str, ranks), 16)}"
 
 
 def default_timeout() -> float:

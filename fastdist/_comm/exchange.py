@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from fastdist._backend.arrays import as_bytes, in_pieces
 from fastdist._comm.errors import header
 from fastdist._comm.schedule import schedule
 from fastdist._comm.transport import Buffer
@@ -59,14 +60,14 @@ class Exchange:
             if not self._eager:  # long values start together, or one's handshake would queue behind the other
                 yield from arrival
             if rest is not None:
-                requests += [comm.Isend(part, peer, tag) for part in _parts(rest, most)]
+                requests += [comm.Isend(part, peer, tag) for part in in_pieces(as_bytes(rest), most)]
             if self._eager:
                 yield from arrival
             if place is not None:
                 size = int.from_bytes(inbox[HEADER_BYTES:_VALUE_START], "little")
                 data = self._inline[:size] if size <= INLINE_BYTES else np.empty(size, np.uint8)
                 if size > INLINE_BYTES:
-                    requests += [comm.Irecv(part, peer, tag) for part in _parts(data, most)]
+                    requests += [comm.Irecv(part, peer, tag) for part in in_pieces(data, most)]
             yield from requests
             if place is None:
                 continue
@@ -97,8 +98,3 @@ class Transfer:
         self._request = next(self._requests, None)
         if self._request is None:
             self.result = self._exchange.take_result()
-
-
-def _parts(data: Buffer, most: int) -> list[Buffer]:
-    flat = data.reshape(-1).view(np.uint8)
-    return [flat[start : start + most] for start in range(0, len(flat), most)]

@@ -1,4 +1,4 @@
-"""The collectives that users call, written once over the four that a group supplies."""
+"""The collectives that users call, written once over four primitives. A group must supply `_gather`."""
 
 import abc
 import functools
@@ -18,6 +18,7 @@ from fastdist._backend.arrays import (
     compute_dtype,
     is_float,
     overlap,
+    overwrite,
     same_elements,
 )
 from fastdist._comm import tree
@@ -45,19 +46,19 @@ class Group(abc.ABC):
     _order = ""  # a sampler's, for the next header
 
     @abc.abstractmethod
-    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        """`op` is sum, min or max. The arrays are flat and not half precision, and may be the same."""
-
-    @abc.abstractmethod
     def _gather(self, array: Array, what: str) -> Array:
         """A new array: the members' rows in rank order."""
 
-    @abc.abstractmethod
+    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
+        """`op` is sum, min or max. The arrays are flat and not half precision, and may be the same."""
+        getattr(self._gather(source[None], what), op)(axis=0, out=target)
+
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
         """A new array: a copy of the root's."""
+        return self._gather(array[None], what)[root, ...]
 
-    @abc.abstractmethod
-    def _barrier(self, what: str) -> None: ...
+    def _barrier(self, what: str) -> None:
+        self._gather(np.empty((0, 0)), what)
 
     def _route(self, what: str) -> "Route":
         """Return the transport beneath the primitives, and what guards each call to it."""
@@ -169,8 +170,7 @@ class Group(abc.ABC):
         if out is None:
             return c_ordered(target, array.dtype)
         if target is not out:
-            with backend.activate():
-                out[...] = target
+            overwrite(out, target)
         return out
 
     def _reduce_list(self, items: Any, op: str, out: Any) -> list[Array]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from fastdist._backend.arrays import in_pieces
 from fastdist._comm import pieces, tree
 from fastdist._comm.errors import LEAVING, ORDER_MARK, Deadline, agreed_rows, departure, header
 from fastdist._comm.exchange import INLINE_BYTES, MAX_COUNT, Exchange, Operation, Transfer
@@ -147,8 +148,7 @@ class Messages(Transport):
         # MPI_IN_PLACE is for all ranks or none, and only some may have passed `out`.
         if not np.may_share_memory(source, target):
             target[...] = source
-        for start in range(0, source.size, MAX_COUNT):
-            piece = target[start : start + MAX_COUNT]
+        for piece in in_pieces(target, MAX_COUNT):
             self._finish(comm.Iallreduce(MPI.IN_PLACE, piece, getattr(MPI, op.upper())), what)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
@@ -235,8 +235,8 @@ class Messages(Transport):
         return self._stragglers.all_delivered() and (self._transfer is None or self._transfer.Test())
 
     def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:
-        for start in range(0, data.size, MAX_COUNT):
-            self._finish(self.comm.Ibcast(data[start : start + MAX_COUNT], root), what)
+        for piece in in_pieces(data, MAX_COUNT):
+            self._finish(self.comm.Ibcast(piece, root), what)
 
     def _joining(self, matrices: list[Buffer], tables: list[bool]) -> Operation:
         return Operation(

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdist import _forks
 from fastdist._backend import CPU, Array, backend_for
-from fastdist._backend.arrays import copy_of
+from fastdist._backend.arrays import as_bytes, copy_of, overwrite
 from fastdist._comm.errors import CollectiveError
 from fastdist._comm.group import Group, Route
 from fastdist._comm.transport import Buffer
@@ -30,12 +30,11 @@ class ProcessGroup(Group):
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
         transport, call = self._route(what)
-        if type(source) is np.ndarray or (backend := backend_for(source)) is CPU:
+        if type(source) is np.ndarray or backend_for(source) is CPU:
             call(transport.reduce, source, target, op, what)
             return
         call(transport.reduce, staged := _staged(source), staged, op, what)
-        with backend.activate():
-            target[...] = backend.xp.asarray(staged)
+        overwrite(target, staged)
 
     def _gather(self, array: Array, what: str) -> Array:
         (transport, call), row_shape = self._route(what), array.shape[1:]
@@ -68,7 +67,3 @@ def _staged(array: Array) -> Buffer:
     """Return a host array itself, or a device array's values once the stream has produced them."""
     gpu = backend_for(array)
     return array if gpu is CPU else gpu.to_host(array, out=gpu.empty_pinned(array.shape, array.dtype))
-
-
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)

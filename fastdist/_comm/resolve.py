@@ -58,7 +58,8 @@ def resolve_group(comm: Any) -> Group:
             "or a replica context."
         )
     check_not_finalized()
-    key = _wrapper_key()
+    with _key_lock:  # two threads must not each make one
+        key = _wrapper_key()
     if comm.Get_attr(key) is None:
         comm.Set_attr(key, Communicator(comm))
     return comm.Get_attr(key)
@@ -94,13 +95,8 @@ def describe() -> dict[str, str]:
     return facts
 
 
-def _wrapper_key() -> int:
-    with _key_lock:  # two threads must not each make one
-        return _new_key()
-
-
 @functools.cache
-def _new_key() -> int:
+def _wrapper_key() -> int:
     return sys.modules["mpi4py.MPI"].Comm.Create_keyval(delete_fn=_on_free)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastdist import _core
+from fastdist._backend.arrays import in_pieces
 from fastdist._comm import memory
 from fastdist._comm.errors import (
     LEAVING,
@@ -85,8 +86,7 @@ class SharedMemory(Transport):
         return self._compiled.gather(rows, header(what), what)
 
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
-        for start in range(0, max(data.size, 1), SLOT_BYTES):
-            piece = data[start : start + SLOT_BYTES]
+        for piece in in_pieces(data, SLOT_BYTES) or [data]:
             slot = self._slots[self._gate.meetings % 2, root, : piece.size]
             if self.rank == root:
                 slot[...] = piece

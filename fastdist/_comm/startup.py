@@ -5,7 +5,6 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from fastdist._arguments import choice
@@ -15,13 +14,16 @@ from fastdist._comm.errors import CollectiveError, Deadline, default_timeout
 _POLL_SECONDS = 0.25
 # A launcher that is still starting its ranks also has too few, but not the same few for this long.
 _POLLS_TO_BE_SURE = 6
-_YIELD = "OMPI_MCA_mpi_yield_when_idle"
+_YIELD = "OMPI_MCA_mpi_yield_when_idle"  # or it spins for whole time slices when ranks outnumber cores
 
 
 def start_mpi() -> Any:
     """Return mpi4py's MPI module, initialized. A collective, unless the program has done it."""
     timeout = default_timeout()
-    with _yielding_when_idle():
+    with contextlib.ExitStack() as undo:
+        if _YIELD not in os.environ:
+            os.environ[_YIELD] = "1"
+            undo.callback(os.environ.pop, _YIELD, None)
         mpi = sys.modules.get("mpi4py.MPI") or _load()
         if mpi.Is_initialized():
             return mpi
@@ -37,19 +39,6 @@ def start_mpi() -> Any:
         watchdog.join()
     failure.finalize_at_exit()
     return mpi
-
-
-@contextlib.contextmanager
-def _yielding_when_idle() -> Iterator[None]:
-    """Without this, Open MPI spins for whole time slices when ranks outnumber cores."""
-    if _YIELD in os.environ:
-        yield
-        return
-    os.environ[_YIELD] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(_YIELD, None)
 
 
 def _load() -> Any:

@@ -4,13 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._backend import Array, backend_for, move
-
-
-def overwrite(target: Array, value: Array) -> None:
-    backend = backend_for(target)
-    with backend.activate():
-        target[...] = move(value, backend)
+from fastdist._backend import Array, backend_for
 
 
 def read_only(array: Array) -> Array:

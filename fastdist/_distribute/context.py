@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastdist._backend import Array, backend_for, move
-from fastdist._backend.arrays import copy_of
+from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import Group, labelled, tree
 from fastdist._comm.group import Route, declare_order, route_of
-from fastdist._distribute.arrays import overwrite
 from fastdist._distribute.cluster import Frame, Replica, entered
 from fastdist._distribute.step import current_step
 from fastdist._distribute.values import PerReplica, select

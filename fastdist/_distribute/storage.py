@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fastdist._backend import Array, backend_for, move
-from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, copy_of, is_float
+from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, copy_of, is_float, overwrite
 from fastdist._comm import labelled
 from fastdist._comm.group import label
-from fastdist._distribute.arrays import can_hold, overwrite, read_only
+from fastdist._distribute.arrays import can_hold, read_only
 from fastdist._distribute.cluster import Cluster, Replica, current
 from fastdist._distribute.gradient import Gradient
 from fastdist._distribute.reductions import reduce_values

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from fastdist import _migrations
 from fastdist._arguments import choice, flag
 from fastdist._backend import Array, Shape, backend_for, move
-from fastdist._backend.arrays import as_array, c_ordered, is_float
+from fastdist._backend.arrays import as_array, c_ordered, is_float, overwrite
 from fastdist._comm import labelled
 from fastdist._comm.group import label
-from fastdist._distribute.arrays import overwrite, read_only
+from fastdist._distribute.arrays import read_only
 from fastdist._distribute.cluster import created_once
 from fastdist._distribute.storage import Storage
 from fastdist._distribute.strategy import cluster_of, current_cluster

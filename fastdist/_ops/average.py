@@ -4,7 +4,7 @@ from typing import Any
 
 from fastdist._arguments import real
 from fastdist._backend import Array, backend_for
-from fastdist._backend.arrays import as_array, copy_of, overlap
+from fastdist._backend.arrays import as_array, copy_of, overlap, overwrite
 from fastdist._ops.layout import dense_order
 
 
@@ -48,5 +48,4 @@ def move_towards(target: Array, value: Array, rate: float) -> None:
     if overlap(dense, value) or not backend.average([dense], [value], [rate], dense.dtype):
         backend.average([dense], [copy_of(value, dense.dtype, dense.strides)], [rate], dense.dtype)
     if dense is not target:
-        with backend.activate():
-            target[...] = dense
+        overwrite(target, dense)

@@ -18,6 +18,7 @@ from fastdist._backend.arrays import (
     floats_on,
     is_float,
     overlap,
+    overwrite,
     same_elements,
 )
 from fastdist._comm.sums import Sums
@@ -146,8 +147,7 @@ class Batch:
 
     def deliver(self, result: Array, out: Any) -> Array:
         if result is not out:
-            with self.backend.activate():
-                out[...] = result
+            overwrite(out, result)
         return out
 
     def _mask(self, value: Any) -> Array:

@@ -52,7 +52,7 @@ class LayerSetup:
             self._optimizer = _fitting_optimizer(network, call.optimizer)
             copy_for_model(network)  # this should not fail only at the end
         check_memory(network, data, call.settings, call.device, call.group)
-        warning = call.reproducible and find_irreproducible(network, data, call.transform)
+        warning = call.reproducible and find_irreproducible(call, data)
         if warning and call.group.rank == 0:
             warn(warning, stacklevel=3)
         variables, (_, rule) = named_variables(network).items(), settings_of(self._optimizer)
@@ -66,19 +66,7 @@ class LayerSetup:
         )
 
     def learner(self, data: Dataset) -> LayerLearner:
-        call = self._call
-        return LayerLearner(
-            call.network,
-            self._optimizer,
-            data,
-            call.group,
-            batch_size=call.settings.batch_size,
-            device=call.device,
-            reproducible=call.reproducible,
-            loss=call.loss,
-            transform=call.transform,
-            seed=call.settings.seed,
-        )
+        return LayerLearner(self._call._replace(optimizer=self._optimizer), data)
 
 
 group_for, setup = resolve_group, LayerSetup

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _core, _random, nn
+from fastdist import _core, _random
 from fastdist._averages.ema import ExponentialMovingAverage
 from fastdist._averages.remeasuring import using_statistics
 from fastdist._backend import CPU, Array, Statistics, move
 from fastdist._backend.arrays import is_float
-from fastdist._comm import Group
 from fastdist._comm.sums import Sums
 from fastdist._comm.tree import count_grains, grains_of
 from fastdist._data.dataset import Dataset
@@ -25,13 +24,13 @@ from fastdist._distribute.storage import storage_of
 from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
 from fastdist._training import scores
-from fastdist._training.losses import Loss, global_loss
-from fastdist._training.protocols import Transform
+from fastdist._training.losses import global_loss
+from fastdist._training.protocols import Call, Transform
 from fastdist._wording import setting
 from fastdist.nn import _plan
 from fastdist.nn._batch_norm import defers_updates
 from fastdist.nn._layer import layers_in, named_variables, variables_of
-from fastdist.nn._optimizer import Optimizer, relocate, trainers_step
+from fastdist.nn._optimizer import relocate, trainers_step
 
 AVERAGE_DECAY = 0.99
 # The statistics are measured on at most this many examples, in batches of at least this many values.
@@ -44,23 +43,17 @@ class LayerLearner:
     The network and the optimizer are on the device, and work as one with the other ranks', until `close`.
     """
 
-    def __init__(
-        self,
-        network: nn.Layer,
-        optimizer: Optimizer,
-        data: Dataset,
-        group: Group,
-        *,
-        batch_size: int,
-        device: str = "cpu",
-        reproducible: bool = True,
-        loss: Loss = nn.softmax_cross_entropy,
-        transform: Transform | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.network, self.data, self.loss, self.group = network, data, loss, group
-        self._batch_size, self._transform, self._seed = batch_size, transform, seed
-        cluster = cluster_of(MultiWorkerMirroredStrategy([device], group, reproducible=reproducible))
+    def __init__(self, call: Call, data: Dataset) -> None:
+        network, optimizer, group = call.network, call.optimizer, call.group
+        self.network, self.data, self.loss, self.group = network, data, call.loss, group
+        self._batch_size, self._transform, self._seed = (
+            call.settings.batch_size,
+            call.transform,
+            call.settings.seed,
+        )
+        cluster = cluster_of(
+            MultiWorkerMirroredStrategy([call.device], group, reproducible=call.reproducible)
+        )
         (self._replica,) = cluster.replicas
         self.optimizer, self._layers = optimizer, layers_in(network)
         self._deferred = any(map(defers_updates, self._layers))

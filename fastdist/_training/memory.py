@@ -36,26 +36,21 @@ def shortage(needed: int, available: int) -> str:
 def check_memory(network: nn.Layer, data: Dataset, settings: Settings, device: str, group: Group) -> None:
     """A collective. A GPU's allocator fails in time by itself."""
     available = memory_per_rank(group)
-    with failing_together(group, SettingError):
-        if device == "cpu":
-            _check(network, data, settings, group.size, available)
-
-
-def _check(network: nn.Layer, data: Dataset, settings: Settings, ranks: int, available: int) -> None:
-    weights = COPIES_OF_WEIGHTS * sum(parameter.value.nbytes for parameter in network.parameters())
-    if weights > available:
-        raise SettingError(f"Training the network {shortage(weights, available)}. Make it smaller.")
-    x = data.inputs.batch(data.train.examples, np.arange(2))  # as many as have been tried
-    with np.errstate(all="ignore"):
+    with failing_together(group, SettingError), np.errstate(all="ignore"):
+        if device != "cpu":
+            return
+        weights = COPIES_OF_WEIGHTS * sum(parameter.value.nbytes for parameter in network.parameters())
+        if weights > available:
+            raise SettingError(f"Training the network {shortage(weights, available)}. Make it smaller.")
+        x = data.inputs.batch(data.train.examples, np.arange(2))  # as many as have been tried
         per_example = (x.nbytes + _products(network, x)[1]) // 2
-    rows = rows_of(0, ranks, min(settings.batch_size, len(data.train)))
-    if (needed := weights + per_example * (rows.stop - rows.start)) > available:
-        most = max(1, (available - weights) // per_example * ranks)
-        flag = setting("batch_size")
-        raise SettingError(
-            f"{flag} is {settings.batch_size:,}, and with examples of shape {data.inputs.shape} a step "
-            f"{shortage(needed, available)}. Pass a {flag} well under {most:,}."
-        )
+        rows = rows_of(0, group.size, min(settings.batch_size, len(data.train)))
+        if (needed := weights + per_example * (rows.stop - rows.start)) > available:
+            most, flag = max(1, (available - weights) // per_example * group.size), setting("batch_size")
+            raise SettingError(
+                f"{flag} is {settings.batch_size:,}, and with examples of shape {data.inputs.shape} a step "
+                f"{shortage(needed, available)}. Pass a {flag} well under {most:,}."
+            )
 
 
 def _products(layer: nn.Layer, x: Any) -> tuple[Any, int]:

@@ -17,13 +17,12 @@ import numpy as np
 from fastdist import nn
 from fastdist._backend import Array
 from fastdist._comm import ALONE, Group
-from fastdist._comm.group import UFUNCS
 from fastdist._comm.tree import grains_of
 from fastdist._data.dataset import Dataset
 from fastdist._distribute.rendezvous import Meeting, ReplicaThreads, meet
 from fastdist._random import Draws
 from fastdist._training.learner import LayerLearner
-from fastdist._training.protocols import Transform
+from fastdist._training.protocols import Call, Transform
 from fastdist.nn._layer import named_layers, variables_of
 from fastdist.nn._plan import is_built_in
 
@@ -43,15 +42,15 @@ _OF_GRADIENT = "a layer adds to the grad of {} by itself. Give its terms to nn.a
 _Trace: TypeAlias = list[tuple[str, Any, Any]]  # for each call of the user's code: its name, input and result
 
 
-def find_irreproducible(network: nn.Layer, data: Dataset, transform: Transform | None) -> str | None:
+def find_irreproducible(call: Call, data: Dataset) -> str | None:
     """Return a warning about the first of the user's code that depends on the split. It changes nothing."""
     batch = np.arange(_EXAMPLES) * len(data.train) // _EXAMPLES
-    code = [transform, *(type(layer).forward for layer in named_layers(network).values())]
+    code = [call.transform, *(type(layer).forward for layer in named_layers(call.network).values())]
     try:
         with _generators_kept(code), np.errstate(all="ignore"):
-            transform = copy.deepcopy(transform)
+            transform = copy.deepcopy(call.transform)
             fault = transform and _try_transform(transform, data.inputs.batch(data.train.examples, batch))
-            fault = fault or _try_layers(network, data, transform, batch)
+            fault = fault or _try_layers(call._replace(transform=transform, loss=_loss), data, batch)
     except Exception:  # it may need a larger batch, or a single rank. If it matters, the run will say so
         return None
     return _WARNING.format(fault) if fault else None
@@ -63,17 +62,17 @@ def _try_transform(transform: Transform, x: Array) -> str | None:
     return None if _are_its_rows(parts, whole) else _OF_TRANSFORM
 
 
-def _try_layers(network: nn.Layer, data: Dataset, transform: Transform | None, batch: Array) -> str | None:
-    size = sum(math.prod(variable.shape) for variable in variables_of(network))
-    if size > _MOST_PARAMETERS or all(map(is_built_in, named_layers(network).values())):
+def _try_layers(call: Call, data: Dataset, batch: Array) -> str | None:
+    size = sum(math.prod(variable.shape) for variable in variables_of(call.network))
+    if size > _MOST_PARAMETERS or all(map(is_built_in, named_layers(call.network).values())):
         return None
     turn = threading.Lock()  # the code may not expect threads, so only one runs at a time
 
     def on_rank(rank: int) -> _Trace:
         with turn:
-            return _step(network, data, transform, batch, _ThreadRank(rank, turn))[0]
+            return _step(call, data, batch, _ThreadRank(rank, turn))[0]
 
-    whole, summed_by_rank = _step(network, data, transform, batch, ALONE)
+    whole, summed_by_rank = _step(call, data, batch, ALONE)
     for (name, x, y), *calls in zip(whole, *ReplicaThreads(range(_RANKS)).run(on_rank), strict=False):
         _, inputs, results = zip(*calls, strict=True)
         if _are_its_rows(inputs, x) and not _are_its_rows(results, y):
@@ -81,29 +80,24 @@ def _try_layers(network: nn.Layer, data: Dataset, transform: Transform | None, b
     return _OF_GRADIENT.format(summed_by_rank[0]) if summed_by_rank else None
 
 
-def _step(
-    network: nn.Layer, data: Dataset, transform: Transform | None, batch: Array, group: Group
-) -> tuple[_Trace, list[str]]:
-    network, trace = copy.deepcopy(network), _Trace()
+def _step(call: Call, data: Dataset, batch: Array, group: Group) -> tuple[_Trace, list[str]]:
+    network, trace = copy.deepcopy(call.network), _Trace()
 
     def traced(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-        def call(*args: Any, **options: Any) -> Any:
+        def traced_call(*args: Any, **options: Any) -> Any:
             given = _snapshot(args[0] if args else None)
             result = method(*args, **options)
             trace.append((name, given, _snapshot(result)))
             return result
 
-        return call
+        return traced_call
 
     for path, layer in named_layers(network).items():
         for name in () if is_built_in(layer) else ("forward", "backward"):
             where = f"{type(layer).__name__}.{name}{f' ({path})' if path else ''}"
             vars(layer)[name] = traced(getattr(layer, name), where)
-    optimizer = nn.SGD(network.parameters(), 0.0)
-    learner = LayerLearner(
-        network, optimizer, data, group, batch_size=_EXAMPLES, loss=_loss, transform=transform
-    )
-    with contextlib.closing(learner):
+    call = call._replace(network=network, optimizer=nn.SGD(network.parameters(), 0.0), group=group)
+    with contextlib.closing(LayerLearner(call, data)) as learner:
         learner.step(batch, 0)
         return trace, learner.summed_by_rank()
 
@@ -151,12 +145,3 @@ class _ThreadRank(Group):
             return meet(Meeting(what, None, np.concatenate, array)).copy()
         finally:
             self._turn.acquire()
-
-    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        target[...] = UFUNCS[op].reduce(self._gather(source[None], what))
-
-    def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        return self._gather(array[None], what)[root, ...]
-
-    def _barrier(self, what: str) -> None:
-        self._gather(np.empty(0), what)

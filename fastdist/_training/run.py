@@ -37,9 +37,7 @@ class Tally:
 class Outcome(NamedTuple):
     """The network's states at the end of a run, each with its own statistics."""
 
-    kept: dict[
-        str, Any
-    ]  # the averaged weights: the best, if the run chooses its epoch, and otherwise the last
+    kept: dict[str, Any]  # the averaged weights: the best if the run chooses its epoch, or else the last
     latest: dict[str, Any]
     evaluation: scores.Evaluation | None  # of the kept ones, on the test set
 

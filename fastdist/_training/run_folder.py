@@ -21,13 +21,8 @@ from fastdist._training.scores import Evaluation
 from fastdist._training.spreadsheets import write_test_rows
 from fastdist._wording import setting
 
-CHECKPOINT, MODEL, METRICS, CURVES = (
-    "checkpoint.safetensors",
-    "model.safetensors",
-    "metrics.jsonl",
-    "curves.png",
-)
-TEST_ROWS = "test_rows.csv"
+CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
+METRICS, CURVES, TEST_ROWS = "metrics.jsonl", "curves.png", "test_rows.csv"
 _LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
 
 

@@ -12,7 +12,7 @@ from fastdist._averages.remeasuring import measure
 from fastdist._backend import CPU, NOWHERE, Array, Destinations, Statistics, backend_for, move
 from fastdist._backend.arrays import as_array, as_floats, c_ordered
 from fastdist._comm.sums import LOCAL, Sums
-from fastdist._distribute.cluster import created_once
+from fastdist._distribute.cluster import created_once, once_per_rank
 from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.strategy import current_cluster
@@ -225,12 +225,10 @@ class BatchNorm(BuiltIn):
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
-        replica, step = storage_of(self.moving_mean).replica(), current_step()
-        warns = step is None or step.warns
-        if self._deferred and replica is not None:
-            replica.once("apply_updates", self.moving_mean, lambda _: self._apply_pending(warns))
-        elif self._deferred:
-            self._apply_pending(warns)
+        storage_of(self.moving_mean).replica()  # raises under another strategy
+        if self._deferred:
+            warns = (step := current_step()) is None or step.warns
+            once_per_rank("apply_updates", self.moving_mean, lambda: self._apply_pending(warns))
 
     def _train(self, batch: Batch, y: Array, step: Step) -> _Found:
         """Measure and track the global batch's statistics, and write `y` unless it is None."""

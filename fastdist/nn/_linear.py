@@ -14,6 +14,8 @@ from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 from fastdist.nn._windows import as_images, pair, require_channels_last
 
+_PADDINGS = ("same", "valid")
+
 
 class _Linear(BuiltIn):
     weight: Variable
@@ -109,20 +111,6 @@ class _Convolution(_Linear):
     _stride: tuple[int, int]
     _padding: str
 
-    def _create_kernel(
-        self,
-        size: Shape,
-        in_channels: int,
-        out_channels: int,
-        padding: str,
-        bias: bool,
-        dtype: Any,
-        seed: int | None,
-    ) -> None:
-        self._padding = choice("padding", padding, ("same", "valid"))
-        channels = (integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1))
-        self._create((*size, *channels), bias, dtype, seed)
-
     def _run_forward(self, x: Any, step: Step) -> Array:
         weight = storage_of(self.weight).current()
         x = like("x", x, weight)
@@ -151,12 +139,10 @@ class _Convolution(_Linear):
         return dx
 
     def _arguments(self) -> dict[str, Any]:
-        size = self.weight.shape[:-2]
-        window = (size, self._stride) if len(size) == 2 else (size[0], self._stride[1])
-        names = "kernel_size", "stride", "padding"
-        return self._sizes("in_channels", "out_channels") | dict(
-            zip(names, (*window, self._padding), strict=True)
-        )
+        sides = self.weight.shape[:-2]
+        size, stride = (sides, self._stride) if len(sides) == 2 else (sides[0], self._stride[1])
+        window = {"kernel_size": size, "stride": stride, "padding": self._padding}
+        return self._sizes("in_channels", "out_channels") | window
 
     def _window(self, shape: Shape) -> Window:
         *size, channels, _ = self.weight.shape
@@ -206,10 +192,9 @@ class Conv2D(_Convolution):
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
-        self._stride = pair("stride", stride)
-        self._create_kernel(
-            pair("kernel_size", kernel_size), in_channels, out_channels, padding, bias, dtype, seed
-        )
+        self._stride, self._padding = pair("stride", stride), choice("padding", padding, _PADDINGS)
+        channels = integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1)
+        self._create((*pair("kernel_size", kernel_size), *channels), bias, dtype, seed)
 
 
 class Conv1D(_Convolution):
@@ -235,8 +220,7 @@ class Conv1D(_Convolution):
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
-        self._stride, size = (
-            (1, integer("stride", stride, 1, 2**31)),
-            integer("kernel_size", kernel_size, 1, 2**31),
-        )
-        self._create_kernel((size,), in_channels, out_channels, padding, bias, dtype, seed)
+        self._stride = 1, integer("stride", stride, 1, 2**31)
+        self._padding = choice("padding", padding, _PADDINGS)
+        channels = integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1)
+        self._create((integer("kernel_size", kernel_size, 1, 2**31), *channels), bias, dtype, seed)

@@ -7,12 +7,11 @@ from typing import Any
 
 from fastdist._arguments import integer, real
 from fastdist._backend import CPU, Array, Operands, OptimizerStep, backend_for, move
-from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of
+from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of, filled, overwrite
 from fastdist._comm import launch_size
 from fastdist._comm.agreement import gather_json
 from fastdist._comm.sums import Sums
-from fastdist._distribute.arrays import overwrite
-from fastdist._distribute.cluster import Frame, created_once, entered
+from fastdist._distribute.cluster import Frame, created_once, entered, once_per_rank
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.storage import Storage, storage_of
 from fastdist._distribute.strategy import DEFAULT
@@ -28,7 +27,8 @@ class _State:
     def __init__(self, parameters: list[Variable], slots: Mapping[str, float]) -> None:
         self.steps = 0
         self.slots: dict[Variable, list[Array]] = {
-            p: [_filled(p, v) for v in slots.values()] for p in parameters
+            p: [filled(storage_of(p).backend, v, p.shape, p.dtype) for v in slots.values()]
+            for p in parameters
         }
         self.arrange()
 
@@ -194,11 +194,8 @@ class Optimizer:
         }
 
     def _once(self, what: str, action: Callable[[], None]) -> None:
-        replica = storage_of(self._parameters[0]).replica()
-        if replica is None:
-            action()
-        else:
-            replica.once(what, self._state, lambda _: action())
+        storage_of(self._parameters[0]).replica()  # raises under another strategy
+        once_per_rank(what, self._state, action)
 
     def _update(self, summed: bool, average_rate: float = 0.0) -> None:
         state = self._state
@@ -282,14 +279,6 @@ def _sum_of_squares(flat: Array) -> float:
     statistics = backend.forward(Operands((flat.size, 1, 1), flat, epsilon=1.0), None, None)
     mean, variance, count = backend.to_host(statistics.packed)[:, 0]
     return float(count * (variance + mean * mean))
-
-
-def _filled(parameter: Variable, value: float) -> Array:
-    backend = storage_of(parameter).backend
-    slot = backend.empty(parameter.shape, parameter.dtype)
-    with backend.activate():
-        slot[...] = value
-    return slot
 
 
 def _checked_parameters(parameters: Any) -> list[Variable]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend import Array, OptimizerStep, move
+from fastdist._backend.arrays import filled
 from fastdist._comm import labelled
 from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import Cluster
@@ -28,10 +29,7 @@ class FlatGradients:
         for parameter in parameters:
             lines = -(-math.prod(parameter.shape) // LINE)
             self.starts.append(self.starts[-1] + lines * LINE)
-        backend = self.gradients[0].backend
-        flat = backend.empty((self.starts[-1],), parameters[0].dtype)
-        with backend.activate():
-            flat[...] = 0
+        flat = filled(self.gradients[0].backend, 0, (self.starts[-1],), parameters[0].dtype)
         self.what = f"optimizer.step of {flat.dtype} {[p.shape for p in parameters]}"
         self.flat, self.views = flat, self.split(flat)
         self.adopt()

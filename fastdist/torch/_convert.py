@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdist._arguments import flag
+from fastdist._wording import listed
 from fastdist.torch._fusion import fuse_relus, restore_relus, trace
 from fastdist.torch._groups import name_of, process_group_named
 from fastdist.torch._module import SyncBatchNorm, make_fx_leaf
@@ -150,8 +151,7 @@ def _restore(layer: Any) -> None:
 
 
 def _listing(paths: list[str]) -> str:
-    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-    return ", ".join(path or "the model" for path in paths[:3]) + more
+    return listed((path or "the model" for path in paths), 3)
 
 
 def _obstacle(module: nn.Module, strict: bool) -> str | None:

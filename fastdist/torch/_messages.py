@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from fastdist._backend.arrays import as_bytes
 from fastdist._comm import CollectiveError
 from fastdist._comm.errors import Deadline, agreed_rows, header
 from fastdist._comm.group import UFUNCS
@@ -68,7 +69,7 @@ class C10d(Transport):
                 target[...] = UFUNCS[op].reduce(parts, dtype=source.dtype)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
-        data, width = rows.reshape(-1).view(np.uint8), rows.shape[1] * rows.itemsize
+        data, width = as_bytes(rows), rows.shape[1] * rows.itemsize
         counts, parts = self._agree(what, data if len(data) <= _INLINE_BYTES else _NOTHING, len(rows))
         if max(counts) * width > _INLINE_BYTES:
             parts = self._exchange(what, data, max(counts) * width)

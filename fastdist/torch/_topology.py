@@ -1,7 +1,6 @@
 """Which ranks of a process group share a host, and the transport that follows from that."""
 
 import functools
-import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fastdist import _threads
-from fastdist._arguments import choice
+from fastdist._comm import launcher
 from fastdist._comm.memory import shared_zeros
 from fastdist._comm.shared import SharedMemory, window_bytes
 from fastdist._comm.transport import Transport
@@ -29,8 +28,7 @@ class Connection:
 
 def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> Connection:
     """A collective. Nothing in the result keeps `group` alive, or its threads would outlast it."""
-    setting = os.environ.get("FASTDIST_SHARED_MEMORY", "").strip() or "1"
-    wanted = choice("FASTDIST_SHARED_MEMORY", setting, ("0", "1")) == "1"
+    wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
     backends, me, everyone = dist.get_backend_config(group), group.rank(), list(range(group.size()))
     device = "cpu" if "cpu" in backends else "cuda"
     borrowed = C10d(weakref.proxy(group), device, me, everyone, timeout, poll)

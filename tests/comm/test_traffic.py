@@ -13,6 +13,8 @@ from fastdist import nn
 from fastdist._comm.schedule import schedule
 from fastdist._data.dataset import dataset_as_given
 from fastdist._training.learner import LayerLearner
+from fastdist._training.protocols import Call
+from fastdist._training.settings import Settings
 from tests.comm.transports import TWO_HOSTS
 from tests.support.launch import launch
 
@@ -39,7 +41,9 @@ def count_a_step():
     comm, optimizer = fd.world(), nn.Adam(network.parameters())
     x = np.random.default_rng(0).standard_normal((BATCH, 2, 2, 8), np.float32)
     data = dataset_as_given((x, np.arange(BATCH)), None, True, comm)
-    learner = LayerLearner(network, optimizer, data, comm, batch_size=BATCH)
+    settings = Settings(1, None, BATCH, 0, None, None, None)
+    call = Call(network, optimizer, nn.softmax_cross_entropy, None, "cpu", True, settings, comm)
+    learner = LayerLearner(call, data)
     messages, sent = getattr(comm._transport, "everyone", comm._transport), collections.defaultdict(list)
     for exchange in (messages._exchange, messages.background):
         exchange._comm = Counting(exchange._comm, sent)

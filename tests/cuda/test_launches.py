@@ -12,6 +12,8 @@ from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
 from fastdist._data.loading import load_dataset
 from fastdist._training.learner import LayerLearner
+from fastdist._training.protocols import Call
+from fastdist._training.settings import Settings
 from tests.cuda import emulator
 from tests.support.launch import launch
 
@@ -65,8 +67,9 @@ def test_merging_the_ranks_statistics(emulated):
 
 def test_a_step_of_the_mlp(emulated):
     network, data = build_network("mlp", (8, 8, 1), 10), load_dataset(None, ALONE)
-    options = {"batch_size": 16, "device": "gpu:0", "reproducible": False}
-    learner = LayerLearner(network, nn.Adam(network.parameters()), data, ALONE, **options)
+    optimizer, settings = nn.Adam(network.parameters()), Settings(1, None, 16, 0, None, None, None)
+    call = Call(network, optimizer, nn.softmax_cross_entropy, None, "gpu:0", False, settings, ALONE)
+    learner = LayerLearner(call, data)
     emulated.cuda.launches.clear()
     emulated.cuda.waits.clear()
     learner.step(np.arange(16), 0)

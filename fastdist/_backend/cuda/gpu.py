@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdist._backend.cuda import batch_norm, cross_entropy, statistics, tables, windows
 from fastdist._backend.cuda.launch import Launcher
-from fastdist._backend.protocol import Array, Backend, OptimizerStep, Running, Shape, Statistics
+from fastdist._backend.protocol import Array, Backend, Running, Shape, Statistics
 
 
 def _on_device(function: Callable[..., Any], first: str = "_launch") -> Any:
@@ -86,7 +86,7 @@ class Gpu(Backend):
     backward, merge = _on_device(batch_norm.backward), _on_device(statistics.merge)
     average, cross_entropy = _on_device(tables.average), _on_device(cross_entropy.cross_entropy)
     convolve, weight_gradient = _on_device(windows.convolve, "xp"), _on_device(windows.weight_gradient, "xp")
-    input_gradient = _on_device(windows.input_gradient, "xp")
+    optimize, input_gradient = _on_device(tables.optimize), _on_device(windows.input_gradient, "xp")
     max_pool, max_unpool = _on_device(windows.max_pool, "xp"), _on_device(windows.max_unpool, "xp")
 
     def track(self, batch: Statistics, running: Running, warning: str) -> None:
@@ -111,22 +111,6 @@ class Gpu(Backend):
             with self.activate():
                 self._device.synchronize()
             self._warn(list(self._flags))
-
-    def optimize(
-        self,
-        step: OptimizerStep,
-        parameters: Sequence[Array],
-        gradients: Sequence[Array],
-        slots: Sequence[Sequence[Array]],
-        averages: Sequence[Array] = (),
-        others: Sequence[Array] = (),
-    ) -> None:
-        if parameters:
-            with self.activate():
-                tables.optimize(self._launch, step, parameters, gradients, slots)
-        if averages:
-            rates = [step.average_rate] * len(averages)
-            self.average([*averages], [*parameters, *others], rates, averages[0].dtype)
 
     def product(self, a: Array, b: Array, out: Array) -> None:
         with self.activate():

@@ -48,6 +48,8 @@ def optimize(
     parameters: Sequence[Array],
     gradients: Sequence[Array],
     slots: Sequence[Sequence[Array]],
+    averages: Sequence[Array] = (),
+    others: Sequence[Array] = (),
 ) -> None:
     settings = _STEP.pack(
         *(_RULES.index(step.rule), step.nesterov),
@@ -60,6 +62,9 @@ def optimize(
     ]
     for blocks, table in _tables(_PARAMETER, rows):
         launch(program(parameters[0].dtype), "optimize", blocks, settings + table)
+    if averages:
+        rates = [step.average_rate] * len(averages)
+        average(launch, [*averages], [*parameters, *others], rates, averages[0].dtype)
 
 
 def _tables(item: struct.Struct, rows: Sequence[tuple[Any, ...]]) -> Iterator[tuple[int, bytes]]:

@@ -23,12 +23,6 @@ def sum_rows(cnp.ndarray matrix not None, cnp.ndarray edges not None):
     return sums
 
 
-cdef inline void add_row(floating* left, const floating* right, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t j
-    for j in range(1, width):
-        left[j] += right[j]
-
-
 cpdef Py_ssize_t parent_of(Py_ssize_t left, Py_ssize_t right) noexcept nogil:
     # A node's lowest bit is the number of grains under it.
     cdef Py_ssize_t span = 2 * (right & -right)
@@ -36,10 +30,12 @@ cpdef Py_ssize_t parent_of(Py_ssize_t left, Py_ssize_t right) noexcept nogil:
 
 
 cdef void combine(floating* left, const floating* right, Py_ssize_t width, bint statistics) noexcept nogil:
+    cdef Py_ssize_t j
     if floating is double and statistics:
         merge_into(<double*>left + 1, <double*>right + 1, width // 3, True)
     else:
-        add_row(left, right, width)
+        for j in range(1, width):
+            left[j] += right[j]
 
 
 cdef Py_ssize_t climb(

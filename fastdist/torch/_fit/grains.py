@@ -119,13 +119,3 @@ class Grains(Group):
         joined = self._lockstep.meet(what, array, join)
         self._take_turn(index)
         return joined
-
-    def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        # Every rank gets all the grains' terms, so their order is the same.
-        getattr(self._gather(source[None], what), op)(axis=0, out=target)
-
-    def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        return self._gather(array[None], what)[root]
-
-    def _barrier(self, what: str) -> None:
-        self._gather(np.empty((0, 0)), what)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastdist._backend.arrays import in_pieces
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
 from fastdist._training.errors import SettingError
@@ -71,7 +72,7 @@ class Feed:
         return widened(outputs)
 
     def infer(self, module: nn.Module, x: NDArray[Any], most_rows: int) -> NDArray[Any]:
-        parts = (x[start : start + most_rows] for start in range(0, len(x), most_rows))
+        parts = in_pieces(x, most_rows)
         with torch.no_grad():
             return torch.cat([self.call(module, self.tensors(part)) for part in parts]).cpu().numpy()
 
