@@ -60,6 +60,15 @@ class Dataset:
         """What a resumed run recognises its data by."""
         return f"{_outline(self.train, self.targets):08x}{self.checksums}"
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a run stores of its data, so that resuming guesses nothing again."""
+        return {
+            "fingerprint": self.fingerprint,
+            "features": self.features,
+            "inputs": self.inputs.as_json(),
+            "former_rules": self.former_rules,
+        }
+
     def log(self) -> list[str]:
         """Return the lines that say what was read, and how."""
         notes = list(self.notes)

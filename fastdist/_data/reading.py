@@ -34,6 +34,7 @@ class Reading:
     decimal: str | None = None
     image_size: int | None = None
     dtype: str = "float32"
+    as_is: bool = False  # for a trained model: accept examples that are unlike training's
     # To resume a run of an earlier release: see _migrations.
     former_rules: bool = False
     recorded: dict[str, Any] | None = None  # the encoding in its checkpoint
