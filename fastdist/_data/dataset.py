@@ -60,6 +60,10 @@ class Dataset:
         """What a resumed run recognises its data by."""
         return f"{_outline(self.train, self.targets):08x}{self.checksums}"
 
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.inputs, TableInputs)
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a run stores of its data, so that resuming guesses nothing again."""
         return {
