@@ -43,6 +43,11 @@ cdef class Buffers:
                 length = (<cnp.ndarray>item_of(self.blocks, i)).shape[0]
                 if length >= size and (best < 0 or length <= least):
                     best, least = i, length
+        if best < 0:
+            # Every free block is too small. Keeping them would add up all the sizes that a run grows through.
+            for i in reversed(range(len(self.blocks))):
+                if references(item_of(self.blocks, i)) == 1:
+                    del self.blocks[i]
         self.blocks.append(new_bytes(size) if best < 0 else self.blocks.pop(best))
         return self.blocks[len(self.blocks) - 1]
 

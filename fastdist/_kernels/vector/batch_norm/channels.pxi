@@ -95,7 +95,7 @@ cdef inline double least_safe_product() noexcept nogil:
     return 1e-30 if sizeof(real) == 4 else 1e-290
 
 
-cdef double sum_tiny_products(Pass kind, const Problem* p, Py_ssize_t c) noexcept nogil:
+cdef double sum_products_in_float64(Pass kind, const Problem* p, Py_ssize_t c) noexcept nogil:
     """A channel's second sum again, slowly and in float64. It is NaN if that underflows too."""
     cdef const Tiling* t = &p.job.tiling
     cdef Coefficients k = of_channel(kind, &p.job, c)
@@ -117,6 +117,14 @@ cdef double sum_tiny_products(Pass kind, const Problem* p, Py_ssize_t c) noexcep
     return NAN if any_product and largest < 1e-300 else total
 
 
+cdef void mend_overflows(Pass kind, const Problem* p, Span span, double* sums) noexcept nogil:
+    """Sum again the channels in which only the products have overflowed, as those of float32 near 1e25 do."""
+    cdef Py_ssize_t c, channels = p.job.tiling.channels
+    for c in range(span.channel, span.stop):
+        if isfinite(sums[c]) and not isfinite(sums[channels + c]):
+            sums[channels + c] = sum_products_in_float64(kind, p, c)
+
+
 cdef bint take_moments(Problem* p, Span span) noexcept nogil:
     """One pass of sums of d and d², where d = x - center. Returns whether every center was close enough.
 
@@ -131,10 +139,11 @@ cdef bint take_moments(Problem* p, Span span) noexcept nogil:
     cdef int misses = 0
     cdef bint far
     sum_span(MOMENTS, p, span)
+    mend_overflows(MOMENTS, p, span, sums)
     if p.epsilon < least_safe_product():  # any other hides what underflow loses
         for c in range(span.channel, span.stop):
             if max(sums[channels + c] * share, 1e-16 * center[c] * center[c]) < least_safe_product():
-                sums[channels + c] = sum_tiny_products(MOMENTS, p, c)
+                sums[channels + c] = sum_products_in_float64(MOMENTS, p, c)
     for c in range(span.channel, span.stop):
         miss = sums[c] * share
         variance = sums[channels + c] * share - miss * miss
@@ -174,10 +183,11 @@ cdef void take_gradient_sums(Problem* p, Span span, const double* inverse_deviat
     cdef const real* center = p.job.coefficients + CENTER * channels
     cdef double* sums = p.job.partial_sums
     sum_span(GRADIENT_SUMS, p, span)
+    mend_overflows(GRADIENT_SUMS, p, span, sums)
     if p.epsilon < 1e-8:
         for c in range(span.channel, span.stop):
             if inverse_deviation[c] > 1e4 and fabs(sums[channels + c]) < least_safe_product():
-                sums[channels + c] = sum_tiny_products(GRADIENT_SUMS, p, c)
+                sums[channels + c] = sum_products_in_float64(GRADIENT_SUMS, p, c)
     for c in range(span.channel, span.stop):
         p.gradient_sums[c] = (
             sums[channels + c] - (p.statistics[c] - center[c]) * sums[c]
