@@ -58,6 +58,16 @@ class _Kernels(dict[np.dtype[Any], Any]):
 kernels = _Kernels()
 
 
+def layer_kernels(dtype: np.dtype[Any]) -> Any:
+    """Return the module of _kernels/layers.pyi for float32 or float64."""
+    return _load_layer_kernels(INSTRUCTION_SET, dtype)
+
+
+@functools.cache
+def _load_layer_kernels(instruction_set: str, dtype: np.dtype[Any]) -> Any:
+    return importlib.import_module(f"fastdist._kernels.{instruction_set}_{dtype.name}_layers")
+
+
 def fuses_multiply_add() -> bool:
     """Return whether the kernels do. All those that do give the same bits."""
     return INSTRUCTION_SET != "baseline" or platform.machine() in ("aarch64", "arm64")

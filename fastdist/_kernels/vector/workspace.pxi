@@ -8,13 +8,17 @@ cdef enum:
 cdef object kept = threading.local()
 
 
-cdef char* reserve_workspace(int threads) except NULL:
-    """It belongs to the calling thread, which keeps it for its next call."""
-    cdef cnp.npy_intp size = <cnp.npy_intp>threads * ROOM_BYTES + 64
+cdef char* reserve_bytes(Py_ssize_t count) except NULL:
+    """The memory belongs to the calling thread, which keeps it for its next call."""
+    cdef cnp.npy_intp size = count + 64
     cdef cnp.ndarray memory = getattr(kept, "memory", None)
     if memory is None or memory.shape[0] < size:
         memory = kept.memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
     return <char*>address(memory) + (0 - <size_t>address(memory)) % 64
+
+
+cdef inline char* reserve_workspace(int threads) except NULL:
+    return reserve_bytes(<Py_ssize_t>threads * ROOM_BYTES)
 
 
 cdef inline void* own_room(char* workspace) noexcept nogil:

@@ -1,0 +1,54 @@
+# Every <instruction set>_<dtype>_layers module in this folder. torch/_layers/ checks the arguments.
+#
+# Pictures are (count, height, width, channels), with adjacent channels and any other strides. A row of `taps`
+# is a tap's index among the weights, and how far down and right its input lies from the output's place times
+# the stride. Inputs outside a picture count as zero.
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+_Indices: TypeAlias = NDArray[np.intp]
+_Pair: TypeAlias = tuple[int, int]
+
+def transpose(source: _Array, target: _Array, threads: int) -> None:
+    """Set the C-ordered `target[k, j, i]` to `source[k, i, j]`, whose last axis is adjacent."""
+
+def convolve(
+    x: _Array,
+    weights: _Array,
+    bias: _Array | None,
+    y: _Array,
+    taps: _Indices,
+    stride: _Pair,
+    blocking: Any,
+    threads: int,
+) -> None:
+    """Set `y`. `weights` are (y's channels, taps, x's channels), with the first or the last adjacent."""
+
+def weight_gradient(
+    x: _Array,
+    dy: _Array,
+    roots: _Array,
+    taps: _Indices,
+    stride: _Pair,
+    schedule: Any,
+    blocking: Any,
+    threads: int,
+) -> None:
+    """Set the C-ordered (roots, dy's channels, taps, x's channels), by a schedule over dy's pixels."""
+
+def depthwise(
+    x: _Array, weights: _Array, bias: _Array | None, y: _Array, taps: _Indices, stride: _Pair, threads: int
+) -> None:
+    """Set `y`. `weights` are a C-ordered (taps, channels)."""
+
+def depthwise_gradients(
+    x: _Array, dy: _Array, table: _Array, taps: _Indices, stride: _Pair, edges: _Indices, threads: int
+) -> None:
+    """Add to each row of `table` the (taps, channels) gradient of the pictures between two edges."""
+
+def bias_gradients(dy: _Array, table: _Array, edges: _Indices, threads: int) -> None:
+    """Add to each row of `table` the sum of the pixels between two edges."""
