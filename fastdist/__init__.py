@@ -40,7 +40,7 @@ from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
 from fastdist._random import set_seed
 from fastdist._threads import get_num_threads, set_num_threads
-from fastdist._training import frameworks as _frameworks
+from fastdist._training import adapters as _adapters
 from fastdist._training.fit import fit
 from fastdist._training.model import Model, load_model
 
@@ -83,4 +83,4 @@ __all__ = [
 
 _pickling.publish(globals(), _Gradients, _Moments, _Shadows)
 _migrations.keep_old_names()
-_frameworks.OTHERS["torch.nn.modules.module.Module"] = lambda: _import("fastdist.torch._fit.framework")
+_adapters.OTHERS["torch.nn.modules.module.Module"] = lambda: _import("fastdist.torch._fit.adapter")

@@ -3,6 +3,7 @@
 torchrun -m bench.contenders.fit_modules ddp|same-bits|any-bits NETWORK [--quick]
 """
 
+import contextlib
 import itertools
 import sys
 
@@ -13,24 +14,23 @@ import fastdist as fd
 from bench.contenders import ddp
 from bench.probe import peak_bytes
 from bench.timing import Contender
-from fastdist._training.frameworks import framework_of
+from fastdist._training.adapters import adapter_of
 from fastdist._training.protocols import Call
 from fastdist._training.settings import Settings
 
 _STEPS_FOR_MEMORY = 8
+_OPEN = contextlib.ExitStack()  # the learners, which are stepped until the process ends
 
 
 def step(name: str, quick: bool, *, reproducible: bool) -> Contender:
     """Unlike DDP's, it also picks its examples out of the data, and updates a moving average."""
     module, x, labels = ddp.problem(name, quick)
-    framework, batch, steps = framework_of(module), np.arange(len(x)), itertools.count()
+    adapter, batch, steps = adapter_of(module), np.arange(len(x)), itertools.count()
     settings, loss = Settings(1, None, len(x), 0, None, None, None), torch.nn.functional.cross_entropy
     call = Call(
-        module, ddp.adam(module), loss, None, "cpu", reproducible, settings, framework.group_for("auto")
+        module, ddp.adam(module), loss, None, "cpu", reproducible, settings, adapter.group_for("auto")
     )
-    setup = framework.setup(call)
-    setup.try_out(data := setup.dataset((x, labels), None))
-    learner = setup.learner(data)
+    learner = _OPEN.enter_context(adapter.learning(call, (x, labels), None, lambda data: data))
     contender = Contender(lambda: learner.step(batch, next(steps), 1.0), lambda loss: [loss])
     for _ in range(0 if quick else 2):  # oneDNN builds its kernels
         contender.call()

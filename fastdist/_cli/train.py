@@ -3,57 +3,69 @@
 import inspect
 import itertools
 import os
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fastdist import nn
 from fastdist._cli.augment import augmentation
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.data import Data, data_of, dataset_of, load_data
-from fastdist._data.loading import load_dataset
 from fastdist._data.targets import Classes
-from fastdist._training.checks import NAME
-from fastdist._training.errors import RunError, SettingError, writing
+from fastdist._training.adapters import adapter_of
+from fastdist._training.errors import Preempted, RunError, SettingError, writing
 from fastdist._training.fit import fit
-from fastdist._training.frameworks import framework_of
 from fastdist._training.memory import memory_per_rank
-from fastdist._training.resuming import earlier_run
+from fastdist._training.resumed_data import load_for_run
+from fastdist._training.resuming import require_same_command
+from fastdist._training.run_folder import RunFolder, opened_folder
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE, EPOCHS = 1e-3, 10
+_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}  # in nn, and in torch
 _READING = inspect.signature(load_data).parameters.keys() - {"source", "comm"}  # each has a flag
 
 
 def train(options: Namespace, group: Group) -> None:
-    earlier = earlier_run(options.out, group) if options.resume else None
-    rate = options.learning_rate or (earlier.pop("optimizer")["learning_rate"] if earlier else LEARNING_RATE)
-    decay = {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
-    data = [_data(options, earlier, group)]
+    with ExitStack() as stack:
+        path = options.out or stack.enter_context(_new_folder(Path("runs"), group))
+        folder = stack.enter_context(opened_folder(path, options.resume, group))
+        augment = " ".join(sorted(set(options.augment))) or None
+        folder.command = {"model": Path(options.model).name, "augment": augment}
+        if folder.saved:
+            require_same_command(folder, folder.saved)
+        with suppress(Preempted):  # the command ends here anyway
+            _train(options, folder, group)
+
+
+def _train(options: Namespace, folder: RunFolder, group: Group) -> None:
+    data = [_data(options, folder, group)]
     network = _network(options, data[0], group)
     transform = augmentation(options.augment, data[0].example_shape)
-    with nullcontext(options.out) if options.out else _new_folder(Path("runs"), group) as out:
-        fit(
-            network,
-            data.pop(),  # with the only reference, fit can free it before it draws the curves
-            optimizer=framework_of(network).optimizer_named(options.optimizer, network, rate, **decay),
-            epochs=options.epochs,
-            max_steps=options.max_steps,
-            batch_size=options.batch_size,
-            schedule=options.schedule,
-            transform=transform,
-            seed=options.seed,
-            out=out,
-            resume=options.resume,
-            checkpoint_every=options.checkpoint_every,
-            device=options.device,
-            comm=group,
-            reproducible=options.reproducible,
-        )
+    epochs = options.epochs or _default_epochs(options, folder, data[0])
+    fit(
+        network,
+        data.pop(),  # with the only reference, fit can free it before it draws the curves
+        optimizer=_optimizer(options, folder, network),
+        epochs=epochs,
+        max_steps=options.max_steps,
+        batch_size=options.batch_size,
+        schedule=options.schedule,
+        transform=transform,
+        seed=options.seed,
+        out=folder,  # type: ignore[arg-type]
+        resume=options.resume,
+        checkpoint_every=options.checkpoint_every,
+        device=options.device,
+        comm=group,
+        reproducible=options.reproducible,
+    )
 
 
 @contextmanager
@@ -75,25 +87,34 @@ def _new_folder(parent: Path, group: Group) -> Iterator[Path]:
                 os.removedirs(path)
 
 
-def _data(options: Namespace, earlier: dict[str, Any] | None, group: Group) -> Data:
+def _data(options: Namespace, folder: RunFolder, group: Group) -> Data:
+    stored = folder.saved["data"] if folder.saved else None
     arguments = {name: getattr(options, name) for name in _READING}
-    arguments["features"] = options.features or _default_features(options.model, earlier)
-    if earlier and earlier["former_rules"]:  # today's may choose other rows and columns
-        dataset = load_dataset(
-            options.data, group, **arguments, former_rules=True, recorded=earlier["inputs"]
-        )
-    else:
-        dataset = dataset_of(load_data(options.data, **arguments, comm=group))
-    if options.model == "mlp" and len(shape := dataset.inputs.shape) == 3 and min(shape[:2]) >= 4:
+    arguments["features"] = options.features or (stored["features"] if stored else None) or "rich"
+    form = NETWORKS[options.model].takes if options.model in NETWORKS else None
+    dataset = load_for_run(options.data, group, stored, form=form, **arguments)
+    shape = dataset.inputs.shape
+    if options.model == "mlp" and len(shape) == 3 and min(shape[:2]) >= 4:
         dataset = replace(dataset, notes=(*dataset.notes, "For pictures, --model cnn usually does better"))
-    return data_of(dataset.presented_as(NETWORKS[options.model].takes if options.model in NETWORKS else None))
+    return data_of(dataset)
 
 
-def _default_features(model: str, earlier: dict[str, Any] | None) -> str:
-    """A resumed run keeps its encoding, and a user's function may expect one input for each number."""
-    if earlier and earlier["features"]:
-        return earlier["features"]
-    return "rich" if model in NETWORKS else "plain"
+def _default_epochs(options: Namespace, folder: RunFolder, data: Data) -> Any:
+    """A table trains until it stops improving. A resumed run stays of the kind that it was."""
+    if folder.saved:
+        return "auto" if folder.saved["settings"]["epochs"] == "auto" else EPOCHS
+    return "auto" if dataset_of(data).is_table and options.schedule == "constant" else EPOCHS
+
+
+def _optimizer(options: Namespace, folder: RunFolder, network: Any) -> Any:
+    usual = folder.saved["optimizer"]["learning_rate"] if folder.saved else LEARNING_RATE
+    settings = {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
+    package: Any = nn
+    if not isinstance(network, nn.Layer):
+        package = sys.modules["torch"].optim
+        settings["fused"] = options.optimizer != "adagrad"
+    kind = getattr(package, _OPTIMIZERS[options.optimizer])
+    return kind(network.parameters(), options.learning_rate or usual, **settings)
 
 
 def _network(options: Namespace, data: Data, group: Group) -> Any:
@@ -115,7 +136,7 @@ def _network(options: Namespace, data: Data, group: Group) -> Any:
             weight.assign(weight.value / 4)
         if not list(network.parameters()):
             raise SettingError(f"--model {options.model} has no parameters to train.")
-        if (own := framework_of(network).dtype_of(network)) != dtype:
+        own = adapter_of(network).dtype_of(network)
+        if own != dtype:
             raise SettingError(f"--model {options.model} has {own} variables. Pass --dtype {own}.")
-    vars(network)[NAME] = Path(options.model).name
     return network

@@ -2,25 +2,66 @@
 
 from typing import Any
 
-from fastdist._migrations.models import input_fields
+VERSION = 2  # of a run's entries. Checkpoints that have none are of version 1
 
 
 def run_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade a run's checkpoint. Format 1 had no schedule, weight decay or record of the encoding."""
-    settings = state["settings"]
-    if "weight-decay" not in settings:
-        decay = 0.01 if settings.get("optimizer") == "adamw" else 0.0
-        settings = settings | {"schedule": "constant", "weight-decay": decay}
-    settings = {"epochs": "a number", "weights": None, "augment": None} | settings
-    state = {
-        "rate": None,
-        "best": None,
-        "features": "plain",
-        "inputs": None,
-        "in_on_epoch": False,
-        "former_rules": True,
-    } | state
-    return state | {"settings": settings, "inputs": state["inputs"] and input_fields(state["inputs"])}
+    """Upgrade a run's checkpoint. What its release did not store is left out, and so is never compared."""
+    return state if "version" in state else _from_version_1(state)
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    # The first release had no schedule, weight decay, weights or augmentation.
+    decay = 0.01 if state["settings"].get("optimizer") == "adamw" else 0.0
+    defaults = {"schedule": "constant", "weight-decay": decay, "epochs": "a number", "weights": None}
+    settings = defaults | state["settings"]
+    model, augment, decay = settings.pop("model"), settings.pop("augment", None), settings.pop("weight-decay")
+    del settings["data"]
+    if "torch" in state["optimizer"]:
+        attributes = _module_attributes(state["optimizer"])
+    else:
+        asked = {"weight_decay": decay} | ({"learning_rate": state["rate"]} if "rate" in state else {})
+        optimizer = {"asked": asked, "changed": {"learning_rate": state["optimizer"]["learning_rate"]}}
+        attributes = {"network": {"asked": {}, "changed": {}}, "optimizer": optimizer}
+    return {
+        **{name: state[name] for name in ("model", "average", "step", "tally", "history")},
+        "optimizer": state["optimizer"] | ({"groups": None} if "torch" in state["optimizer"] else {}),
+        "command": None if model is None else {"model": model, "augment": augment},
+        "settings": settings,
+        "data": data_state(state),
+        "structure": None,
+        "attributes": attributes,
+        "probe": {"outputs": None},
+        "state": {},
+        "scheduler": None,
+        "loss": {},
+        "tensors": {},
+        "earlier_history": None,
+        "best": state.get("best"),
+        "in_on_epoch": state.get("in_on_epoch", False),
+        "stopped": None,
+    }
+
+
+def _module_attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 listed each group's settings, the modes and what was trained: as asked, and as reached."""
+
+    def named(settings: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        *groups, modes, trained = settings
+        network = {f"{path}.training".removeprefix("."): mode for path, mode in modes.items()}
+        network |= {f"{name}.requires_grad": wanted for name, wanted in trained.items()}
+        optimizer = {}
+        for place, group in enumerate(groups):
+            suffix = f" of group {place}" if place else ""
+            optimizer["learning_rate" + suffix] = float(group["lr"])
+            optimizer |= {name + suffix: value for name, value in group.items() if name != "lr"}
+        return {"network": network, "optimizer": optimizer}
+
+    asked, reached = named(stored["asked"]), named(stored["reached"])
+    return {
+        part: {"asked": first, "changed": {n: v for n, v in reached[part].items() if first.get(n) != v}}
+        for part, first in asked.items()
+    }
 
 
 def data_state(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -10,18 +10,21 @@ from fastdist._comm import Group, rank_on_host
 from fastdist._comm.agreement import gather_json
 from fastdist._data.dataset import Dataset
 from fastdist._data.targets import Targets
+from fastdist._training.callbacks import check_function
 from fastdist._training.errors import SettingError
-from fastdist._training.losses import name_of
-from fastdist._training.protocols import Call, Facts
+from fastdist._training.protocols import Call, Description
 from fastdist._wording import setting
 
 NAME = "_fastdist_name"  # of a network or a transform that was chosen by name, for the log and the checkpoint
 
 
-def check_functions(**functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function) and (function is not None or name == "loss"):
-            raise TypeError(f"{name} is {function!r}, but must be a function.")
+def check_functions(loss: Any, transform: Any, collate: Any) -> None:
+    if not callable(loss):
+        raise TypeError(f"loss is {loss!r}, but must be a function.")
+    if transform is not None:
+        check_function("transform", transform, "x", "random")
+    if collate is not None:
+        check_function("collate", collate, "examples")
 
 
 def check_device(device: str, group: Group) -> None:
@@ -41,39 +44,57 @@ def check_outputs(outputs: NDArray[Any], targets: Targets) -> None:
         )
 
 
-def identity_of(call: Call, facts: Facts, data: Dataset) -> dict[str, Any]:
-    """Return what a resumed run must share with the first, under the checkpoint's keys."""
-    settings, weights = call.settings, data.train.weights
+def settings_of_call(call: Call) -> dict[str, Any]:
+    """Return the arguments that a resumed run must repeat, under the checkpoint's keys."""
+    settings = call.settings
     return {
-        "data": data.fingerprint,
-        "model": vars(call.network).get(NAME),
         "batch-size": settings.batch_size,
-        "optimizer": facts.optimizer,
-        "dtype": facts.dtype,
         "seed": settings.seed,
-        "schedule": "a function" if callable(settings.schedule) else settings.schedule,
-        "weight-decay": facts.weight_decay,
+        "schedule": settings.schedule_name,
         "epochs": "auto" if settings.stops_itself else "a number",
+        "transform": None if call.transform is None else "a function",
+        "collate": None if call.collate is None else "a function",
+        "state": sorted(settings.state),
+    }
+
+
+def settings_of_learner(data: Dataset, description: Description) -> dict[str, Any]:
+    """Return what else a resumed run must repeat, which is known only once the data has been read."""
+    weights = data.train.weights
+    return {
+        "optimizer": description.optimizer,
+        "dtype": description.dtype,
+        "loss": description.loss,
         "weights": None if weights is None else f"a set with the checksum {zlib.crc32(weights.data):08x}",
-        "augment": getattr(call.transform, NAME, None),
     }
 
 
-def require_agreement(shared: dict[str, Any], call: Call, facts: Facts) -> None:
-    """Compare the ranks' calls, and what else is `shared`. A collective."""
-    settings, checksum = call.settings, zlib.crc32(repr(facts.variables).encode())
-    shared = shared | {"transform": bool(call.transform), "loss": name_of(call.loss)}
-    shared |= {name: getattr(settings, name) for name in ("epochs", "max_steps", "checkpoint_every")}
+def require_agreement(call: Call, data: Dataset, description: Description) -> None:
+    """Compare the ranks' calls. A collective."""
+    settings, variables = call.settings, description.variables
+    checksum = zlib.crc32(repr(variables).encode())
+    shared = {"data": data.fingerprint} | settings_of_call(call) | settings_of_learner(data, description)
     shared |= {
+        "epochs": settings.epochs,
+        "max_steps": settings.max_steps,
+        "checkpoint_every": settings.checkpoint_every,
         "reproducible": call.reproducible,
-        "on_epoch": bool(settings.on_epoch),
-        "the network": f"one of {len(facts.variables)} variables, with the checksum {checksum}",
-        "the optimizer's next step": facts.next_step,
+        "on_epoch": settings.on_epoch is not None,
+        "on_step": settings.on_step is not None,
+        "metrics": list(settings.metrics),
+        "the network": f"one of {len(variables)} variables, with the checksum {checksum}",
+        "the optimizer's next step": repr(description.optimizer_settings),
     }
-    first, *others = gather_json(call.group, shared)
+    require_same_on_ranks(call.group, shared)
+
+
+def require_same_on_ranks(group: Group, shared: dict[str, Any]) -> None:
+    """Compare the ranks' values, whose keys are arguments' names or else phrases. A collective."""
+    first, *others = gather_json(group, shared)
     for rank, other in enumerate(others, 1):
-        if name := next((name for name in first if other[name] != first[name]), None):
-            raise SettingError(
-                f"{name if ' ' in name else setting(name.replace('-', '_'))} is {first[name]} on rank 0, but "
-                f"{other[name]} on rank {rank}. Every rank must make the same call."
-            )
+        for name in first:
+            if other[name] != first[name]:
+                raise SettingError(
+                    f"{name if ' ' in name else setting(name.replace('-', '_'))} is {first[name]} on rank 0, "
+                    f"but {other[name]} on rank {rank}. Every rank must make the same call."
+                )

@@ -1,8 +1,9 @@
 """The trainer."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,23 +14,21 @@ from fastdist._arguments import flag
 from fastdist._comm.agreement import failing_together
 from fastdist._data.data import Data, dataset_of
 from fastdist._data.dataset import Dataset
-from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Values
 from fastdist._distribute.cluster import current
-from fastdist._training import checks, scores, stopping
+from fastdist._training import checks, resuming, scores, stopping
+from fastdist._training.adapters import adapter_of
 from fastdist._training.curves import draw_curves
-from fastdist._training.errors import SettingError
-from fastdist._training.frameworks import framework_of
+from fastdist._training.errors import Preempted, SettingError
 from fastdist._training.model import Model, model_of
 from fastdist._training.model_file import Trained
 from fastdist._training.progress import Progress
 from fastdist._training.protocols import Call, Transform
-from fastdist._training.resuming import earlier_run, require_same_run
 from fastdist._training.run import Outcome, Run
-from fastdist._training.run_folder import CURVES, MODEL, RunFolder, locked_folder
+from fastdist._training.run_folder import CURVES, METRICS, MODEL, TEST_ROWS, RunFolder, opened_folder
 from fastdist._training.settings import Settings
 from fastdist._training.signals import StopSignals
-from fastdist._wording import setting
+from fastdist._wording import counted, setting
 
 
 def fit(
@@ -37,14 +36,18 @@ def fit(
     data: Any,
     *,
     validation: Any = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     loss: Callable[..., Any] = nn.softmax_cross_entropy,
     optimizer: Any = None,
     epochs: int | Literal["auto"] = 10,
     max_steps: int | None = None,
     batch_size: int = 256,
-    schedule: str | Callable[[int, int], float] | None = None,
+    schedule: Any = None,
     transform: Transform | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    on_step: Callable[[dict[str, Any]], Any] | None = None,
     on_epoch: Callable[[dict[str, Any]], Any] | None = None,
+    state: Mapping[str, Any] | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -62,20 +65,23 @@ def fit(
     Parameters
     ----------
     network : nn.Layer or torch.nn.Module
-        A layer is made with no strategy in sight. A module is a plain one: its batch norms are synchronized
-        for the run, and its parts in ``eval()`` stay so.
-    data : (x, y), Data or torch.utils.data.Dataset
+        A layer is made with no strategy in sight. A module is a plain one. If it is wholly in ``eval()``, it
+        is trained in ``train()``; otherwise its parts in ``eval()`` stay so.
+    data : (x, y), Data, or a sequence of examples
         `x` is used as it is, and may be memory-mapped. Any other object with ``__len__`` and
         ``__getitem__`` is read batch by batch. For cross entropy, `y` has a label for each example: a whole
         number, a string or a one-hot row. Any other loss gets `y` as it is. A `Data` brings its own test
-        split, and the model keeps its encoding. A Dataset is for a module, and gives pairs (x, y). A module's
-        `x` may be a tuple or a dict of inputs.
-    validation : (x, y) or torch.utils.data.Dataset, optional
+        split, and the model keeps its encoding. For a module, `x` and `y` may be tuples or dicts, and `data`
+        may be a list or a Dataset whose examples are pairs (x, y), or mappings whose "labels" is `y`.
+    validation : as `data`, optional
         Scored after each epoch. It never chooses anything.
+    collate : function, optional
+        For a module. ``collate(examples)`` turns the list of a whole batch into such a pair or mapping, with
+        a row for each example.
     loss : function
         ``loss(outputs, y)`` returns the loss and its gradient for `outputs`. It sees the whole global batch.
-        For a `Data` of values, the default is `nn.mean_squared_error`. A module's loss returns only a scalar
-        tensor, as torch's do.
+        For a `Data` of values, the default is `nn.mean_squared_error`. A module's loss returns only a tensor.
+        If that is no scalar, the loss is its mean over the global batch, and it may be given part of a batch.
     optimizer : optimizer, optional
         Over the network's parameters. The default is `nn.Adam`, or torch's Adam for a module.
     epochs : int or "auto"
@@ -85,21 +91,29 @@ def fit(
         In all, across resumes. Training ends here if it has not ended before.
     batch_size : int
         Over all the ranks.
-    schedule : "cosine" or function, optional
+    schedule : "cosine", function or torch's LRScheduler, optional
         ``schedule(step, steps)`` is a factor on the learning rate, where `steps` are those of all the
-        `epochs`. The cosine falls to zero after a short warm-up.
+        `epochs`. The cosine falls to zero after a short warm-up. A scheduler is stepped after each step.
     transform : function, optional
         ``transform(x, random)`` returns the training batch to use. ``random.uniform(shape=())``,
         ``.normal(shape=())`` and ``.integers(high, shape=())`` give ``(len(x), *shape)`` values, which are
         the same on any number of ranks.
+    metrics : dict of functions, optional
+        Each is ``f(outputs, y)`` of the whole validation set, and is recorded as "test_" and its name.
+    on_step : function, optional
+        Called on every rank after each step, with a dict of "step", "loss" and "learning_rate". If it
+        returns False on any, all stop.
     on_epoch : function, optional
-        Called on every rank with each epoch's metrics. If it returns False on any, all stop.
+        The same, with each epoch's metrics. Keys that it adds to them are recorded.
+    state : dict, optional
+        Objects with ``state_dict`` and ``load_state_dict``, which are saved and restored with the run.
     seed : int
         For the order of the examples, dropout and `transform`. `set_seed` is for the first weights.
     out : path, optional
-        A folder for checkpoints, metrics and the model. With one, SIGUSR1 or SIGTERM saves and stops the run.
+        A folder for checkpoints, metrics and the model. With one, SIGUSR1 or SIGTERM saves the run, and then
+        raises ``SystemExit(0)``.
     resume : bool
-        Continue the run in `out`, or start it if it has not begun.
+        Continue the run in `out`, or start it if it has not begun. A call that differs is refused.
     checkpoint_every : int, optional
         In steps. The default is each epoch.
     device : {"cpu", "gpu", "gpu:N"}
@@ -123,134 +137,172 @@ def fit(
     """
     if current.frame is not None:
         raise RuntimeError("fit was called inside a strategy's scope, but makes its own. Call it outside.")
-    framework = framework_of(network)
-    group = framework.group_for(comm)
+    adapter = adapter_of(network)
+    group = adapter.group_for(comm)
     with failing_together(group, SettingError, ValueError, TypeError):
-        checks.check_functions(loss=loss, transform=transform, on_epoch=on_epoch)
+        checks.check_functions(loss, transform, collate)
         checks.check_device(device, group)
-        settings = Settings(epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch)
+        _check_out(out, flag("resume", resume), checkpoint_every)
+        settings = Settings(
+            epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch, on_step, metrics, state
+        )
         reproducible = flag("reproducible", reproducible) and device == "cpu"
-        path = _folder(out, flag("resume", resume), checkpoint_every)
         if isinstance(data, Data):
-            if validation is not None:
-                raise SettingError(
-                    "validation is for (x, y). A Data has its own test split: see load_data's test."
-                )
-            data = dataset_of(data)
+            data = _dataset_of(data, validation, collate)
             if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:
                 loss = nn.mean_squared_error
-        call = Call(network, optimizer, loss, transform, device, reproducible, settings, group)
-        setup = framework.setup(call)
-    data = setup.dataset(data, validation)
-    with failing_together(group, SettingError, ValueError, TypeError):
-        data = data.weighted(weights)
-        data = data.with_held_out() if settings.stops_itself else data
-    facts = setup.try_out(data)
-    identity = checks.identity_of(call, facts, data)
-    checks.require_agreement(identity | {"out": bool(path), "resume": resume}, call, facts)
+    call = Call(
+        network, optimizer, loss, transform, device, reproducible, settings, group, collate, weights, resume
+    )
+    checks.require_same_on_ranks(group, {"out": out is not None, "resume": resume})
 
-    progress, name = Progress(speaks=group.rank == 0), identity["model"] or type(network).__name__
+    progress, given = Progress(speaks=group.rank == 0), adapter.attributes_of(network)
     with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(StopSignals(listening=bool(path)))
-        folder = stack.enter_context(locked_folder(path, resume, group)) if path else None
-        resumed = folder and _resumed(folder, data, identity)
-        data = resumed or data
-        with contextlib.closing(setup.learner(data)) as learner:
-            run = Run(settings, identity, learner, folder, progress)
-            if folder and resumed:
-                run.resume(folder)
-            _introduce(run, f"{name}, {facts.parameters:,} {facts.dtype} parameters", device)
-            outcome = _train(run, signals)
-        network.load_state_dict(outcome.latest)
-        kept = framework.copy_for_model(network)
-        trained = Trained(kept, data.inputs, data.targets, learner.loss, run.history, data.trained_on)
-        kept.load_state_dict(outcome.kept)
-        score = _score_line(data, outcome.evaluation)
-        if folder and outcome.evaluation and isinstance(data.inputs, TableInputs):
-            folder.write_test_rows(data, outcome.evaluation)
-        title, epoch_steps = (
-            f"{name} on {len(data.train):,} examples, {data.targets.summary}",
-            run.epoch_steps,
+        folder = _folder(out, call, stack)
+        name = folder.command["model"] if folder and folder.command else type(network).__name__
+        with adapter.learning(call, data, validation, functools.partial(_prepared, call, folder)) as learner:
+            signals = stack.enter_context(StopSignals(listening=folder is not None))
+            run = Run(call, learner, given, folder, progress)
+            outcome = _train(run, signals, name, device)
+        data = learner.data
+        kept, stored = adapter.copy_for_model(network, outcome.weights)
+        trained = Trained(
+            kept, data.inputs, data.targets, learner.loss, run.history.lines, data.trained_on, stored
         )
-        # matplotlib can have their memory, unless the caller holds the data.
-        del data, resumed, learner, run, outcome
+        score = _score_line(data, outcome.evaluation)
         if folder is None:
             progress.say(f"Trained{score}")
-        else:
-            folder.write_model(trained)
-            if group.rank == 0 and (
-                problem := draw_curves(folder.path / CURVES, trained.history, epoch_steps, title)
-            ):
+            return model_of(trained)
+
+        _write_results(folder, run, trained, outcome.evaluation)
+        title = f"{name} on {len(data.train):,} examples, {data.targets.summary}"
+        epoch_steps = run.epoch_steps
+        del data, learner, run, outcome  # matplotlib can have their memory, unless the caller holds the data
+        if folder.lacks(CURVES) and group.rank == 0:
+            problem = draw_curves(folder.path / CURVES, trained.history, epoch_steps, title)
+            if problem:
                 progress.say(problem)
-            progress.say(f"Saved {folder.path / MODEL}{score}")
+        progress.say(f"Saved {folder.path / MODEL}{score}")
+        if signals.agreed(group, now=True):
+            raise Preempted(0)  # or the script would go on, with a model that may be half trained
     return model_of(trained)
 
 
-def _resumed(folder: RunFolder, data: Dataset, identity: dict[str, Any]) -> Dataset | None:
-    """Return the data as the run in the folder encodes it, or None if no run has begun there."""
-    if (earlier := earlier_run(folder.path, folder.group)) is None:
+def _check_out(out: Any, resume: bool, checkpoint_every: int | None) -> None:
+    if out is None and (resume or checkpoint_every):
+        raise SettingError(f"{'resume' if resume else 'checkpoint_every'} needs out, the folder of the run.")
+    is_path = isinstance(out, str | os.PathLike) and os.fspath(out)
+    if out is not None and not is_path and not isinstance(out, RunFolder):
+        raise SettingError(f"out is {out!r}, but must be the path of a folder, or None.")
+
+
+def _dataset_of(data: Data, validation: Any, collate: Any) -> Dataset:
+    if validation is not None:
+        raise SettingError("validation is for (x, y). A Data has its own test split: see load_data's test.")
+    if collate is not None:
+        raise SettingError("collate is for a sequence of examples, but a Data makes its own batches.")
+    return dataset_of(data)
+
+
+def _folder(out: Any, call: Call, stack: contextlib.ExitStack) -> RunFolder | None:
+    """Open the run's folder, unless the command has, and compare the call with that of a saved run."""
+    if out is None:
         return None
-    require_same_run(folder.path, earlier["settings"], identity)
-    return data.encoded_as(earlier["inputs"])
+    if not isinstance(out, RunFolder):
+        out = stack.enter_context(opened_folder(Path(out), call.resume, call.group))
+    if out.saved:
+        resuming.require_same_call(out, out.saved, call)
+    return out
 
 
-def _train(run: Run, signals: StopSignals) -> Outcome:
-    """Train, and say how the run ended."""
+def _prepared(call: Call, folder: RunFolder | None, data: Dataset) -> Dataset:
+    """Give the data a resumed run's encoding, its weights, and its held-out examples. A collective."""
+    if folder and folder.saved:
+        data = resuming.same_data(folder, folder.saved, data)
+    with failing_together(call.group, SettingError, ValueError, TypeError):
+        data = data.weighted(call.weights)
+        return data.with_held_out() if call.settings.stops_itself else data
+
+
+def _train(run: Run, signals: StopSignals, name: str, device: str) -> Outcome:
+    """Resume the run if it has begun, and take it to its end."""
     # The run itself reports a non-finite loss, once and not per rank and layer.
     with np.errstate(all="ignore"):
-        stopped_by = run.train(signals)
-        outcome = run.outcome()
-    is_auto, say = run.settings.stops_itself, run.progress.say
-    if stopped_by and run.step < run.last_step:
-        line = f"Stopped by {stopped_by} at step {run.step}{f' of {run.last_step}' * (not is_auto)}."
-        if run.folder:
-            how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
-            line += f" To continue, repeat it with {how}"
-        say(line)
-    elif not is_auto and (advice := stopping.advice(run.history)):
-        say(advice)
-    if is_auto:
-        ending = "The held-out loss stopped improving. " * run.has_stalled
-        say(f"{ending}The model has the averaged weights of epoch {stopping.best_line(run.history)['epoch']}")
+        if run.folder and run.folder.saved:
+            run.resume(run.folder, run.folder.saved)
+            run.folder.saved = None
+        run.try_metrics()
+        _introduce(run, name, device)
+        signal = run.train(signals)
+        outcome = run.finish()
+    _say_how_it_ended(run, signal)
     return outcome
 
 
-def _score_line(data: Dataset, evaluation: scores.Evaluation | None) -> str:
-    if evaluation is None or data.test is None:
-        return ""
-    found = scores.in_full(evaluation, data.targets, data.test.targets)
-    remarks = scores.remarks(found, weighted=data.train.weights is not None)
-    return "; ".join([f": {scores.summary(found)} on the {len(data.test):,} test examples", *remarks])
+def _write_results(
+    folder: RunFolder, run: Run, trained: Trained, evaluation: scores.Evaluation | None
+) -> None:
+    """Write the files of a run that has stopped. Those of one that had finished before stay as they are."""
+    is_new = run.has_advanced or not folder.has_model_of(run.step)
+    if is_new or folder.lacks(METRICS):
+        folder.record(trained.history)
+    if evaluation and run.learner.data.is_table and (is_new or folder.lacks(TEST_ROWS)):
+        folder.write_test_rows(run.learner.data, evaluation)
+    if is_new:
+        folder.write_model(trained)
 
 
-def _folder(out: Any, resume: bool, checkpoint_every: int | None) -> Path | None:
-    if out is None and (resume or checkpoint_every):
-        raise SettingError(f"{'resume' if resume else 'checkpoint_every'} needs out, the folder of the run.")
-    if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
-        raise SettingError(f"out is {out!r}, but must be the path of a folder, or None.")
-    return None if out is None else Path(out)
-
-
-def _introduce(run: Run, model: str, device: str) -> None:
-    learner, say, ranks = run.learner, run.progress.say, run.learner.group.size
+def _introduce(run: Run, name: str, device: str) -> None:
+    learner, description, say = run.learner, run.description, run.progress.say
     for line in learner.data.log():
         say(line)
+    rate = "its own rate" if learner.learning_rate is None else f"{learner.learning_rate:g}"
+    rate = f"at {rate}" if run.settings.scheduler is None else f"under {run.settings.schedule_name}"
     say(
-        f"Model: {model}, {run.identity['optimizer']} at {learner.learning_rate:g}, batches of "
-        f"{run.settings.batch_size:,} on {ranks} {device} rank{'s' * (ranks > 1)}"
+        f"Model: {name}, {description.parameters:,} {description.dtype} parameters, {description.optimizer} "
+        f"{rate}, batches of {run.settings.batch_size:,} on {counted(learner.group.size, f'{device} rank')}"
     )
     for line in learner.notes():
         say(line)
     if run.folder is None:
         return
     is_open = run.settings.stops_itself and run.settings.max_steps is None
-    if run.has_stalled:
+    if run.has_stalled or run.stopped_by:
         say(f"{run.folder.path} has already finished, after {run.step} steps")
     elif run.step >= run.last_step:
         totals = f"{setting('epochs')} and {setting('max_steps')} are totals"
         say(f"{run.folder.path} has already taken {run.step} steps; {totals}")
     elif run.step:
-        of = f" of {run.last_step}" * (not is_open)
+        of = "" if is_open else f" of {run.last_step}"
         say(f"Resuming the run in {run.folder.path} at step {run.step}{of}")
     else:
-        say(f"Starting a run in {run.folder.path}{f', up to step {run.last_step}' * (not is_open)}")
+        up_to = "" if is_open else f", up to step {run.last_step}"
+        say(f"Starting a run in {run.folder.path}{up_to}")
+
+
+def _say_how_it_ended(run: Run, signal: str | None) -> None:
+    is_auto, history, say = run.settings.stops_itself, run.history.lines, run.progress.say
+    cause = run.stopped_by or signal
+    if cause and run.step < run.last_step:
+        line = f"Stopped by {cause} at step {run.step}{'' if is_auto else f' of {run.last_step}'}."
+        if run.folder and run.stopped_by:
+            line += f" It stays stopped, unless you resume it with more epochs or without {cause}"
+        elif run.folder:
+            how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
+            line += f" To continue, repeat it with {how}"
+        say(line)
+    elif not is_auto:
+        advice = stopping.advice(history)
+        if advice:
+            say(advice)
+    if is_auto:
+        ending = "The held-out loss stopped improving. " if run.has_stalled else ""
+        say(f"{ending}The model has the averaged weights of epoch {stopping.best_line(history)['epoch']}")
+
+
+def _score_line(data: Dataset, evaluation: scores.Evaluation | None) -> str:
+    if evaluation is None or data.test is None:
+        return ""
+    found = scores.in_full(evaluation, data.targets)
+    remarks = scores.remarks(found, weighted=data.train.weights is not None)
+    return "; ".join([f": {scores.summary(found)} on the {len(data.test):,} test examples", *remarks])

@@ -12,8 +12,9 @@ from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
 from fastdist._data.targets import Classes
 from fastdist._training import scores
+from fastdist._training.adapters import adapter_of
 from fastdist._training.errors import SettingError
-from fastdist._training.frameworks import framework_of
+from fastdist._training.losses import is_squared_error
 from fastdist._training.model_file import Trained
 from fastdist._wording import warn
 
@@ -42,13 +43,15 @@ def predictions(
         return weights / weights.sum(axis=1, keepdims=True)
 
     infer = _inference_with(trained)
+    may_be_masked = isinstance(targets, Classes) or not (targets.means or is_squared_error(trained.loss))
     # One example gives the shape, which this rank may have no batch to show.
     with np.errstate(all="ignore"):  # an overflow is reported below
         x = trained.inputs.batch(examples, slice(1))
     parts = [kept(infer(x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)))[:0]]
     with failing_together(group, DataError):
         for rows, outputs in scores.outputs_of(infer, trained.inputs, targets, examples, group):
-            if (overflowed := np.flatnonzero(scores.overflows(outputs))).size:
+            overflowed = np.flatnonzero(scores.overflows(outputs, masked=may_be_masked))
+            if overflowed.size:
                 raise scores.overflow_error(examples, rows.start + overflowed[0])
             parts.append(kept(outputs))
     joined = group.all_gather(np.concatenate(parts))
@@ -57,7 +60,8 @@ def predictions(
 
 def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) -> dict[str, Any]:
     """Return all the scores, with a confusion matrix if there are no more than so many classes."""
-    targets, loss = trained.targets, trained.loss
+    targets = trained.targets
+    loss = None if isinstance(targets, Classes) else trained.loss  # a file could not hold another
     if loss is None and not isinstance(targets, Classes):
         raise SettingError(
             "This model was trained with a loss of your own, which its file cannot hold. "
@@ -76,7 +80,7 @@ def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) 
     found = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
     if found.overflowed.size:
         raise scores.overflow_error(examples, found.overflowed[0])
-    result = scores.in_full(found, targets, split.targets)
+    result = scores.in_full(found, targets)
     if isinstance(targets, Classes) and len(targets.labels) <= most_classes:
         result["confusion_matrix"] = np.zeros((len(targets.labels),) * 2, np.int64)
         np.add.at(result["confusion_matrix"], (split.targets, found.predictions), 1)
@@ -84,4 +88,4 @@ def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) 
 
 
 def _inference_with(trained: Trained) -> scores.Infer:
-    return framework_of(trained.network).inference(trained.network, trained.inputs)
+    return adapter_of(trained.network).inference(trained.network, trained.inputs)

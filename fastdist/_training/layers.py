@@ -1,7 +1,8 @@
-"""The `Framework` of `nn`'s layers."""
+"""The `Adapter` of `nn`'s layers."""
 
+import contextlib
 import copy
-import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,82 +10,98 @@ from numpy.typing import NDArray
 
 from fastdist import _random, nn
 from fastdist._backend import CPU, move
-from fastdist._backend.arrays import is_float
 from fastdist._comm import resolve_group
 from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import count_grains
 from fastdist._data.dataset import Dataset, Inputs, dataset_as_given
 from fastdist._distribute.cluster import entered
 from fastdist._distribute.storage import storage_of
-from fastdist._training.checks import check_outputs
+from fastdist._training import attributes
+from fastdist._training.checks import check_outputs, require_agreement
 from fastdist._training.errors import SettingError
-from fastdist._training.learner import LayerLearner, transformed
+from fastdist._training.learner import LayerLearner, describe, transformed
+from fastdist._training.learner import dtype_of as dtype_of
 from fastdist._training.losses import is_cross_entropy, name_of
 from fastdist._training.memory import check_memory
-from fastdist._training.protocols import Call, Facts
+from fastdist._training.protocols import Call, Weights
 from fastdist._training.rehearsal import find_irreproducible
 from fastdist._training.scores import Infer
 from fastdist._wording import setting, warn
-from fastdist.nn import _plan
-from fastdist.nn._layer import layers_in, named_variables, variables_of
+from fastdist.nn import _description, _plan
+from fastdist.nn._layer import layers_in, named_layers, variables_of
 from fastdist.nn._optimizer import Optimizer, settings_of
 
 OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
 
-
-class LayerSetup:
-    def __init__(self, call: Call) -> None:
-        self._call, self._optimizer = call, call.optimizer
-        if call.optimizer is not None and not isinstance(call.optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer is {call.optimizer!r}, but must be one such as nn.Adam(network.parameters())."
-            )
-
-    def dataset(self, data: Any, validation: Any) -> Dataset:
-        if isinstance(data, Dataset):
-            return data
-        return dataset_as_given(data, validation, is_cross_entropy(self._call.loss), self._call.group)
-
-    def try_out(self, data: Dataset) -> Facts:
-        call, network = self._call, self._call.network
-        with failing_together(call.group, SettingError, ValueError, TypeError):
-            _try_out(call, data)
-            self._optimizer = _fitting_optimizer(network, call.optimizer)
-            copy_for_model(network)  # this should not fail only at the end
-        check_memory(network, data, call.settings, call.device, call.group)
-        warning = call.reproducible and find_irreproducible(call, data)
-        if warning and call.group.rank == 0:
-            warn(warning, stacklevel=3)
-        variables, (_, rule) = named_variables(network).items(), settings_of(self._optimizer)
-        return Facts(
-            sum(math.prod(parameter.shape) for parameter in network.parameters()),
-            dtype_of(network),
-            [(name, v.shape, v.dtype.name, storage_of(v).frozen) for name, v in variables],
-            rule["optimizer"],
-            rule["weight_decay"],
-            rule["rule"],
-        )
-
-    def learner(self, data: Dataset) -> LayerLearner:
-        return LayerLearner(self._call._replace(optimizer=self._optimizer), data)
+group_for = resolve_group
 
 
-group_for, setup = resolve_group, LayerSetup
+@contextlib.contextmanager
+def learning(
+    call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
+) -> Iterator[LayerLearner]:
+    network, group = call.network, call.group
+    with failing_together(group, SettingError, TypeError):
+        _check_kinds(call)
+    if not isinstance(data, Dataset):
+        data = dataset_as_given(data, validation, is_cross_entropy(call.loss), group)
+    data = prepare(data)
+    with failing_together(group, SettingError, ValueError, TypeError):
+        _try_out(call, data)
+        call = call._replace(optimizer=_fitting_optimizer(network, call.optimizer))
+        copy.deepcopy(network)  # the model's copy should not fail only at the end
+    check_memory(network, data, call.settings, call.device, group)
+    warning = call.reproducible and find_irreproducible(call, data)
+    if warning and group.rank == 0:
+        warn(warning, stacklevel=4)
+    require_agreement(call, data, describe(call))
+    with contextlib.closing(LayerLearner(call, data)) as learner:
+        yield learner
 
 
-def optimizer_named(name: str, network: nn.Layer, learning_rate: float, **options: float) -> Optimizer:
-    return OPTIMIZERS[name](network.parameters(), learning_rate, **options)
+def structure_of(network: nn.Layer) -> dict[str, str]:
+    return attributes.structure(named_layers(network))
 
 
-def dtype_of(network: nn.Layer) -> str:
-    return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")
+def attributes_of(network: nn.Layer) -> dict[str, Any]:
+    return {
+        attributes.joined(path, name): value
+        for path, layer in named_layers(network).items()
+        for name, value in _attributes_of_one(layer).items()
+    }
 
 
-def copy_for_model(network: nn.Layer) -> nn.Layer:
-    return copy.deepcopy(network)
+def _attributes_of_one(layer: nn.Layer) -> dict[str, Any]:
+    found = {} if _plan.is_built_in(layer) else attributes.plain_attributes(layer)
+    if not isinstance(layer, nn.Sequential | nn.Residual):
+        with contextlib.suppress(_description.OwnLayerError):
+            found |= _description.describe(layer)
+            del found["layer"]
+    found["trainable"] = layer.trainable
+    return {name: value for name, value in found.items() if attributes.is_plain(value)}
 
 
-def load_weights(network: nn.Layer, weights: dict[str, NDArray[Any]]) -> None:
+def set_attributes(network: nn.Layer, wanted: Mapping[str, Any]) -> None:
+    layers = named_layers(network)
+    for key, value in wanted.items():  # outer layers come first, as `trainable` reaches those inside
+        path, _, name = key.rpartition(".")
+        own = _attributes_of_one(layers[path])
+        if name not in own or not attributes.are_same(own[name], value):
+            setattr(layers[path], name, value)
+
+
+def weights_of(network: nn.Layer) -> Weights:
+    with entered(None):
+        return network.state_dict()
+
+
+def copy_for_model(network: nn.Layer, weights: Weights) -> tuple[nn.Layer, None]:
+    copied = copy.deepcopy(network)
+    copied.load_state_dict(weights)
+    return copied, None
+
+
+def load_for_model(network: nn.Layer, weights: Weights) -> None:
     network.load_state_dict(weights)
 
 
@@ -102,6 +119,20 @@ def inference(network: nn.Layer, inputs: Inputs) -> Infer:
 
 def onnx_model(network: nn.Layer, inputs: Inputs) -> None:
     """`export` writes the layers' nodes itself."""
+
+
+def _check_kinds(call: Call) -> None:
+    if call.optimizer is not None and not isinstance(call.optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer is {call.optimizer!r}, but must be one such as nn.Adam(network.parameters())."
+        )
+    if call.collate is not None:
+        raise SettingError("collate is for a PyTorch module. For nn's layers, pass arrays and a transform.")
+    if call.settings.scheduler is not None:
+        raise TypeError(
+            f"schedule is {call.settings.schedule_name}, which is for a PyTorch module. For nn's layers, "
+            "pass 'cosine' or a function, f(step, steps)."
+        )
 
 
 def _try_out(call: Call, data: Dataset) -> None:

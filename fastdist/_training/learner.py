@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,27 +14,30 @@ from fastdist._averages.ema import ExponentialMovingAverage
 from fastdist._averages.remeasuring import using_statistics
 from fastdist._backend import CPU, Array, Statistics, move
 from fastdist._backend.arrays import is_float
+from fastdist._checkpoint.tree import is_tensor, to_numpy
 from fastdist._comm.sums import Sums
 from fastdist._comm.tree import count_grains, grains_of
-from fastdist._data.dataset import Dataset
+from fastdist._data.dataset import Dataset, Split
 from fastdist._data.examples import Examples
 from fastdist._distribute.presets import MultiWorkerMirroredStrategy
 from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
-from fastdist._training import scores
-from fastdist._training.losses import global_loss
-from fastdist._training.protocols import Call, Transform
+from fastdist._training import attributes, scores
+from fastdist._training.losses import global_loss, is_cross_entropy, name_of
+from fastdist._training.protocols import Call, Description, Transform, Weights
 from fastdist._wording import setting
 from fastdist.nn import _plan
 from fastdist.nn._batch_norm import defers_updates
 from fastdist.nn._layer import layers_in, named_variables, variables_of
-from fastdist.nn._optimizer import relocate, trainers_step
+from fastdist.nn._optimizer import relocate, settings_of, trainers_step
 
 AVERAGE_DECAY = 0.99
 # The statistics are measured on at most this many examples, in batches of at least this many values.
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 2048, 1 << 17
+# The arguments that an optimizer's attributes hold, where dropping the underscore does not give them.
+_ARGUMENTS = {"_max_norm": "max_grad_norm"}
 
 
 class LayerLearner:
@@ -46,6 +49,7 @@ class LayerLearner:
     def __init__(self, call: Call, data: Dataset) -> None:
         network, optimizer, group = call.network, call.optimizer, call.group
         self.network, self.data, self.loss, self.group = network, data, call.loss, group
+        self._call = call
         self._batch_size, self._transform, self._seed = (
             call.settings.batch_size,
             call.transform,
@@ -76,12 +80,29 @@ class LayerLearner:
     def learning_rate(self) -> float:
         return self.optimizer.learning_rate
 
-    @learning_rate.setter
-    def learning_rate(self, value: float) -> None:
-        self.optimizer.learning_rate = value
+    def describe(self) -> Description:
+        return describe(self._call)
 
-    def state(self) -> dict[str, Any]:
-        return {"model": self.network, "optimizer": self.optimizer, "average": self.average}
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        stored_as = {_argument(name): name for name in vars(self.optimizer)}
+        for name, value in settings.items():
+            setattr(self.optimizer, stored_as.get(name, name), value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    def weights(self) -> Weights:
+        return self.network.state_dict()
+
+    def load_weights(self, weights: Weights) -> None:
+        self.network.load_state_dict(weights)
+
+    def calling_back(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float = 1.0) -> float:
         own = self._replica.rows_of(len(batch))
@@ -109,10 +130,19 @@ class LayerLearner:
         ):
             yield
 
-    def is_sound(self) -> bool:
-        outputs = move(self.infer(self.data.inputs.batch(self.data.train.examples, slice(2))), CPU)
-        arrays = [outputs, *map(np.asarray, self._averaged), *self.optimizer.state_dict()["slots"].values()]
-        return bool(self.group.all_reduce(np.array([all(np.isfinite(a).all() for a in arrays)]), "min")[0])
+    def evaluate(self, split: Split, *, keep_outputs: bool = False) -> scores.Evaluation:
+        data = self.data
+        return scores.evaluate(
+            self.infer, data.inputs, data.targets, self.loss, split, self.group, keep_outputs=keep_outputs
+        )
+
+    def probe(self) -> NDArray[Any]:
+        outputs = self.infer(self.data.inputs.batch(self.data.train.examples, slice(2)))
+        return np.array(move(outputs, CPU))
+
+    def is_finite(self) -> bool:
+        arrays = [*map(np.asarray, self._averaged), *self.optimizer.state_dict()["slots"].values()]
+        return all(np.isfinite(array).all() for array in arrays)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -133,6 +163,9 @@ class LayerLearner:
         """Return the parameters whose `grad` a user's layer has added to by itself."""
         variables = named_variables(self.network).items()
         return [name for name, v in variables if v in self._averaged and storage_of(v).gradient().exposed]
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": self.network, "optimizer": self.optimizer, "average": self.average}
 
     def _training_inputs(self, batch: NDArray[np.int64], own: slice, steps_done: int) -> Array:
         inputs, examples, rows = self.data.inputs, self.data.train.examples, own.stop - own.start
@@ -178,6 +211,32 @@ class LayerLearner:
         return measured
 
 
+def describe(call: Call) -> Description:
+    """Describe the call's network, optimizer and loss as they are now."""
+    network, optimizer = call.network, call.optimizer
+    held, rule = settings_of(optimizer)
+    trained = {parameter for parameter in held if not storage_of(parameter).frozen}
+    variables = named_variables(network)
+    settings = {_argument(name): value for name, value in attributes.plain_attributes(optimizer).items()}
+    settings.pop("slot_names", None)
+    return Description(
+        sum(math.prod(parameter.shape) for parameter in network.parameters()),
+        dtype_of(network),
+        [(name, v.shape, v.dtype.name, v in trained) for name, v in variables.items()],
+        rule["optimizer"],
+        settings | {"number of parameters": len(held)},
+        name_of(call.loss) or ("softmax_cross_entropy" if is_cross_entropy(call.loss) else "your own"),
+    )
+
+
+def _argument(attribute: str) -> str:
+    return _ARGUMENTS.get(attribute, attribute.removeprefix("_"))
+
+
+def dtype_of(network: Any) -> str:
+    return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")
+
+
 def batches_to_measure(examples: Examples, size: int) -> list[NDArray[np.int64]]:
     """Return the batches for batch norm's statistics. Each is mixed, even if the data is sorted."""
     sample = examples.sample(_MEASURED_EXAMPLES)
@@ -187,6 +246,8 @@ def batches_to_measure(examples: Examples, size: int) -> list[NDArray[np.int64]]
 
 def transformed(transform: Transform, x: NDArray[Any], random: _random.Draws) -> NDArray[Any]:
     result = transform(x, random)
+    if is_tensor(result):
+        result = to_numpy(result)
     if getattr(result, "shape", ())[:1] != (len(x),):
         found = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)[:50]
         raise ValueError(f"transform returned {found}, but must return an array with x's {len(x)} examples.")

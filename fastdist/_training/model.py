@@ -14,11 +14,11 @@ from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes
 from fastdist._data.using import encode_given, read_examples
 from fastdist._training import inference
-from fastdist._training.frameworks import framework_of
+from fastdist._training.adapters import adapter_of
 from fastdist._training.model_file import Trained, assemble, read_model
 from fastdist._wording import warn
 
-_MOST_CONFUSED_CLASSES = 16_384  # whose matrix takes 2 GiB
+_MOST_CONFUSED_CLASSES = 2048  # whose matrix takes 32 MiB
 
 
 class Model:
@@ -47,11 +47,12 @@ class Model:
         return f"<fastdist.Model from examples of shape {inputs.shape} to {targets.summary}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.network, self._trained.fields(), self._trained.loss
+        return self.network, self._trained.fields(), self._trained.loss, self._trained.weights
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._trained = Trained.of(state[0], _migrations.model_fields(state[1], {}))
         self._trained.loss = state[2]
+        self._trained.weights = state[3] if len(state) > 3 else None
 
     @property
     def network(self) -> Any:
@@ -83,7 +84,7 @@ class Model:
 
         A classifier has ``accuracy``; ``baseline_accuracy``, that of always guessing the commonest of `y`;
         ``auc``, if it has two classes and both occur; the labels that occur but are ``never_predicted``; each
-        class's ``precision`` and ``recall``; and up to 16,384 classes the ``confusion_matrix``, whose rows
+        class's ``precision`` and ``recall``; and up to 2,048 classes the ``confusion_matrix``, whose rows
         are the true classes. A model of the squared error has ``rmse``, ``mae`` and ``r2``; with a row of
         targets also ``rmse_by_target``, ``mae_by_target`` and ``r2_by_target``.
         """
@@ -140,5 +141,5 @@ def load_model(path: str | os.PathLike[str], network: Any = None) -> Model:
     <fastdist.Model from examples of shape (1,) to 2 classes>
     """
     if network is not None:
-        framework_of(network)
+        adapter_of(network)
     return model_of(assemble(Path(path), *read_model(Path(path)), network, "network="))

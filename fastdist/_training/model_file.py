@@ -16,7 +16,8 @@ from fastdist._data.targets import Targets, targets_from_json
 from fastdist._distribute.cluster import entered
 from fastdist._from_json import require, typed
 from fastdist._training import losses
-from fastdist._training.frameworks import framework_of
+from fastdist._training.adapters import adapter_of
+from fastdist._training.protocols import Weights
 from fastdist.nn import _plan
 from fastdist.nn._description import OwnLayerError, build, describe
 from fastdist.nn._layer import layers_in
@@ -32,6 +33,7 @@ class Trained:
     loss: losses.Loss | None  # None for a user's own, once it has been through a file
     history: list[dict[str, Any]]
     trained_on: list[int] | None = None  # the identity of the data that `load_data` read
+    weights: Weights | None = None  # for the file, if a module's eval() has changed the network's own
 
     def save(self, path: Path) -> None:
         try:
@@ -40,8 +42,8 @@ class Trained:
             network = describe(self.network)
         except OwnLayerError as error:
             network = {"own_layer": str(error)}
-        with entered(None):
-            weights = {name: to_numpy(value) for name, value in self.network.state_dict().items()}
+        state = self.weights or adapter_of(self.network).weights_of(self.network)
+        weights = {name: to_numpy(value) for name, value in state.items()}
         # Without the speeds, two files of the same run have the same bytes.
         history = [{k: v for k, v in line.items() if k != "samples_per_second"} for line in self.history]
         container.write(
@@ -91,7 +93,7 @@ def assemble(
             if network is None:
                 _check_shapes(trained)
         try:
-            framework_of(trained.network).load_weights(trained.network, weights)
+            trained.weights = adapter_of(trained.network).load_for_model(trained.network, weights)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"{path} does not fit the network: {error}") from error
     return trained

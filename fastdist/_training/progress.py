@@ -46,7 +46,10 @@ class Progress:
             self._bar(epoch, step, f"loss {train_loss:.4f}")
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
-        figures = (form.format(metrics[name]) for name, form in _FIGURES.items() if name in metrics)
+        known = {name: value for name, value in metrics.items() if value is not None}
+        figures = [form.format(known[name]) for name, form in _FIGURES.items() if name in known]
+        own = [name for name in known if name.startswith("test_") and name not in _FIGURES]
+        figures[-2:-2] = [f"{name.removeprefix('test_')} {known[name]:.4g}" for name in own]
         self._bar(metrics["epoch"], metrics["step"], "  ".join(figures))
 
     def _bar(self, epoch: int, step: int, figures: str) -> None:

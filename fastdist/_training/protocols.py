@@ -1,6 +1,6 @@
 """What `fit` and `Model` need of a kind of network: `nn`'s layers, or PyTorch's modules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._comm import Group
-from fastdist._data.dataset import Dataset, Inputs
+from fastdist._data.dataset import Dataset, Inputs, Split
 from fastdist._random import Draws
 from fastdist._training.losses import Loss
-from fastdist._training.scores import Infer
+from fastdist._training.scores import Evaluation, Infer
 from fastdist._training.settings import Settings
 
 Transform: TypeAlias = Callable[[NDArray[Any], Draws], Any]
+Weights: TypeAlias = dict[str, Any]  # dense arrays or tensors, by their names in a state dict
 
 
 class Call(NamedTuple):
@@ -28,17 +29,20 @@ class Call(NamedTuple):
     reproducible: bool
     settings: Settings
     group: Group
+    collate: Callable[[list[Any]], Any] | None = None
+    weights: Any = None
+    resume: bool = False
 
 
-class Facts(NamedTuple):
+class Description(NamedTuple):
     """What the log says of a network and its optimizer, and what ranks and resumed runs must share."""
 
     parameters: int
     dtype: str
-    variables: list[tuple[Any, ...]]  # each one's name, shape and dtype, and whether it is frozen
+    variables: list[tuple[Any, ...]]  # each one's name, shape and dtype, and whether it is trained
     optimizer: str
-    weight_decay: Any
-    next_step: Any  # all the optimizer's settings
+    optimizer_settings: dict[str, Any]  # plain values; the names of the rates start with "learning_rate"
+    loss: str
 
 
 class Learner(Protocol):
@@ -46,65 +50,92 @@ class Learner(Protocol):
 
     data: Dataset
     group: Group
-    learning_rate: float
-    loss: Loss
-    close: Callable[[], None]
+    loss: Loss  # on arrays, for the model
 
-    def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
-        """Learn from the examples of one global batch, and return its loss."""
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate of the optimizer's first group. An optimizer that chooses its own may have none."""
 
-    def measured(self, *, averaged: bool) -> AbstractContextManager[None]:
-        """Give the network the latest or the averaged weights for a block, with statistics to match."""
-
-    def infer(self, x: NDArray[Any]) -> Any:
-        """Return the outputs of the network, as it is now, for some of this rank's examples."""
-
-    def state(self) -> dict[str, Any]:
-        """Return the objects that a checkpoint saves and restores, with the network under "model"."""
-
-    def is_sound(self) -> bool:
-        """Return whether the state is finite, and not so large that the network overflows."""
-
-    def digest(self) -> str:
-        """Return a short hash of the latest weights and moving statistics."""
+    def describe(self) -> Description:
+        """Describe the network, the optimizer and the loss as they are now."""
 
     def notes(self) -> Iterator[str]:
         """Give the log's lines before training."""
 
+    def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
+        """Learn from the examples of one global batch, and return its loss."""
 
-class Setup(Protocol):
-    """The way from a call to its learner. `fit` takes these steps in order, and each is a collective."""
+    def calling_back(self) -> AbstractContextManager[None]:
+        """Lend the network and the optimizer to a block of the user's code, which may change them."""
 
-    def dataset(self, data: Any, validation: Any) -> Dataset:
-        """Read `fit`'s arguments, or take the `Dataset` of a `Data`."""
+    def measured(self, *, averaged: bool) -> AbstractContextManager[None]:
+        """Give the network the latest or the averaged weights for a block, with statistics to match."""
 
-    def try_out(self, data: Dataset) -> Facts:
-        """Run a few examples through it all, which changes nothing but creates what is made lazily."""
+    def evaluate(self, split: Split, *, keep_outputs: bool = False) -> Evaluation:
+        """Score the network as it is now, by the loss that it is trained on."""
 
-    def learner(self, data: Dataset) -> Learner:
-        """Start from rank 0's weights."""
+    def probe(self) -> NDArray[Any]:
+        """Return the network's outputs for the first two training examples. It never communicates."""
+
+    def is_finite(self) -> bool:
+        """Return whether this rank's weights and slots are finite. It never communicates."""
+
+    def digest(self) -> str:
+        """Return a short hash of this rank's latest weights and moving statistics."""
+
+    def weights(self) -> Weights:
+        """Return a copy of the network's state."""
+
+    def load_weights(self, weights: Weights) -> None:
+        """Give the network a state that `weights` returned. It never communicates."""
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Set some of the settings that `describe` lists."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the learner's entries of a checkpoint, which may share its memory. It never communicates."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the learner from a checkpoint's entries. It never communicates."""
 
 
-class Framework(Protocol):
-    """A Python module with these functions."""
+class Adapter(Protocol):
+    """A Python module that makes a kind of network's learner, and runs such a network once it is trained."""
 
     def group_for(self, comm: Any) -> Group:
         """Return the ranks that `fit`'s argument means."""
 
-    def setup(self, call: Call) -> Setup:
-        """Check the kinds of the arguments."""
+    def learning(
+        self, call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
+    ) -> AbstractContextManager[Learner]:
+        """Check the call, and give a learner that starts from rank 0's weights. A collective.
 
-    def optimizer_named(self, name: str, network: Any, learning_rate: float, **options: float) -> Any:
-        """Return the command's "adam", "adamw", "adagrad" or "sgd"."""
+        `data` is `fit`'s argument, or the `Dataset` of a `Data`. `prepare` is applied once it has been read.
+        """
+
+    def structure_of(self, network: Any) -> dict[str, str]:
+        """Return the class of each layer by its path, and the name of each function that a layer holds."""
+
+    def attributes_of(self, network: Any) -> dict[str, Any]:
+        """Return the layers' plain attributes by their paths, with their modes and what is frozen."""
+
+    def set_attributes(self, network: Any, attributes: Mapping[str, Any]) -> None:
+        """Set those of the attributes that have another value."""
 
     def dtype_of(self, network: Any) -> str:
-        """Return that of its first variable of floats."""
+        """Return the dtype of the network's first variable of floats."""
 
-    def copy_for_model(self, network: Any) -> Any:
-        """Return a copy on the CPU, for inference."""
+    def weights_of(self, network: Any) -> Weights:
+        """Return the network's state as a model file holds it. It may share the network's memory."""
 
-    def load_weights(self, network: Any, weights: dict[str, NDArray[Any]]) -> None:
-        """Give it a model file's weights, or else raise ValueError and change nothing."""
+    def copy_for_model(self, network: Any, weights: Weights) -> tuple[Any, Weights | None]:
+        """Return a copy on the CPU that has these weights and is ready for inference.
+
+        If getting ready changed its state, the second result is the state from before, for its file.
+        """
+
+    def load_for_model(self, network: Any, weights: Weights) -> Weights | None:
+        """Do as `copy_for_model` in place, with a file's weights, or raise ValueError and change nothing."""
 
     def inference(self, network: Any, inputs: Inputs) -> Infer:
         """Return the function from a batch of encoded examples to its outputs, on the host."""

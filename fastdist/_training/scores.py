@@ -17,7 +17,7 @@ from fastdist._data.targets import Classes, Targets
 from fastdist._data.weights import BALANCED
 from fastdist._distribute.cluster import entered
 from fastdist._ops.partition import rows_of
-from fastdist._training.losses import Loss, is_squared_error
+from fastdist._training.losses import Loss, is_cross_entropy, is_squared_error
 from fastdist._wording import listed, setting
 
 Infer = Callable[[NDArray[Any]], Array]
@@ -31,6 +31,9 @@ class Evaluation(NamedTuple):
     overflowed: NDArray[np.int64]  # these examples count as wrong, and have no part in the loss
     predictions: NDArray[Any]  # the classes' numbers; or rows of outputs, which are empty for a field
     margins: NDArray[np.float64] | None = None  # of two classes: the second's output less the first's
+    labels: NDArray[np.int64] | None = None  # the true classes' numbers, negative where one does not count
+    outputs: Any = None  # of all the examples, with their y, if they were asked for
+    y: Any = None
 
 
 def outputs_of(
@@ -52,8 +55,13 @@ def most_rows(targets: Targets) -> int:
     return max(1, _BATCH_OUTPUTS // size)
 
 
-def overflows(outputs: NDArray[Any]) -> NDArray[np.bool_]:
-    return ~(np.abs(outputs, dtype=np.float64) < _LARGEST_OUTPUT).all(axis=tuple(range(1, outputs.ndim)))
+def overflows(outputs: NDArray[Any], *, masked: bool) -> NDArray[np.bool_]:
+    """Return which examples overflow. Outputs that may be `masked`, such as logits, may have some -inf."""
+    axes = tuple(range(1, outputs.ndim))
+    sizes = np.abs(outputs.max(axis=axes), dtype=np.float64)
+    if not masked:
+        sizes = np.maximum(sizes, np.abs(outputs.min(axis=axes), dtype=np.float64))
+    return ~(sizes < _LARGEST_OUTPUT)
 
 
 def overflow_error(examples: Examples, row: int) -> DataError:
@@ -64,48 +72,133 @@ def overflow_error(examples: Examples, row: int) -> DataError:
 
 
 def evaluate(
-    infer: Infer, inputs: Inputs, targets: Targets, loss: Loss | None, split: Split, group: Group
+    infer: Infer,
+    inputs: Inputs,
+    targets: Targets,
+    loss: Loss | None,
+    split: Split,
+    group: Group,
+    *,
+    keep_outputs: bool = False,
 ) -> Evaluation:
-    """Score the examples. Their weights, if they have any, count in the loss alone. A collective."""
-    squared, is_field = is_squared_error(loss), split.targets.ndim > 2
-    # For each example: its loss; whether it overflowed; and what the scores need of its outputs.
-    width = 2 if isinstance(targets, Classes) or is_field else math.prod(split.targets.shape[1:])
-    tables = [np.empty((0, 2 + width))]
+    """Score a network of arrays. The examples' weights, if any, count in the loss alone. A collective."""
+    squared, kept = is_squared_error(loss), []
+    is_own = (
+        loss is not None and not squared and not (isinstance(targets, Classes) and is_cross_entropy(loss))
+    )
+    sheet = ScoreSheet(targets, squared=squared)
     for rows, outputs in outputs_of(infer, inputs, targets, split.examples, group):
         host, y = move(outputs, CPU), split.targets[rows]
-        table = np.zeros((len(y), 2 + width))
-        table[:, 1] = bad = overflows(host)
+        good = ~sheet.overflows(host)
+        own_loss = None
+        if loss is not None and is_own and good.any():
+            backend = backend_for(outputs)
+            with entered(None), backend.activate(), np.errstate(all="ignore"):
+                mean = float(loss(backend.put(host[good]), backend.put(y[good]))[0])
+            own_loss = mean * good.sum(), good.sum()
+        sheet.add(host, y, good, None if split.weights is None else split.weights[rows], own_loss)
+        if keep_outputs:
+            kept.append(host.copy())
+    found = sheet.evaluation(group)
+    if not keep_outputs:
+        return found
+    with np.errstate(all="ignore"):  # a rank without a batch needs the outputs' shape too
+        kept = kept or [move(infer(inputs.batch(split.examples, slice(1))), CPU)[:0]]
+    outputs, y = group.all_gather(np.concatenate(kept)), split.targets.copy()
+    if not isinstance(targets, Classes):
+        outputs, y = targets.decode(outputs), targets.decode(y)
+    return found._replace(outputs=outputs, y=y)
+
+
+class ScoreSheet:
+    """Keeps a few numbers for each example that this rank scores, so that no batch's outputs need stay."""
+
+    def __init__(self, targets: Targets, *, squared: bool) -> None:
+        self._targets, self._squared = targets, squared
+        # Whole rows of outputs are kept for errors by target, and for a table's test rows.
+        self._width = 0
+        if not isinstance(targets, Classes) and len(targets.shape) < 2 and (squared or targets.means):
+            self._width = math.prod(targets.shape)
+        names = ["loss", "count", "overflowed"]
+        if isinstance(targets, Classes):
+            names += ["label", "prediction", "margin"]
+        elif squared:
+            names += ["size", "square", "error", "mean", "variance"]
+        rows = [(name, float, (self._width,)) for name in ("outputs", "truth")]
+        self._dtype = np.dtype([(name, float) for name in names] + rows)
+        self._tables = [np.empty(0, self._dtype)]
+
+    def overflows(self, outputs: NDArray[Any]) -> NDArray[np.bool_]:
+        return overflows(outputs, masked=not self._squared and not self._width)
+
+    def add(
+        self,
+        outputs: NDArray[Any],
+        y: Any,
+        good: NDArray[np.bool_],
+        weights: NDArray[np.float64] | None,
+        own_loss: tuple[float, float] | None,
+    ) -> None:
+        """Enter a batch, of which the `good` examples did not overflow. A negative label does not count.
+
+        `own_loss` is the sum of those examples' losses, and what it is to be divided by. Without it, the
+        loss is the plain cross entropy or squared error.
+        """
+        table = np.zeros(len(good), self._dtype)
+        table["overflowed"] = ~good
         with np.errstate(all="ignore"):
-            if isinstance(targets, Classes):
-                table[:, 0], _ = CPU.cross_entropy(host := host.astype(np.float64), y)
-                table[:, 2], table[:, 3] = np.where(bad, -1, host.argmax(axis=1)), host[:, 1] - host[:, 0]
-            elif squared:
-                errors = host.reshape(len(y), -1).astype(np.float64) - y.reshape(len(y), -1)
-                table[:, 0] = total((errors * errors).T) / errors.shape[1]
-            elif loss is not None and not bad.all():
-                backend = backend_for(outputs)
-                with entered(None), backend.activate():
-                    table[:, 0] = float(loss(backend.put(host[~bad]), backend.put(y[~bad]))[0])
-            if squared and is_field:
-                table[:, 2] = np.abs(errors).mean(axis=1)
-            elif not isinstance(targets, Classes) and not is_field and host[0].size == width:
-                table[:, 2:] = host.reshape(len(y), -1)
-        tables.append(table)
-    table = group.all_gather(np.concatenate(tables))
-    good, overflowed = table[:, 1] == 0, np.flatnonzero(table[:, 1])
-    weights = good * (1.0 if split.weights is None else split.weights)
-    mean = total(np.where(good, table[:, 0], 0) * weights) / total(weights) if weights.any() else math.nan
-    scores: dict[str, Any] = {"loss": float(mean)}
-    if isinstance(targets, Classes):
-        scores["accuracy"] = float(np.mean(table[:, 2] == split.targets))
-        margins = table[:, 3] if len(targets.labels) == 2 else None
-        return Evaluation(scores, overflowed, table[:, 2].astype(np.int64), margins)
-    if squared and good.any() and is_field:
-        scores |= _field_errors(table[good, 0].mean(), table[good, 2].mean(), split.targets, good)
-    elif squared and good.any():
-        truth = split.targets.reshape(len(table), -1)
-        scores |= _errors(targets.in_units(table[good, 2:]), targets.in_units(truth[good].astype(np.float64)))
-    return Evaluation(scores, overflowed, table[:, : 0 if is_field else None][:, 2:])
+            if isinstance(self._targets, Classes):
+                self._enter_classes(table, outputs.astype(np.float64), y, good)
+            elif self._squared:
+                self._enter_errors(table, outputs.reshape(len(good), -1), y.reshape(len(good), -1))
+            if self._width and outputs[0].size == self._width:
+                table["outputs"] = outputs.reshape(len(good), -1)
+            counts = table["count"] * good * (1.0 if weights is None else weights)
+            table["loss"], table["count"] = np.where(counts > 0, table["loss"] * counts, 0), counts
+        if own_loss is not None:
+            table["loss"], table["count"] = 0, 0
+            table["loss"][0], table["count"][0] = own_loss
+        self._tables.append(table)
+
+    def evaluation(self, group: Group) -> Evaluation:
+        """Score all the ranks' examples. A collective."""
+        own = np.concatenate(self._tables)
+        columns = own.view(float).reshape(len(own), self._dtype.itemsize // 8)
+        table = group.all_gather(columns).view(self._dtype)[:, 0]
+        good, overflowed = table["overflowed"] == 0, np.flatnonzero(table["overflowed"])
+        count = total(table["count"].copy())
+        scores: dict[str, Any] = {"loss": float(total(table["loss"].copy()) / count) if count else math.nan}
+        targets = self._targets
+        if isinstance(targets, Classes):
+            labels, predictions = table["label"].astype(np.int64), table["prediction"].astype(np.int64)
+            counted = labels >= 0
+            scores["accuracy"] = float((predictions == labels)[counted].sum() / max(1, counted.sum()))
+            margins = table["margin"] if len(targets.labels) == 2 else None
+            return Evaluation(scores, overflowed, predictions, margins, labels)
+        has_rows = self._width and (not self._squared or (table["size"] == self._width).all())
+        if self._squared and good.any() and has_rows:
+            scores |= _errors(
+                targets.in_units(table["outputs"][good]), targets.in_units(table["truth"][good])
+            )
+        elif self._squared and good.any():
+            scores |= _field_errors(table[good])
+        return Evaluation(scores, overflowed, table["outputs"][:, : self._width if has_rows else 0])
+
+    def _enter_classes(self, table: Any, logits: NDArray[Any], y: Any, good: NDArray[np.bool_]) -> None:
+        table["loss"], _ = CPU.cross_entropy(logits, y.clip(0))
+        table["count"], table["label"] = y >= 0, y
+        table["prediction"] = np.where(good, logits.argmax(axis=1), -1)
+        table["margin"] = logits[:, 1] - logits[:, 0]
+
+    def _enter_errors(self, table: Any, outputs: NDArray[Any], y: NDArray[Any]) -> None:
+        assert not isinstance(self._targets, Classes)
+        errors, size = outputs.astype(np.float64) - y, y.shape[1]
+        table["loss"] = table["square"] = total((errors * errors).T) / size
+        table["size"], table["count"] = size, size / math.prod(self._targets.shape)
+        table["error"] = np.abs(errors).mean(axis=1)
+        table["mean"], table["variance"] = y.mean(axis=1, dtype=float), y.var(axis=1, dtype=float)
+        if size == self._width:
+            table["truth"] = y
 
 
 def _errors(predictions: NDArray[Any], truth: NDArray[Any]) -> dict[str, Any]:
@@ -117,26 +210,28 @@ def _errors(predictions: NDArray[Any], truth: NDArray[Any]) -> dict[str, Any]:
     return {**scores, **(each if len(squares) > 1 else {})}
 
 
-def _field_errors(square: float, size: float, truth: NDArray[Any], good: NDArray[np.bool_]) -> dict[str, Any]:
+def _field_errors(table: NDArray[Any]) -> dict[str, Any]:
     """All of a field's values count as one target."""
-    rows = (truth[row] for row in np.flatnonzero(good))
-    means, variances = np.transpose([(row.mean(dtype=np.float64), row.var(dtype=np.float64)) for row in rows])
-    r2 = _explained(square, variances.mean() + means.var())
-    return {"rmse": math.sqrt(square), "r2": float(r2), "mae": float(size)}
+    square, error, mean, variance = (
+        np.average(table[name], weights=table["size"]) for name in ("square", "error", "mean", "variance")
+    )
+    variance += np.average(np.square(table["mean"] - mean), weights=table["size"])
+    return {"rmse": math.sqrt(square), "r2": float(_explained(square, variance)), "mae": float(error)}
 
 
 def _explained(squares: Any, variances: Any) -> NDArray[np.float64]:
     return np.where(variances > 0, 1 - squares / np.where(variances > 0, variances, 1), squares == 0)
 
 
-def in_full(found: Evaluation, targets: Targets, truth: NDArray[Any]) -> dict[str, Any]:
+def in_full(found: Evaluation, targets: Targets) -> dict[str, Any]:
     """Add the scores that a classifier needs beside its accuracy.
 
     A class that is never predicted has a precision of 0, and one that never occurs a recall of 0.
     """
-    if not isinstance(targets, Classes):
+    if not isinstance(targets, Classes) or found.labels is None:
         return found.scores
-    predicted = found.predictions
+    counted = found.labels >= 0
+    truth, predicted = found.labels[counted], found.predictions[counted]
     occurs, chosen, right = (
         np.bincount(numbers, minlength=len(targets.labels))
         for numbers in (truth, predicted[predicted >= 0], truth[truth == predicted])
@@ -148,7 +243,7 @@ def in_full(found: Evaluation, targets: Targets, truth: NDArray[Any]) -> dict[st
         "recall": right / occurs.clip(1),
     }
     if found.margins is not None and occurs.all():
-        margins = np.where(predicted < 0, np.where(truth == 1, -np.inf, np.inf), found.margins)
+        margins = np.where(predicted < 0, np.where(truth == 1, -np.inf, np.inf), found.margins[counted])
         others = np.sort(margins[truth == 0])
         below = sum(np.searchsorted(others, margins[truth == 1], side).sum() for side in ("left", "right"))
         scores["auc"] = float(below / 2 / occurs[0] / occurs[1])  # a tie counts half

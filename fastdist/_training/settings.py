@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 from fastdist._arguments import choice, integer, real
 from fastdist._core import cos_pi
+from fastdist._training import callbacks
 from fastdist._training.errors import SettingError
 from fastdist._training.stopping import MOST_EPOCHS
 from fastdist._wording import setting
 
 Schedule: TypeAlias = Callable[[int, int], float]
-OnEpoch: TypeAlias = Callable[[dict[str, Any]], Any]
+Callback: TypeAlias = Callable[[dict[str, Any]], Any]
 
 _WARM_UP = 0.05  # of the steps
 
@@ -26,8 +27,11 @@ class Settings:
     batch_size: int
     seed: int
     checkpoint_every: int | None
-    schedule: str | Schedule | None
-    on_epoch: OnEpoch | None
+    schedule: Any  # a name, a `Schedule`, or a scheduler of torch's
+    on_epoch: Callback | None
+    on_step: Callback | None = None
+    metrics: Any = None
+    state: Any = None
 
     def __post_init__(self) -> None:
         is_word = isinstance(self.epochs, str) and self.epochs == "auto"
@@ -38,13 +42,37 @@ class Settings:
             self.max_steps = integer("max_steps", self.max_steps, 1)
         if self.checkpoint_every is not None:
             self.checkpoint_every = integer("checkpoint_every", self.checkpoint_every, 1)
-        if not callable(self.schedule):
+        self._check_schedule()
+        if self.on_epoch is not None:
+            callbacks.check_function("on_epoch", self.on_epoch, "metrics")
+        if self.on_step is not None:
+            callbacks.check_function("on_step", self.on_step, "progress")
+        self.metrics = callbacks.checked_metrics(self.metrics)
+        self.state = callbacks.checked_state(self.state)
+
+    def _check_schedule(self) -> None:
+        if self.scheduler is not None:
+            return  # the learner knows which kinds it can step
+        if callable(self.schedule):
+            callbacks.check_function("schedule", self.schedule, "step", "steps")
+        else:
             self.schedule = choice("schedule", self.schedule, (None, "constant", "cosine")) or "constant"
         if self.stops_itself and self.schedule != "constant":
             raise SettingError(
                 f"{setting('schedule')} needs the last step, which {setting('epochs', 'auto')} does not "
                 "know. Leave one out."
             )
+
+    @property
+    def scheduler(self) -> Any:
+        """The schedule, if it is an object that sets the optimizer's rates itself."""
+        return self.schedule if hasattr(self.schedule, "step") else None
+
+    @property
+    def schedule_name(self) -> str:
+        if self.scheduler is not None:
+            return f"a {type(self.scheduler).__name__}"
+        return "a function" if callable(self.schedule) else self.schedule
 
     @property
     def stops_itself(self) -> bool:
@@ -55,10 +83,10 @@ class Settings:
         return MOST_EPOCHS if isinstance(self.epochs, str) else self.epochs
 
     def rate_factor(self, step: int, steps: int) -> float:
+        if self.schedule == "constant" or self.scheduler is not None:
+            return 1.0
         if callable(self.schedule):
             return real(f"schedule({step}, {steps})", self.schedule(step, steps))
-        if self.schedule == "constant":
-            return 1.0
         warm_up = math.ceil(_WARM_UP * steps)
         if step < warm_up:
             return (step + 1) / warm_up

@@ -48,18 +48,18 @@ class StopSignals:
         if self._received[0]:
             signal.raise_signal(self._received[0])
 
-    def agreed(self, group: Group) -> str | None:
+    def agreed(self, group: Group, *, now: bool = False) -> str | None:
         """Call after each step on all ranks: gives the signal's name on all, if any of them has had one.
 
         The ranks confer only every few steps. Each time they also share how long those took, so that
-        all choose the same step for the next time.
+        all choose the same step for the next time. With `now`, they confer at once.
         """
         self._steps_to_poll -= 1
-        if self._steps_to_poll:
+        if self._steps_to_poll and not now:
             return None
-        now = time.perf_counter()
-        number, seconds = group.all_reduce(np.array([self._received[0], now - self._polled_at]), "max")
+        moment = time.perf_counter()
+        number, seconds = group.all_reduce(np.array([self._received[0], moment - self._polled_at]), "max")
         self._interval = 2 * self._interval if seconds < _POLL_SECONDS / 2 else self._interval
         self._interval = max(1, self._interval // 2) if seconds > _POLL_SECONDS else self._interval
-        self._steps_to_poll, self._polled_at = self._interval, now
+        self._steps_to_poll, self._polled_at = self._interval, moment
         return signal.Signals(int(number)).name if number else None

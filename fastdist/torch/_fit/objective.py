@@ -1,6 +1,7 @@
 """A PyTorch loss, for training and for the trainer's scores."""
 
 import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,16 @@ _COUNTERPARTS: list[tuple[Any, Any]] = [
     (nn.softmax_cross_entropy, functional.cross_entropy),
     (nn.mean_squared_error, functional.mse_loss),
 ]
+# Those of torch's losses, with their defaults.
+_OPTIONS = {
+    "reduction": "mean",
+    "weight": None,
+    "pos_weight": None,
+    "ignore_index": -100,
+    "label_smoothing": 0.0,
+    "beta": 1.0,
+    "delta": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,20 @@ class Objective:
     @property
     def ignored_label(self) -> int:
         return self._options().get("ignore_index", -100)
+
+    @property
+    def name(self) -> str:
+        """What a resumed run knows the loss by. Of torch's own, that includes the options that are set."""
+        given = self.function.func if isinstance(self.function, functools.partial) else self.function
+        if not getattr(given, "__module__", "").startswith("torch.nn."):
+            return "your own"
+        name = getattr(given, "__name__", type(given).__name__).lower().replace("_", "").removesuffix("loss")
+        options = {
+            key: f"{zlib.crc32(repr(value.tolist()).encode()):08x}" if torch.is_tensor(value) else value
+            for key, value in sorted(self._options().items())
+            if key in _OPTIONS and (torch.is_tensor(value) or value != _OPTIONS[key])
+        }
+        return " ".join([f"torch's {name}", *(f"{key}={value}" for key, value in options.items())])
 
     def takes_weights(self, targets: Targets) -> bool:
         """Return whether it is a plain mean over examples, which the scores can weigh too."""

@@ -1,76 +1,176 @@
-"""A PyTorch optimizer under the trainer: its steps, and the settings that `on_epoch` may change."""
+"""A PyTorch optimizer under the trainer: its steps, its scheduler and its stored form."""
 
-import copy
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastdist._training.attributes import is_plain
+from fastdist._training.errors import SettingError
+from fastdist._training.resuming import RATE
+from fastdist.torch._fit.state import as_tensor
+
+# A group's entries that are no settings, or that choose only how a step is computed.
+_NOT_COMPARED = {"params", "param_names", "lr", "fused", "foreach", "capturable", "differentiable"}
 
 
-def trained_by(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_by(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
     """Return the module's parameters that a step changes, by name."""
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    held = set(parameters_of(optimizer))
     return {name: p for name, p in module.named_parameters() if p.requires_grad and p in held}
 
 
-def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    return [
-        {name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups
-    ]
+def default_optimizer(*owners: Any) -> Optimizer | None:
+    """Return Adam over the parameters of those that are modules, or None if there is nothing to train."""
+    modules = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
+    parameters = [p for p in modules.parameters() if p.is_floating_point() or p.is_complex()]
+    if not any(parameter.requires_grad for parameter in parameters):
+        return None
+    return torch.optim.Adam(parameters, fused=all(map(_can_be_fused, parameters)))
 
 
-class Controls:
-    """An optimizer, with which layers train. A checkpoint holds it.
+def _can_be_fused(parameter: Tensor) -> bool:
+    """The fused kernel takes real numbers, and pairs them with their gradients and slots by address."""
+    is_channels_last = parameter.ndim == 4 and parameter.is_contiguous(memory_format=torch.channels_last)
+    return parameter.is_floating_point() and (parameter.is_contiguous() or is_channels_last)
 
-    A resumed run goes on with the settings that it had reached, but for those that the call now gives
-    otherwise than the call before.
-    """
 
-    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self._module, self._optimizer = module, optimizer
-        self._asked = copy.deepcopy(self._settings())
+def settings_of(optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
+    """Return the settings that a resumed run must repeat, and the rates, which it may change."""
+    found: dict[str, Any] = {"number of groups": len(optimizer.param_groups)}
+    for place, group in enumerate(optimizer.param_groups):
+        own = {name: _plain(value) for name, value in group.items() if name not in _NOT_COMPARED}
+        own["number of parameters"] = len(group["params"])
+        if "initial_lr" not in group:  # otherwise the rate is a scheduler's
+            own[RATE] = _plain(group.get("lr"))
+        found |= {_in_group(name, place): value for name, value in own.items() if is_plain(value)}
+    found["clipping"] = _clipping(optimizer)
+    for name, value in {} if scheduler is None else scheduler.state_dict().items():
+        if is_plain(value) and not name.startswith("_") and name != "last_epoch":
+            found[f"scheduler's {name}"] = list(value) if isinstance(value, list) else value
+    return found
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
+def _in_group(name: str, place: int) -> str:
+    return f"{name} of group {place}" if place else name
+
+
+def _clipping(optimizer: Optimizer) -> str | None:
+    """Describe the hooks that clip the gradients, by the numbers that their code refers to."""
+    hooks = filter(inspect.isfunction, optimizer._optimizer_step_pre_hooks.values())
+    clipping = [hook for hook in hooks if any("clip_grad" in name for name in hook.__code__.co_names)]
+    if not clipping:
+        return None
+    values: list[Any] = []
+    for hook in clipping:
+        outer = inspect.getclosurevars(hook)
+        values += [*hook.__code__.co_consts, *(hook.__defaults__ or ())]
+        values += [*outer.nonlocals.values(), *outer.globals.values()]
+    return f"a hook with {[float(value) for value in values if type(value) in (int, float)]}"
+
+
+class Updater:
+    """An optimizer with its scheduler, if it has one, as a run steps and saves them."""
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
+        self._module, self._optimizer, self._scheduler = module, optimizer, scheduler
 
     @property
-    def learning_rate(self) -> float:
-        """That of the first group."""
-        return float(self._optimizer.param_groups[0]["lr"])
+    def learning_rate(self) -> float | None:
+        """The rate of the first group."""
+        rate = self._optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
 
-    def step(self, parameters: list[Tensor], gradients: Sequence[Tensor | None], rate_factor: float) -> None:
-        groups = self._optimizer.param_groups
+    def set_rates(self, settings: Mapping[str, Any]) -> None:
+        for place, group in enumerate(self._optimizer.param_groups):
+            name = _in_group(RATE, place)
+            if name in settings and isinstance(group["lr"], Tensor):
+                group["lr"].fill_(settings[name])
+            elif name in settings:
+                group["lr"] = settings[name]
+
+    def step(self, rate_factor: float) -> None:
+        """Apply the parameters' gradients, and drop them."""
+        try:
+            if rate_factor == 1:
+                self._optimizer.step()
+            else:
+                self._step_with_factor(rate_factor)
+        finally:
+            for parameter in (*self._module.parameters(), *parameters_of(self._optimizer)):
+                parameter.grad = None
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _step_with_factor(self, factor: float) -> None:
+        groups = list(self._optimizer.param_groups)
         rates = [group["lr"] for group in groups]
         try:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
             for group in groups:
-                group["lr"] = group["lr"] * rate_factor
+                group["lr"] = group["lr"] * factor
             self._optimizer.step()
+            if any(group["lr"] != rate * factor for group, rate in zip(groups, rates, strict=True)):
+                raise SettingError(
+                    "The optimizer's step sets its learning rate, and so does schedule. Leave schedule out."
+                )
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
-            for parameter in parameters:
-                parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        settings = {"asked": self._asked, "reached": self._settings()}
-        return {"learning_rate": self.learning_rate, "torch": self._optimizer.state_dict(), **settings}
+        names = {parameter: name for name, parameter in self._named_parameters().items()}
+        groups = [[names[p] for p in group["params"]] for group in self._optimizer.param_groups]
+        own = {"learning_rate": self.learning_rate, "torch": self._optimizer.state_dict(), "groups": groups}
+        return {
+            "optimizer": own,
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+            "loss": {name: parameter.detach() for name, parameter in self._parameters_of_loss().items()},
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["torch"])
-        *groups, modes, wanted = (
-            reached | {name: value for name, value in now.items() if before.get(name) != value}
-            for now, before, reached in zip(self._asked, state["asked"], state["reached"], strict=True)
-        )
-        for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
-            group.update(settings)
-        for path, layer in self._module.named_modules():
-            layer.training = modes[path]
-        for name, parameter in self._module.named_parameters():
-            parameter.requires_grad_(wanted[name])
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        parameters, saved = self._named_parameters(), state["optimizer"]
+        for name, value in state["loss"].items():
+            parameters[name].copy_(value)
+        if saved["groups"] is not None:  # a callback may have added some
+            groups = [{"params": [parameters[name] for name in names]} for names in saved["groups"]]
+            self._optimizer.param_groups[:] = groups
+        slots = {
+            index: {name: as_tensor(slot) for name, slot in own.items()}
+            for index, own in saved["torch"]["state"].items()
+        }
+        self._optimizer.load_state_dict(saved["torch"] | {"state": slots})
+        indices = [index for group in saved["torch"]["param_groups"] for index in group["params"]]
+        for index, parameter in zip(indices, parameters_of(self._optimizer), strict=True):
+            self._mend_slots(parameter, slots.get(index, {}))
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
 
-    def _settings(self) -> list[dict[str, Any]]:
-        return [
-            *settings_of(self._optimizer),
-            {path: layer.training for path, layer in self._module.named_modules()},
-            {name: parameter.requires_grad for name, parameter in self._module.named_parameters()},
-        ]
+    def _mend_slots(self, parameter: Tensor, saved: Mapping[str, Any]) -> None:
+        """Undo torch's cast to the parameter's dtype, and lay slots out as a fused step expects them."""
+        for name, slot in saved.items():
+            own = self._optimizer.state[parameter]
+            if name == "step" or not isinstance(slot, Tensor) or not isinstance(own.get(name), Tensor):
+                continue
+            like = parameter if slot.shape == parameter.shape else own[name]
+            own[name] = torch.empty_like(like, dtype=slot.dtype, device=own[name].device).copy_(slot)
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        return dict(self._module.named_parameters()) | self._parameters_of_loss()
+
+    def _parameters_of_loss(self) -> dict[str, Tensor]:
+        """Return the optimizer's parameters that are not the module's."""
+        own = set(self._module.parameters())
+        others = [parameter for parameter in parameters_of(self._optimizer) if parameter not in own]
+        return {f"loss:{place}": parameter for place, parameter in enumerate(others)}

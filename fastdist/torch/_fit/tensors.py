@@ -9,10 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastdist._backend import backend_named
 from fastdist._backend.arrays import in_pieces
+from fastdist._comm import rank_on_host
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
 from fastdist._training.errors import SettingError
+from fastdist._training.protocols import Call
+from fastdist.torch._groups import sending
 
 
 def first_float(module: nn.Module) -> Tensor:
@@ -22,6 +26,21 @@ def first_float(module: nn.Module) -> Tensor:
 
 def dtype_of(network: nn.Module) -> str:
     return str(first_float(network).dtype).removeprefix("torch.")
+
+
+def move_to_device(call: Call) -> None:
+    """Take the module, the loss and the optimizer's slots to this rank's GPU, if the call asks for one."""
+    name = backend_named(call.device, rank_on_host(call.group)).name
+    if name == "cpu":
+        return
+    device = name.replace("gpu", "cuda")
+    torch.cuda.set_device(device)
+    for module in call.network, call.loss:
+        if isinstance(module, nn.Module):
+            module.to(device)
+    sending(call.group, first_float(call.network))
+    if call.optimizer is not None:  # which takes its slots to the parameters
+        call.optimizer.load_state_dict(call.optimizer.state_dict())
 
 
 def widened(tensor: Tensor) -> Tensor:

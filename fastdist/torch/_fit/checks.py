@@ -1,0 +1,125 @@
+"""What `fit` refuses in a call for a PyTorch module, without running it."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from fastdist._data.dataset import Dataset
+from fastdist._training.callbacks import check_stateful
+from fastdist._training.errors import SettingError
+from fastdist._training.protocols import Call
+from fastdist._wording import setting
+from fastdist.torch._fit.objective import Objective
+from fastdist.torch._fit.optimizer import trained_by
+
+_WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
+
+
+def check_call(call: Call) -> None:
+    _check_module(call.network, call.device)
+    _check_optimizer(call.optimizer, call.network)
+    _check_schedule(call)
+
+
+def check_weights(data: Dataset, objective: Objective) -> None:
+    if data.train.weights is not None and not objective.takes_weights(data.targets):
+        raise SettingError(
+            f"{setting('weights')} is for the mean squared error, and for the mean cross entropy of one "
+            "label an example with no weight of its own. Another loss can take weights as a part of y."
+        )
+
+
+def check_state(call: Call) -> None:
+    """Check the module once its lazy layers have their tensors."""
+    for name, value in call.network.state_dict().items():
+        if not torch.is_tensor(value):
+            raise SettingError(f"A model file holds only tensors, but the network's state has {name}.")
+    if call.optimizer is None or not trained_by(call.optimizer, call.network):
+        raise SettingError("The network has nothing to train: it has no parameters, or all are frozen.")
+
+
+def _check_schedule(call: Call) -> None:
+    settings, optimizer = call.settings, call.optimizer
+    groups = [] if optimizer is None else optimizer.param_groups
+    if settings.scheduler is not None:
+        _check_scheduler(settings.scheduler, optimizer)
+    elif settings.schedule != "constant" and any(group.get("lr") is None for group in groups):
+        raise SettingError("schedule scales the learning rate, but the optimizer has none. Leave it out.")
+    elif call.resume and any("initial_lr" in group for group in groups):
+        is_saved = any(_schedules(item, optimizer) for item in settings.state.values())
+        if not is_saved:
+            raise SettingError(
+                "optimizer has a scheduler (its groups have initial_lr), which a resumed run would start "
+                "again. Pass it as schedule, to be stepped after each step; or if you step it yourself, as "
+                "state={'scheduler': scheduler}."
+            )
+
+
+def _check_scheduler(scheduler: Any, optimizer: Any) -> None:
+    name = type(scheduler).__name__
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or not isinstance(
+        scheduler, lr_scheduler.LRScheduler
+    ):
+        kind = f"the class {scheduler.__name__}" if isinstance(scheduler, type) else f"a {name}"
+        raise TypeError(
+            f"schedule is {kind}, but must be an LRScheduler whose step() takes nothing. Step any other in "
+            "on_step or on_epoch, and pass it in state."
+        )
+    if scheduler.optimizer is not optimizer:
+        raise SettingError(
+            f"schedule is a {name} of another optimizer than the run's. Pass optimizer=schedule.optimizer."
+        )
+    check_stateful("schedule", scheduler)
+
+
+def _schedules(item: Any, optimizer: Any, depth: int = 2) -> bool:
+    """Return whether an object is a scheduler of the optimizer, or holds one."""
+    if getattr(item, "optimizer", None) is optimizer:
+        return True
+    parts = item if isinstance(item, list | tuple) else getattr(item, "__dict__", {}).values()
+    return depth > 0 and any(_schedules(part, optimizer, depth - 1) for part in parts)
+
+
+def _check_module(module: nn.Module, device: str) -> None:
+    kinds = {kind.__name__ for part in module.modules() for kind in type(part).__mro__}
+    if wrapper := next((name for name in _WRAPPERS if name in kinds), None):
+        raise TypeError(f"network has torch's {wrapper}. Pass the plain module that it was made from.")
+    if name := next((name for name, p in module.named_parameters() if p.is_complex()), None):
+        raise TypeError(
+            f"network's {name} is complex. Keep it as pairs of floats, and use torch.view_as_complex."
+        )
+    if device == "cpu" and not all(parameter.is_cpu for parameter in module.parameters()):
+        raise SettingError(f"network is not on the CPU. Move it there, or pass {setting('device', 'gpu')}.")
+    if (
+        torch.is_autocast_enabled("cpu")
+        or torch.is_autocast_enabled("cuda")
+        or torch.is_inference_mode_enabled()
+    ):
+        raise SettingError(
+            "fit was called under autocast or inference_mode. Enter autocast in the network's forward."
+        )
+
+
+def _check_optimizer(optimizer: Any, module: nn.Module) -> None:
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}, but for a PyTorch module must be one such as "
+            "torch.optim.Adam(network.parameters())."
+        )
+    needed = [p for p in inspect.signature(type(optimizer).step).parameters.values() if p.default is p.empty]
+    if "closure" in (parameter.name for parameter in needed) or isinstance(optimizer, torch.optim.SparseAdam):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}, which needs a closure or sparse gradients. Use one "
+            "such as torch.optim.Adam."
+        )
+    own = set(module.parameters())
+    if strangers := [p for group in optimizer.param_groups for p in group["params"] if p not in own]:
+        raise SettingError(
+            f"optimizer has {len(strangers)} parameters that are not the network's, such as one of shape "
+            f"{tuple(strangers[0].shape)}. Create it from this network's."
+        )
