@@ -78,8 +78,9 @@ SIGNATURES = {
     "nn.MaxPool2D": "size",
     "nn.Dropout": "rate",
     "fd.set_seed": "seed",
-    "fd.fit": "network, data, *, validation=None, loss=softmax_cross_entropy, optimizer=None, epochs=10, "
-    "max_steps=None, batch_size=256, schedule=None, transform=None, on_epoch=None, seed=0, out=None, "
+    "fd.fit": "network, data, *, validation=None, collate=None, loss=softmax_cross_entropy, optimizer=None, "
+    "epochs=10, max_steps=None, batch_size=256, schedule=None, transform=None, metrics=None, on_step=None, "
+    "on_epoch=None, state=None, seed=0, out=None, "
     "resume=False, checkpoint_every=None, device='cpu', comm='auto', reproducible=True, weights=None",
     "fd.load_model": "path, network=None",
     "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), dates=(), "

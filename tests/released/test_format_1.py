@@ -152,8 +152,10 @@ def test_a_run_of_format_1_keeps_its_one_scale_for_all_columns(tmp_path):
     command = ["train", "--data", tmp_path / "data.npz", "--resume", "--out", tmp_path / "run", "--epochs"]
     assert run_here(*command, 1) == 0
     state = fd.load_checkpoint(path := tmp_path / "run" / "checkpoint.safetensors")
-    del state["inputs"], state["rate"], state["settings"]["schedule"], state["settings"]["weight-decay"]
-    fd.save_checkpoint(path, state)
+    settings = {name: state["settings"][name] for name in ("batch-size", "optimizer", "dtype", "seed")}
+    settings |= {"data": state["data"]["fingerprint"], "model": "mlp"}
+    entries = {name: state[name] for name in ("model", "optimizer", "average", "step", "tally", "history")}
+    fd.save_checkpoint(path, entries | {"settings": settings})
     for epochs in (2, 3):
         assert run_here(*command, epochs) == 0
         model = fd.load_model(tmp_path / "run" / "model.safetensors")

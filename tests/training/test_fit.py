@@ -138,8 +138,10 @@ def test_a_signal_stops_it_and_the_handlers_come_back(tmp_path):
         assert signal.getsignal(signal.SIGINT) is before[0]  # a notebook's interrupt still works
         signal.raise_signal(signal.SIGUSR1)
 
-    model = fd.fit(linear(), (ROWS, Y), epochs=1000, on_epoch=send, out=tmp_path)
-    assert model.history == metrics_in(tmp_path) and len(model.history) < 10
+    with pytest.raises(SystemExit) as caught:
+        fd.fit(linear(), (ROWS, Y), epochs=1000, on_epoch=send, out=tmp_path)
+    assert caught.value.code == 0
+    assert len(fd.load_model(tmp_path / "model.safetensors").history) == len(metrics_in(tmp_path)) < 10
     assert list(map(signal.getsignal, numbers)) == before
 
 

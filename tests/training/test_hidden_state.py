@@ -140,5 +140,7 @@ def test_a_signal_during_an_inner_fit_stops_the_outer_one_too(tmp_path):
     def inner(_):
         result(network(4), out=tmp_path / "inner", on_epoch=lambda _: os.kill(os.getpid(), signal.SIGUSR1))
 
-    model = fd.fit(network(), DATA, epochs=1000, out=tmp_path / "outer", on_epoch=inner)
-    assert len(model.history) == 1
+    with pytest.raises(SystemExit):
+        fd.fit(network(), DATA, epochs=1000, out=tmp_path / "outer", on_epoch=inner)
+    saved = fd.load_checkpoint(tmp_path / "outer" / "checkpoint.safetensors")
+    assert (saved["epoch"], saved["in_on_epoch"]) == (1, True)

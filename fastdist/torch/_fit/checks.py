@@ -19,6 +19,8 @@ _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "Optimize
 
 
 def check_call(call: Call) -> None:
+    if call.collate is not None:
+        raise SettingError("collate cannot be used yet. Give examples of one shape.")
     _check_module(call.network, call.device)
     _check_optimizer(call.optimizer, call.network)
     _check_schedule(call)
