@@ -2,13 +2,23 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
 
 _T = TypeVar("_T")
 _NOT_REAL = (str, bytes, bool, np.bool_, np.complexfloating)  # though float() takes them
+
+
+def settable(name: str, check: Callable[[str, Any], Any], doc: str, stored: str = "") -> Any:
+    """Return a property for an argument that may be set again later. It is kept as `_name`, or `stored`."""
+    stored = stored or f"_{name}"
+
+    def set_checked(instance: Any, value: Any) -> None:
+        vars(instance)[stored] = check(name, value)
+
+    return property(operator.attrgetter(stored), set_checked, doc=doc)
 
 
 def integer(name: str, value: Any, minimum: int | None = 0, maximum: int = 2**63 - 1) -> int:
@@ -38,6 +48,10 @@ def real(name: str, value: Any, maximum: float = math.inf, *, positive: bool = F
         most = "finite" if maximum == math.inf else f"at most {maximum:g}"
         raise ValueError(f"{name} is {number!r}, but must be {least} and {most}.")
     return number
+
+
+def fraction(name: str, value: Any) -> float:
+    return real(name, value, 1)
 
 
 def flag(name: str, value: Any) -> bool:

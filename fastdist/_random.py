@@ -21,6 +21,7 @@ def keys_for(seed: int, purpose: int, step: int = 0) -> Iterator[Key]:
 
 
 _keys: dict[int, Iterator[Key]] = {}  # empty until there is a seed
+seedings = 0  # the calls of set_seed so far
 
 
 def set_seed(seed: int) -> None:
@@ -36,7 +37,9 @@ def set_seed(seed: int) -> None:
     >>> weight() == weight()
     True
     """
+    global seedings
     seed = integer("seed", seed, 0, 2**64 - 1)
+    seedings += 1
     _keys.update({purpose: keys_for(seed, purpose) for purpose in (WEIGHTS, DROPOUT)})
 
 

@@ -140,7 +140,8 @@ ATTRIBUTES = {
     "model": {"network", "classes", "history"},
     "data": {"example_shape", "outputs"},
     "layer": {"trainable"},
-    "optimizer": {"learning_rate"},
+    "optimizer": {"learning_rate", "weight_decay", "max_grad_norm", "momentum", "nesterov"},
+    "ema": {"decay", "zero_debias"},
 }
 
 

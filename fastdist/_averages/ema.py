@@ -48,6 +48,20 @@ class ExponentialMovingAverage:
         self._decay = check_decay(decay, zero_debias)
         self._shadows = created_once("an ExponentialMovingAverage", lambda: Shadows(zero_debias))
 
+    @property
+    def decay(self) -> float:
+        """The weight of the old average. Setting it takes effect at the next `apply`."""
+        return self._decay
+
+    @decay.setter
+    def decay(self, value: float) -> None:
+        self._decay = check_decay(value, self.zero_debias)
+
+    @property
+    def zero_debias(self) -> bool:
+        """Whether the averages are debiased, which never changes."""
+        return self._shadows.is_debiased()
+
     def apply(
         self, variables: Iterable[Variable] | Mapping[str, Any], num_updates: int | Variable | None = None
     ) -> None:
@@ -143,7 +157,7 @@ class ExponentialMovingAverage:
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """Return copies of the averages: by name for arrays, in order of first use for Variables.
+        """Return copies of the averages: by name for arrays; for Variables in order of use, with their names.
 
         Examples
         --------
@@ -169,7 +183,9 @@ class ExponentialMovingAverage:
         """`what` names the collective, if this is on behalf of several replicas."""
         shadows = self._shadows
         # What has been checked under one strategy may be an error under another.
-        signature = (current.frame and current.frame.cluster, tuple(sources) if names is None else names)
+        compensated = needs_remainders(self._decay)
+        cluster = current.frame and current.frame.cluster
+        signature = (cluster, compensated, tuple(sources) if names is None else names)
         if names is None:
             if shadows.repeat(signature, list(map(value_of, sources)), decay):
                 return
@@ -185,7 +201,6 @@ class ExponentialMovingAverage:
         repeatable = not any(
             isinstance(source, Variable) and storage_of(source).on_read for source in sources
         )
-        compensated = needs_remainders(self._decay)
         shadows.update(keys, sources, values, decay, compensated, signature if repeatable else None)
 
     def _value(self, key: Key, source: Any, what: str | None) -> Array:

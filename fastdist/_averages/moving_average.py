@@ -61,6 +61,7 @@ def assign_moving_average(
     zero_debias = flag("zero_debias", zero_debias)
     decay = check_decay(decay, zero_debias)
     step = None if step is None else integer("step", step, 1)
+    is_mirrored = isinstance(value, Variable) and not storage_of(value).on_read
     value = _checked_value(variable, value)
     group = resolve_group(comm)
     if zero_debias and step is None and not isinstance(variable, Variable):
@@ -75,9 +76,9 @@ def assign_moving_average(
     if not isinstance(variable, Variable):
         rate = debias(_weight_before(step or 1, decay), decay)[1] if zero_debias else 1 - decay
         if replica := replica_behind(group):
-            replica.once(what, None, lambda pairs: _move_each_once(pairs, rate), (variable, value))
+            replica.once(what, None, lambda pairs: _move_each_once(pairs, rate, decay), (variable, value))
         else:
-            move_towards(variable, value, rate)
+            move_towards(variable, value, rate, decay)
         return variable
 
     storage = storage_of(variable)
@@ -87,9 +88,9 @@ def assign_moving_average(
         if zero_debias:
             weight = storage.debias_weight if step is None else _weight_before(step, decay)
             storage.debias_weight, rate = debias(weight, decay)
-        storage.modify(lambda array: move_towards(array, move(mean, backend_for(array)), rate))
+        storage.modify(lambda array: move_towards(array, move(mean, backend_for(array)), rate, decay))
 
-    storage.update_once(what, value, "mean", update)
+    storage.update_once(what, value, "only_first_replica" if is_mirrored else "mean", update)
     return variable
 
 
@@ -98,11 +99,11 @@ def _weight_before(step: int, decay: float) -> float:
     return -math.expm1((step - 1) * math.log(decay)) if decay else float(step > 1)
 
 
-def _move_each_once(pairs: list[tuple[Array, Array]], rate: float) -> None:
+def _move_each_once(pairs: list[tuple[Array, Array]], rate: float, decay: float) -> None:
     """The replicas of a rank may have an array each, or share one."""
     for i, (target, value) in enumerate(pairs):
         if not any(same_elements(target, earlier) for earlier, _ in pairs[:i]):
-            move_towards(target, value, rate)
+            move_towards(target, value, rate, decay)
 
 
 def _checked_value(variable: Any, value: Any) -> Array:

@@ -9,13 +9,14 @@ import numpy as np
 from fastdist._arguments import flag, integer, real
 from fastdist._averages.remeasuring import measure
 from fastdist._backend import CPU, Array, Running, Statistics, backend_for, move
-from fastdist._backend.arrays import as_floats, compute_dtype
+from fastdist._backend.arrays import FLOAT32, as_floats, compute_dtype, copy_of
 from fastdist._comm.sums import sums_over
 from fastdist._distribute.cluster import Replica, current
 from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import Writing, storage_of
 from fastdist._distribute.strategy import current_cluster, require_replica
 from fastdist._distribute.variable import Variable
+from fastdist._ops.average import move_towards, needs_remainders
 from fastdist._ops.batch_norm import batch_norm_forward, normalize
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Saved
@@ -50,9 +51,16 @@ def update_statistics(
     backend = storages[0].backend
     if backend is not CPU or type(statistics.packed) is not np.ndarray:
         statistics = Statistics(move(statistics.packed, backend))
+    warning = _NOT_FINITE if warns else ""
     with Writing(storages) as moving:
-        running = Running(moving[0], moving[1], 1 - decay, unbiased, batches)
-        backend.track(statistics, running, _NOT_FINITE if warns else "")
+        if not needs_remainders(decay) or moving[0].dtype != FLOAT32:
+            backend.track(statistics, Running(moving[0], moving[1], 1 - decay, unbiased, batches), warning)
+            return
+        # Only the kernel of the averages keeps remainders. The goals stay as they are for a bad batch.
+        goals = [copy_of(array) for array in moving]
+        backend.track(statistics, Running(goals[0], goals[1], 1.0, unbiased, batches), warning)
+        for array, goal in zip(moving, goals, strict=True):
+            move_towards(array, goal, 1 - decay, decay)
 
 
 def batch_normalize(

@@ -33,6 +33,8 @@ _weight_of = operator.attrgetter("debias_weight")
 class Shadows:
     """Shared by the ExponentialMovingAverage objects that replicas create together inside `run`."""
 
+    _compensated = False  # as of the last update
+
     def __init__(self, zero_debias: bool) -> None:
         self.averages: dict[Key, Variable] = {}
         # A Variable, an array, or a PerReplica of arrays. An average that was only loaded has none yet.
@@ -41,6 +43,7 @@ class Shadows:
         self.swapped = False
         self._zero_debias = zero_debias
         self._remainders: dict[Key, Array] = {}  # what rounding has left out of the averages
+        self._loaded_names: dict[int, str] = {}  # of the Variables that loaded averages will follow
         self._plans: dict[object, AveragePlan] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,9 +55,23 @@ class Shadows:
         for key, weight in weights.items():
             storage_of(self.averages[key]).debias_weight = weight
 
+    def is_debiased(self) -> bool:
+        return self._zero_debias
+
     def keys_for(self, variables: list[Variable]) -> list[Key]:
-        places = dict(self.places)
-        return [places.setdefault(variable, len(places)) for variable in variables]
+        """Return each variable's key. A new one takes the first loaded average of its name."""
+        new = [variable for variable in variables if variable not in self.places]
+        taken = [key for key in self.averages if isinstance(key, int)]
+        waiting = {key: self._loaded_names.get(key) for key in sorted(taken) if key not in self.sources}
+        places = self.places | _match(new, waiting)
+        unmatched = [variable for variable in new if variable not in places]
+        if unmatched and len(new) - len(unmatched) < len(waiting):
+            raise ValueError(
+                f"variables has {unmatched[0].name!r}, but the loaded averages are those of "
+                f"{sorted(set(map(str, waiting.values())))}. Apply those first, under the same names."
+            )
+        places.update({variable: len(taken) + number for number, variable in enumerate(unmatched)})
+        return [places[variable] for variable in variables]
 
     def update(
         self,
@@ -70,8 +87,9 @@ class Shadows:
         values = [conformed(value, average) for value, average in zip(values, averages, strict=True)]
         plan = AveragePlan(averages, [self._remainder(key, compensated) for key in keys], values)
         self._run(plan, values, decay)
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
+        if len(self._plans) >= _MOST_PLANS or compensated != self._compensated:
+            self._plans.clear()  # the others hold remainders that have gone, or lack them
+        self._compensated = compensated
         if signature is not None:
             self._plans[signature] = plan
 
@@ -111,6 +129,10 @@ class Shadows:
             weight = storage.debias_weight if self._zero_debias else 1.0
             section = state["variables" if isinstance(key, int) else "arrays"]
             section[str(key)] = {"average": value, "debias_weight": weight}
+            if isinstance(key, int):
+                name = self.sources[key].name if key in self.sources else self._loaded_names.get(key)
+                if name is not None:
+                    section[str(key)]["name"] = name
             if key in self._remainders:
                 section[str(key)]["remainder"] = move(self._remainders[key], CPU).copy()
         return state
@@ -122,9 +144,10 @@ class Shadows:
             "state['arrays']", arrays, [k for k in self.sources if isinstance(k, str)], more_allowed=True
         )
         check_keys("state['arrays']", arrays, map(str, arrays))
-        check_keys("state['variables']", variables, map(str, self.places.values()), more_allowed=True)
+        check_keys("state['variables']", variables, [], more_allowed=True)
         check_keys("state['variables']", variables, map(str, range(len(variables))))
-        entries: dict[Key, Any] = {**arrays, **{int(key): entry for key, entry in variables.items()}}
+        of_variables = self._in_own_order([variables[str(place)] for place in range(len(variables))])
+        entries: dict[Key, Any] = dict([*arrays.items(), *of_variables.items()])
         checked = {key: self._checked(key, entry) for key, entry in entries.items()}
         remainders = {
             key: matching_array(f"the remainder of {key!r} in state", entry["remainder"], checked[key].value)
@@ -133,12 +156,32 @@ class Shadows:
         }
 
         self._remainders = {key: copy_of(remainder, FLOAT32) for key, remainder in remainders.items()}
+        self._loaded_names = {key: entry["name"] for key, entry in of_variables.items() if "name" in entry}
         self._plans.clear()
         self.averages = {key: self.averages[key] for key in self.sources}
         for key, saved in checked.items():
             if key not in self.sources:
                 self.averages[key] = variable_over(Storage(copy_of(saved.value), None, _shadow_name(key)))
             storage_of(self.averages[key]).restore(saved)
+
+    def _in_own_order(self, entries: list[Any]) -> dict[int, Any]:
+        """Return the saved averages of Variables by the keys that they are to have here."""
+        names: dict[int, str | None] = dict.fromkeys(range(len(entries)))
+        for at, entry in enumerate(entries):
+            if isinstance(entry, Mapping) and "name" in entry:
+                names[at] = str(entry["name"])
+        found = _match(sorted(self.places, key=self.places.__getitem__), names)
+        for variable in self.places:
+            if variable not in found:
+                raise ValueError(
+                    f"state['variables'] lacks the average of {variable.name!r}. It must come from an object "
+                    "that was given the same variables."
+                )
+        ordered = {key: entries[found[variable]] for variable, key in self.places.items()}
+        free = (key for key in range(len(entries)) if key not in self.places.values())
+        for at in sorted(names.keys() - found.values()):
+            ordered[next(free)] = entries[at]
+        return dict(sorted(ordered.items()))
 
     def _write(self, pairs: list[tuple[Array, Array]]) -> None:
         with Writing(storage_of(s) for s in self.sources.values() if isinstance(s, Variable)):
@@ -152,7 +195,8 @@ class Shadows:
             dtype = compute_dtype(value.dtype)
             start = value if loaded is None else move(storage_of(loaded).value, backend_for(value))
             array = copy_of(start, dtype, strides_like(value, dtype.itemsize))
-            average = self.averages[key] = loaded or variable_over(Storage(array, None, ""))
+            average = variable_over(Storage(array, None, "")) if loaded is None else loaded
+            self.averages[key] = average
             storage_of(average).place(
                 array, storage_of(source).cluster if isinstance(source, Variable) else None
             )
@@ -189,7 +233,7 @@ class Shadows:
 
     def _checked(self, key: Key, entry: Any) -> State:
         name = f"the average {key!r} in state"
-        optional = ["remainder"] if isinstance(entry, Mapping) and "remainder" in entry else []
+        optional = [part for part in ("remainder", "name") if isinstance(entry, Mapping) and part in entry]
         check_keys(name, entry, ["average", "debias_weight", *optional])
         try:
             array = as_floats(name, entry["average"])
@@ -199,6 +243,19 @@ class Shadows:
         return State(
             matching_array(name, array, self.averages[key]) if key in self.sources else array, weight
         )
+
+
+def _match(variables: list[Variable], names: dict[int, str | None]) -> dict[Variable, int]:
+    """Give each variable the first free key of its name, if any. Keys with no name on record go by order."""
+    free: dict[str | None, list[int]] = {}
+    for key in reversed(names):
+        free.setdefault(names[key], []).append(key)
+    found = {}
+    for variable in variables:
+        keys = free.get(variable.name) or free.get(None)
+        if keys:
+            found[variable] = keys.pop()
+    return found
 
 
 def _arrays_of(source: Any) -> Sequence[Array]:

@@ -1,16 +1,21 @@
 """From what users pass to arrays that a back end can read or write."""
 
+import contextlib
 import functools
+import sys
 import types
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from fastdist._backend.cpu import CPU
 from fastdist._backend.devices import backend_for, is_gpu_array, move
 from fastdist._backend.protocol import Array, Backend, Shape
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_SCALARS = (int, float, complex, str, np.generic)
+_MOST_AXES = 64  # NumPy's limit, which also ends the search of a list that holds itself
 
 
 @functools.cache
@@ -35,18 +40,45 @@ def as_array(name: str, value: Any) -> Array:
             return value
         if hasattr(value, "_as_array"):
             return value._as_array()  # a Variable, whose array may be on a GPU
-        if type(value).__name__ == "MaskedArray":
-            raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+        if isinstance(value, list | tuple):
+            refuse_masked(name, value)
         try:
-            value = np.asarray(value)
+            value = np.asanyarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} cannot be read as an array: {error}") from error
+        if type(value) is not np.ndarray:
+            refuse_masked(name, value)
+            value = np.asarray(value)
     if value.dtype.kind not in "fiubc" and not is_float(value.dtype):
         found = f"is {value.item()!r}" if value.ndim == 0 else f"has dtype {value.dtype}"
         raise TypeError(f"{name} {found}, but must be an array of numbers.")
     if not (value.dtype.isnative and value.flags.aligned):
         return value.astype(value.dtype.newbyteorder("="))
     return value
+
+
+def refuse_masked(name: str, value: Any) -> None:
+    """Raise if `value` is or holds a masked array, which `np.asarray` would strip of its mask."""
+    masked = sys.modules.get("numpy.ma")  # nobody has such an array without having imported this
+    if masked is not None and _holds_masked(value, masked.MaskedArray, _MOST_AXES):
+        verb = "holds" if isinstance(value, list | tuple | dict) else "is"
+        raise TypeError(
+            f"{name} {verb} a masked array, whose hidden values would count. Pass a plain array; where "
+            "the call takes mask=, pass that too, with True for the positions that count."
+        )
+
+
+def _holds_masked(value: Any, masked_array: type, depth: int) -> bool:
+    if isinstance(value, list | tuple):
+        if depth == 0 or all(issubclass(kind, _SCALARS) for kind in set(map(type, value))):
+            return False
+        return any(_holds_masked(item, masked_array, depth - 1) for item in value)
+    if isinstance(value, dict):
+        return _holds_masked(list(value.values()), masked_array, depth)
+    if not isinstance(value, np.ndarray) and hasattr(value, "__array__") and not hasattr(value, "_as_array"):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # the caller's own conversion says why
+            value = np.asanyarray(value)
+    return isinstance(value, masked_array)
 
 
 def as_floats(name: str, value: Any) -> Array:
@@ -88,8 +120,8 @@ def check_writable(name: str, array: Any) -> None:
             raise TypeError(f"{name} is a {type(array).__name__}, but must be an array to write into.")
     elif not array.flags.writeable:
         raise ValueError(f"{name} is read-only. Pass a writable array, such as a copy.")
-    elif type(array).__name__ == "MaskedArray":
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+    elif type(array) is not np.ndarray:
+        refuse_masked(name, array)
     if not array.flags.c_contiguous and _overlaps_itself(array):
         raise ValueError(
             f"{name} has shape {array.shape} and strides {array.strides}, so its elements overlap each "
@@ -142,12 +174,12 @@ def _outline(array: Array) -> Array:
 def same_elements(a: Array, b: Array) -> bool:
     """Whether each index means the same memory in both."""
     return a is b or (
-        (a.shape, a.dtype, _address(a)) == (b.shape, b.dtype, _address(b))
+        (a.shape, a.dtype, address_of(a)) == (b.shape, b.dtype, address_of(b))
         and all(size == 1 or s == t for size, s, t in zip(a.shape, a.strides, b.strides, strict=True))
     )
 
 
-def _address(array: Array) -> int:
+def address_of(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
@@ -177,6 +209,11 @@ def overwrite(target: Array, value: Array) -> None:
 
 def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
+
+
+def checksum(array: Array) -> int:
+    """Return the CRC-32 of an array's values, whatever its device and its order in memory."""
+    return zlib_ng.crc32(as_bytes(np.ascontiguousarray(move(array, CPU))).data)
 
 
 def in_pieces(array: Array, most: int) -> list[Array]:

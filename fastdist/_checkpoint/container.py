@@ -1,5 +1,6 @@
 """What checkpoints and model files share: a safetensors file with a kind, a version and a checksum."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -16,7 +17,7 @@ from fastdist._checkpoint.errors import CheckpointError
 from fastdist._files import reason, replacing
 
 CHECKPOINT, MODEL = "fastdist checkpoint", "fastdist model"
-FORMAT_VERSIONS = {CHECKPOINT: 2, MODEL: 3}  # the latest; all earlier ones are read
+FORMAT_VERSIONS = {CHECKPOINT: 3, MODEL: 3}  # the latest; all earlier ones are read
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -48,8 +49,11 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16)
 
 
-def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any]) -> None:
-    """Write the arrays, with each field as JSON in the metadata."""
+def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any], version: int = 1) -> None:
+    """Write the arrays, with each field as JSON in the metadata.
+
+    A checkpoint gets the first format that has all its parts, from `version` on, for older readers' sake.
+    """
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -57,8 +61,7 @@ def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any]) -> N
     dense = {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
     pairs = {name: a[..., None].view(a.real.dtype) for name, a in dense.items() if a.dtype.kind == "c"}
     dense, fields = dense | pairs, {**fields, **({"complex": list(pairs)} if pairs else {})}
-    # Older readers can take any checkpoint without complex arrays.
-    version = 1 if kind == CHECKPOINT and not pairs else FORMAT_VERSIONS[kind]
+    version = max(version, 2 if pairs else 1) if kind == CHECKPOINT else FORMAT_VERSIONS[kind]
     metadata = {name: json.dumps(value, allow_nan=False) for name, value in fields.items()}
     metadata |= {"kind": kind, "format_version": str(version)}
     metadata["checksum"] = _checksum(dense, metadata)
@@ -87,13 +90,40 @@ def read(path: Path, kind: str) -> Contents:
         with path.open("rb") as file:
             entries, metadata = _header(file, path)
             _check_kind(metadata, path, kind)
-            layout = _layout(entries, os.fstat(file.fileno()).st_size - file.tell(), path)
-            arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
-            for array in arrays.values():
-                file.readinto(as_bytes(array).data)
+            versions = [str(number) for number in range(1, FORMAT_VERSIONS[kind] + 1)]
+            if metadata.get("format_version") not in versions:
+                raise _unknown_version(file, entries, metadata, path, versions)
+            arrays = _read_arrays(file, entries, path)
     except (OSError, ValueError, MemoryError) as error:
         raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
     return Contents(arrays, metadata)
+
+
+def _read_arrays(file: IO[bytes], entries: dict[str, Any], path: Path) -> Arrays:
+    layout = _layout(entries, os.fstat(file.fileno()).st_size - file.tell(), path)
+    arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
+    for array in arrays.values():
+        file.readinto(as_bytes(array).data)  # type: ignore[attr-defined]
+    return arrays
+
+
+def _unknown_version(
+    file: IO[bytes], entries: dict[str, Any], metadata: dict[str, str], path: Path, versions: list[str]
+) -> CheckpointError:
+    """A file is not newer but damaged if its checksum is that of a version that we know."""
+    others = {name: text for name, text in metadata.items() if name != "checksum"}
+    version = metadata.get("format_version")
+    is_damaged = not str(version).isdecimal()
+    with contextlib.suppress(CheckpointError):  # a newer format may have other dtypes
+        arrays = _read_arrays(file, entries, path)
+        checksums = (_checksum(arrays, others | {"format_version": known}) for known in versions)
+        is_damaged = is_damaged or metadata.get("checksum") in checksums
+    if is_damaged:
+        return CheckpointError(f"{path} is damaged: its format version is {version!r}. Use an earlier copy.")
+    return CheckpointError(
+        f"{path} has format version {version}, and this fastdist reads up to {versions[-1]}. "
+        "Load it with a newer fastdist."
+    )
 
 
 def parse(contents: Contents, path: Path) -> tuple[Arrays, dict[str, Any]]:
@@ -137,16 +167,13 @@ def _layout(entries: dict[str, Any], size: int, path: Path) -> dict[str, tuple[l
 
 
 def _check_kind(metadata: dict[str, str], path: Path, kind: str) -> None:
-    found, version = metadata.get("kind"), str(metadata.get("format_version"))
+    found = metadata.get("kind")
+    if found not in (CHECKPOINT, MODEL) and {"format_version", "checksum"} <= metadata.keys():
+        raise CheckpointError(f"{path} is damaged: its kind is {found!r}. Use an earlier copy.")
     if found not in (CHECKPOINT, MODEL):
         raise CheckpointError(f"{path} is not a {kind}: it is a safetensors file from another program.")
     if found != kind:
         raise CheckpointError(f"{path} is a {found}, not a {kind}. A run's folder holds one of each.")
-    if version not in map(str, range(1, FORMAT_VERSIONS[kind] + 1)):
-        raise CheckpointError(
-            f"{path} has format version {version}, and this fastdist reads up to {FORMAT_VERSIONS[kind]}. "
-            "Load it with a newer fastdist."
-        )
 
 
 def _checksum(arrays: Arrays, metadata: dict[str, str]) -> str:

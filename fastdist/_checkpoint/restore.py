@@ -8,12 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastdist._backend.arrays import overwrite
+from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._checkpoint.container import Arrays
 from fastdist._checkpoint.errors import CheckpointError
-from fastdist._checkpoint.tree import child_nodes, decode, is_array, is_tensor, to_numpy, to_tensor
-from fastdist._distribute.storage import State, storage_of
+from fastdist._checkpoint.tree import (
+    child_nodes,
+    decode,
+    holds_variables,
+    is_array,
+    is_tensor,
+    on_read_variables,
+    to_numpy,
+    to_tensor,
+)
+from fastdist._distribute.storage import State, combine_rows, storage_of
 from fastdist._distribute.variable import Variable
 
 
@@ -29,19 +39,78 @@ class Change:
 
 def can_restore(target: Any) -> bool:
     """Whether `target` holds anything that can be written in place, as a plain value cannot."""
-    if is_array(target) or hasattr(target, "load_state_dict"):
+    if is_array(target) or isinstance(target, np.random.Generator) or hasattr(target, "load_state_dict"):
         return True
     return any(map(can_restore, _children(target).values()))
 
 
 def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
     """The changes that would restore `target` from `node`, after every check that needs no write."""
-    if is_array(target):
+    if isinstance(target, Variable) and storage_of(target).on_read:
+        yield _plan_replicas(target, node, arrays, name)
+    elif is_array(target):
         yield _plan_array(target, node, arrays, name)
+    elif isinstance(target, np.random.Generator):
+        yield _plan_generator(target, decode(node, arrays), name)
     elif hasattr(target, "load_state_dict"):
-        yield Change(name, functools.partial(_load_state, target), decode(node, arrays), _state_of(target))
+        yield from _plan_object(target, node, arrays, name)
     else:
         yield from _plan_container(target, child_nodes(node, arrays), arrays, name)
+
+
+def refuse_unfilled(target: Any, node: Any, name: str) -> None:
+    """Raise for a container that is still to get its Variables, which would then start from the beginning."""
+    if isinstance(target, Mapping | list | tuple) and holds_variables(node):
+        raise CheckpointError(
+            f"{name!r} holds Variables in the file, but has none to load them into. Create them first: for "
+            "batch_normalize's state, call it once with training=False."
+        )
+
+
+def _plan_object(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
+    state, later = decode(node, arrays), []
+    variables = on_read_variables(target)
+    nodes = child_nodes(node, arrays) if variables else {}
+    for key in variables.keys() & nodes.keys():
+        later.append(_plan_replicas(variables[key], nodes[key], arrays, f"{name}/{key}"))
+        state[key] = to_numpy(variables[key])
+    # Undoing the whole object would not give each replica its own value back, so that comes last.
+    yield from (Change(change.name, change.write, change.old, change.old) for change in later)
+    yield Change(name, functools.partial(_load_state, target), state, _state_of(target))
+    yield from later
+
+
+def _plan_generator(target: Any, saved: Any, name: str) -> Change:
+    if not isinstance(saved, np.random.Generator):
+        raise CheckpointError(f"{name!r} is a Generator, but of type {type(saved).__name__} in the file")
+    write = functools.partial(setattr, target.bit_generator, "state")
+    return Change(name, write, saved.bit_generator.state, target.bit_generator.state)
+
+
+def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Change:
+    """Give each replica of an "on_read" variable its own value or, on other replicas, the same aggregate."""
+    storage = storage_of(target)
+    assert storage.cluster is not None
+    count, how = storage.cluster.size, storage.aggregation
+    has_rows = isinstance(node, dict) and "replicas" in node
+    rows = arrays[node["replicas"]] if has_rows else _saved_array(node, arrays, name)[None]
+    _check_fit(to_numpy(target), rows[0, ...], name)
+    if len(rows) != count:
+        if how is None and has_rows and rows.any():
+            raise CheckpointError(
+                f"{name!r} has the values of {len(rows)} replicas, and there are now {count}. Create it with "
+                "an aggregation, such as 'sum', that says how to combine them."
+            )
+        rows = np.repeat(combine_rows(rows, how)[None], count, axis=0)
+        if how == "sum":
+            rows[1:] = 0
+
+    def write(state: tuple[list[Any], float]) -> None:
+        storage.set_each(state[0])
+        storage.debias_weight = state[1]
+
+    new = [rows[rank, ...] for rank in storage.cluster.ranks], node.get("debias_weight", 0.0)
+    return Change(name, write, new, (list(map(copy_of, storage.originals())), storage.debias_weight))
 
 
 def _load_state(target: Any, state: Any) -> None:
@@ -63,7 +132,7 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _match_strides(torch: Any, optimizer: Any) -> None:
-    """Lay slots out as their parameters. A file has C order, and fused steps pair elements by address."""
+    """Lay slots out as their parameters, which need not lie as they did: fused steps pair by address."""
     for parameter, slots in optimizer.state.items():
         for name, slot in _children(slots).items():
             elementwise = is_tensor(parameter) and is_tensor(slot) and slot.shape == parameter.shape
@@ -91,26 +160,36 @@ def _plan_container(target: Any, nodes: dict[Any, Any], arrays: Arrays, name: st
         if can_restore(child):
             yield from plan(child, nodes[key], arrays, f"{name}/{key}")
         elif isinstance(target, list | MutableMapping):
+            refuse_unfilled(child, nodes[key], f"{name}/{key}")
             write = functools.partial(target.__setitem__, key)
             yield Change(f"{name}/{key}", write, decode(nodes[key], arrays), child)
         else:
             raise CheckpointError(f"{name!r} cannot take a new value at {key!r}; use a list or a dict")
 
 
-def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Change:
+def _saved_array(node: Any, arrays: Arrays, name: str) -> NDArray[Any]:
     saved = decode(node, arrays)
     if not is_array(saved):
         raise CheckpointError(f"{name!r} is an array, but of type {type(saved).__name__} in the file")
-    old, new = to_numpy(target), to_numpy(saved)
+    return to_numpy(saved)
+
+
+def _check_fit(old: NDArray[Any], new: NDArray[Any], name: str) -> None:
     if (old.shape, old.dtype.name) != (new.shape, new.dtype.name):
         raise CheckpointError(
             f"{name!r} is {old.dtype.name} of shape {old.shape}, "
             f"but {new.dtype.name} of shape {new.shape} in the file"
         )
+
+
+def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Change:
+    old, new = to_numpy(target), _saved_array(node, arrays, name)
+    _check_fit(old, new, name)
     if isinstance(target, Variable):
         storage = storage_of(target)
-        weight = node.get("debias_weight", 0.0)
-        return Change(name, storage.restore, State(new, weight), State(old, storage.debias_weight))
+        remainder = arrays[node["remainder"]] if "remainder" in node else None
+        saved = State(new, node.get("debias_weight", 0.0), remainder)
+        return Change(name, storage.restore, saved, storage.state())
     old = old.copy()
     if is_tensor(target):
         return Change(name, target.detach().copy_, to_tensor(new), to_tensor(old))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend.arrays import as_bytes, in_pieces
-from fastdist._checkpoint import container, restore, tree
+from fastdist._checkpoint import container, members, restore, tree
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group, resolve_group
 from fastdist._comm.agreement import failing_together, gather_json
@@ -26,15 +26,16 @@ def save_checkpoint(path: str | os.PathLike[str], objects: Mapping[str, Any], *,
     path : str or path-like
         The file. Missing folders are created.
     objects : mapping
-        Names to arrays, tensors, Variables, JSON values, anything with ``state_dict()``, or lists,
-        tuples and dicts of those.
+        Names to arrays, tensors, Variables, NumPy's Generators, JSON values, anything with
+        ``state_dict()``, or lists, tuples and dicts of those.
     comm : optional
-        Makes this a collective: member 0 writes its objects, and a failure is raised on all.
+        Makes this a collective: member 0 writes its objects, and a failure is raised on all. What other
+        members pass under the same names must be equal, but for plain values and "on_read" variables.
 
     Raises
     ------
     CheckpointError
-        The file could not be written. An earlier one is left as it was.
+        The file could not be written, or the members' objects differ. An earlier file is left as it was.
     TypeError
         An object is of none of the kinds above.
 
@@ -46,15 +47,21 @@ def save_checkpoint(path: str | os.PathLike[str], objects: Mapping[str, Any], *,
     ...     fd.load_checkpoint(f"{folder}/state.safetensors")
     {'step': 7}
     """
-    group = resolve_group(comm)
+    group, encoding = resolve_group(comm), tree.Encoding()
     with failing_together(group, CheckpointError, TypeError):
         path = Path(path)
         _check_names(objects)
+        with _explained(f"cannot save {path}", unless=(CheckpointError, TypeError)):
+            state = {name: encoding.encode(value, name) for name, value in objects.items()}
+    members.gather_replicas(encoding, group)
+    if group.size > 1:
+        members.refuse_own_values(encoding, group)
+    with (
+        failing_together(group, CheckpointError),
+        _explained(f"cannot save {path}", unless=(CheckpointError,)),
+    ):
         if group.rank == 0:
-            arrays: container.Arrays = {}
-            with _explained(f"cannot save {path}", unless=(CheckpointError, TypeError)):
-                state = {name: tree.encode(value, name, arrays) for name, value in objects.items()}
-                container.write(path, container.CHECKPOINT, arrays, {"state": state})
+            container.write(path, container.CHECKPOINT, encoding.arrays, {"state": state}, encoding.version)
 
 
 def load_checkpoint(
@@ -67,8 +74,8 @@ def load_checkpoint(
     path : str or path-like
         A file from `save_checkpoint`.
     objects : mapping, optional
-        Names to what should be restored: arrays, tensors, Variables, anything with ``state_dict()``
-        and ``load_state_dict()``, or lists, tuples and dicts of those.
+        Names to what should be restored: arrays, tensors, Variables, Generators, anything with
+        ``state_dict()`` and ``load_state_dict()``, or lists, tuples and dicts of those.
     comm : optional
         Makes this a collective: member 0 reads the file, and a failure is raised on all.
 
@@ -156,6 +163,8 @@ def _plan(
             changes += restore.plan(target, nodes.pop(name), arrays, name)
         elif not (target is None or isinstance(target, int | float | str | list | tuple | dict | np.generic)):
             raise CheckpointError(f"{name!r} is a {type(target).__name__}, which has no load_state_dict()")
+        else:
+            restore.refuse_unfilled(target, nodes[name], name)
     return changes, {name: tree.decode(node, arrays) for name, node in nodes.items()}
 
 

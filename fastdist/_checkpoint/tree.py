@@ -9,11 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._arguments import choice
 from fastdist._backend import CPU, move
 from fastdist._backend.devices import is_gpu_array
 from fastdist._checkpoint.container import SAVED_DTYPES, Arrays, dtype_named
-from fastdist._distribute.storage import storage_of
+from fastdist._distribute.storage import combine_rows, storage_of
 from fastdist._distribute.variable import Variable
+from fastdist._ops.layout import dense_order
+from fastdist.nn._layer import Layer, named_variables
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def is_tensor(value: object) -> bool:
@@ -44,45 +49,109 @@ def to_tensor(array: NDArray[Any]) -> Any:
     return torch.from_numpy(array)
 
 
-def encode(value: Any, path: str, arrays: Arrays) -> Any:
-    """The JSON for `value`, whose arrays are added to `arrays` under their paths."""
-    if isinstance(value, Variable):
-        state = storage_of(value).state()
-        return {"array": _store(state.value, path, arrays), "debias_weight": state.debias_weight}
-    if is_array(value):
-        return {"tensor" if is_tensor(value) else "array": _store(to_numpy(value), path, arrays)}
-    if isinstance(value, np.generic) and value.dtype.name in SAVED_DTYPES:
-        return {"scalar": _store(np.asarray(value), path, arrays)}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if hasattr(value, "state_dict"):
-        return encode(value.state_dict(), path, arrays)
-    if isinstance(value, list | tuple):
-        items = [encode(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, Mapping):
-        pairs = [[encode(k, path, arrays), encode(v, f"{path}/{k}", arrays)] for k, v in value.items()]
-        if hasattr(value, "_metadata"):  # where torch keeps its modules' versions
-            return {"versioned_dict": [pairs, encode(value._metadata, path, arrays)]}
-        return {"counter" if isinstance(value, Counter) else "dict": pairs}
-    raise TypeError(
-        f"cannot save {path!r}, a {type(value).__name__}. A checkpoint holds arrays, Variables, "
-        "JSON values and objects with state_dict(); convert it to one of those."
-    )
+def on_read_variables(value: Any) -> dict[str, Variable]:
+    """Return those of a layer, by their names in its state dict, which has only one rank's part of them."""
+    variables = named_variables(value) if isinstance(value, Layer) else {}
+    return {name: variable for name, variable in variables.items() if storage_of(variable).on_read}
 
 
-def _store(array: NDArray[Any], name: str, arrays: Arrays) -> str:
-    if array.dtype.name not in SAVED_DTYPES or type(array).__name__ == "MaskedArray":
+class Encoding:
+    """Turns objects into JSON nodes, and collects their arrays under their paths."""
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+        self.scalars: set[str] = set()  # the arrays that stand for plain values
+        self.states: dict[str, Any] = {}  # the nodes of generators and state dicts
+        self.replicas: dict[str, int] = {}  # for each array with a row for each replica, their number in all
+        self.rounds_alike = True  # False for variables on both CPUs and GPUs, whose last bits differ
+        self.version = 1  # the first format that has all these nodes
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, Variable):
+            return self._variable(value, path)
+        if is_tensor(value):
+            return {"tensor": self._store(to_numpy(value), path), **_memory_order(value)}
+        if is_array(value):
+            return {"array": self._store(to_numpy(value), path)}
+        if isinstance(value, np.generic) and value.dtype.name in SAVED_DTYPES:
+            name = self._store(np.asarray(value), path)
+            self.scalars.add(name)
+            return {"scalar": name}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
+            self.version = 3
+            self.states[path] = {"generator": self.encode(value.bit_generator.state, path)}
+            return self.states[path]
+        if hasattr(value, "state_dict"):
+            self.states[path] = self.encode(self._state_of(value), path)
+            return self.states[path]
+        if isinstance(value, list | tuple):
+            items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, Mapping):
+            pairs = [[self.encode(k, path), self.encode(v, f"{path}/{k}")] for k, v in value.items()]
+            if hasattr(value, "_metadata"):  # where torch keeps its modules' versions
+                return {"versioned_dict": [pairs, self.encode(value._metadata, path)]}
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
         raise TypeError(
-            f"cannot save {name!r}, a {type(array).__name__} of {array.dtype}. Arrays must be plain ones "
-            "of booleans or numbers; save strings as a list."
+            f"cannot save {path!r}, a {type(value).__name__}. A checkpoint holds arrays, Variables, NumPy's "
+            "Generators, JSON values and objects with state_dict(); convert it to one of those."
         )
-    while name in arrays or name == "__metadata__":  # {"a/b": x, "a": {"b": y}} has one path twice
-        name += "'"
-    arrays[name] = array
-    return name
+
+    def _state_of(self, value: Any) -> Any:
+        state = value.state_dict()
+        for name, variable in named_variables(value).items() if isinstance(value, Layer) else ():
+            self._note_cluster(variable)
+            if storage_of(variable).on_read and name in state:
+                state[name] = variable
+        return state
+
+    def _note_cluster(self, variable: Variable) -> None:
+        cluster = storage_of(variable).cluster
+        self.rounds_alike &= cluster is None or cluster.rounds_alike
+
+    def _variable(self, variable: Variable, path: str) -> dict[str, Any]:
+        self._note_cluster(variable)
+        storage = storage_of(variable)
+        if storage.on_read and storage.cluster is not None:
+            own = storage.originals() if storage.replica() is None else [storage.current()]
+            name = self._store(np.stack([move(array, CPU) for array in own]), path)
+            self.replicas[name], self.version = storage.cluster.size, 3
+            how, weight = storage.aggregation, storage.debias_weight
+            return {"replicas": name, "aggregation": how, "debias_weight": weight}
+        state = storage.state()
+        node = {"array": self._store(state.value, path), "debias_weight": state.debias_weight}
+        if state.remainder is not None:
+            node["remainder"] = self._store(state.remainder, f"{path}/remainder")
+        return node
+
+    def _store(self, array: NDArray[Any], name: str) -> str:
+        if array.dtype.name not in SAVED_DTYPES or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                f"cannot save {name!r}, a {type(array).__name__} of {array.dtype}. Arrays must be plain ones "
+                "of booleans or numbers; save strings as a list."
+            )
+        while name in self.arrays or name == "__metadata__":  # {"a/b": x, "a": {"b": y}} has one path twice
+            name += "'"
+        self.arrays[name] = array
+        return name
+
+
+def _memory_order(tensor: Any) -> dict[str, list[int]]:
+    """A fused optimizer pairs a slot's elements with its parameter's by address, so that order is state."""
+    if tensor.is_contiguous():
+        return {}
+    return {"order": list(dense_order(tuple(tensor.shape), tensor.stride(), 1)[0])}
+
+
+def holds_variables(node: Any) -> bool:
+    """Return whether a Variable was saved in this node, or in the containers in it."""
+    if isinstance(node, dict):
+        return "debias_weight" in node or any(map(holds_variables, node.values()))
+    return isinstance(node, list) and any(map(holds_variables, node))
 
 
 def child_nodes(node: Any, arrays: Arrays) -> dict[Any, Any]:
@@ -101,6 +170,13 @@ def decode(node: Any, arrays: Arrays) -> Any:
     match node:
         case {"array": name}:
             return arrays[name]
+        case {"replicas": name, "aggregation": how}:
+            rows = arrays[name]
+            return rows if how is None and (rows != rows[:1]).any() else combine_rows(rows, how)
+        case {"generator": bits}:
+            return _generator(decode(bits, arrays))
+        case {"tensor": name, "order": order} if sys.modules.get("torch"):
+            return to_tensor(arrays[name]).permute(order).contiguous().permute(np.argsort(order).tolist())
         case {"tensor": name}:
             return to_tensor(arrays[name]) if sys.modules.get("torch") else arrays[name]
         case {"scalar": name}:
@@ -118,3 +194,9 @@ def decode(node: Any, arrays: Arrays) -> Any:
             state._metadata = decode(versions, arrays)
             return state
     return node
+
+
+def _generator(state: dict[str, Any]) -> "np.random.Generator":
+    bits = getattr(np.random, choice("bit_generator", state["bit_generator"], _BIT_GENERATORS))()
+    bits.state = state
+    return np.random.Generator(bits)

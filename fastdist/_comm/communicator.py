@@ -13,7 +13,8 @@ from fastdist._arguments import integer, real
 from fastdist._backend import Array
 from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import failure, launcher, thread_level
-from fastdist._comm.errors import CLOSING, ORDER_MARK, CollectiveError
+from fastdist._comm.claims import Claims, claims_among
+from fastdist._comm.errors import CLAIMS_MARK, CLOSING, CollectiveError
 from fastdist._comm.group import Route
 from fastdist._comm.process_group import ProcessGroup
 from fastdist._comm.transport import Transport
@@ -80,6 +81,7 @@ class Communicator(ProcessGroup):
         self._generation = _forks.generation
         self._obstacle: str | None = None
         self._is_world = self._kept = False
+        self._claims = Claims()
         if self.size > 1:
             from fastdist._comm import topology
 
@@ -87,6 +89,7 @@ class Communicator(ProcessGroup):
             with self._calling_mpi("Communicator"):
                 self._connection: Connection = topology.connect(mpi4py_comm, self._timeout)
             self._transport, self._direct = self._connection.transport, self._connection.direct
+            self._claims = claims_among(self._connection.world_ranks)
             failure.watch(self)
             launcher.claim_rank()
 
@@ -173,12 +176,12 @@ class Communicator(ProcessGroup):
             with self._lock if self._thread_level == "multiple" else self._calling_mpi(args[-1]):
                 try:
                     self._obstacle = _BUSY
-                    if self._order:
-                        args = *args[:-1], self._with_order(args[-1])
+                    if self._claims.topics:
+                        args = *args[:-1], args[-1] + CLAIMS_MARK + self._claims.take()
                     result = collective(*args)
                     self._obstacle = None
                 except BaseException as error:
-                    self._abandon(error, args[-1].partition(ORDER_MARK)[0])
+                    self._abandon(error, args[-1].partition(CLAIMS_MARK)[0])
                     raise
         return result
 

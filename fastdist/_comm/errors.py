@@ -5,19 +5,17 @@ import hashlib
 import logging
 import os
 import time
-import warnings
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 from fastdist._arguments import real
+from fastdist._comm.claims import DIGEST_BYTES, find_conflict
 from fastdist._core import HEADER_BYTES
 from fastdist._wording import listed
 
 LEAVING = "the end of the program"
 CLOSING = "the closing of a communicator"
-ORDER_MARK = "\0"
-_ORDER_BYTES = 16
-_TEXT_BYTES = HEADER_BYTES - _ORDER_BYTES - 8
+CLAIMS_MARK = "\0"
+_TEXT_BYTES = HEADER_BYTES - DIGEST_BYTES - 8
 
 
 class CollectiveError(RuntimeError):
@@ -46,39 +44,40 @@ class CollectiveError(RuntimeError):
 def header(what: str, rows: int = 0) -> bytes:
     """What a member says it is doing. Every header has one size, so that exchanging them is always safe.
 
-    After ORDER_MARK, `what` may have a sampler's `order_digest`, which not every member need give.
+    After CLAIMS_MARK, `what` may have the digest of some `Claims`, which not every member need give.
     """
-    what, _, order = what.partition(ORDER_MARK)
+    what, _, claims = what.partition(CLAIMS_MARK)
     text = what.encode(errors="backslashreplace")
     if len(text) > _TEXT_BYTES:
         text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
-    return text.ljust(_TEXT_BYTES) + order.encode().ljust(_ORDER_BYTES) + rows.to_bytes(8, "little")
+    return text.ljust(_TEXT_BYTES) + claims.encode().ljust(DIGEST_BYTES) + rows.to_bytes(8, "little")
 
 
-def agreed_rows(headers: Sequence[bytes]) -> list[int]:
-    """Each member's number of rows, which may differ; all else in the headers must not."""
-    texts = [item[:_TEXT_BYTES] for item in headers]
-    if len(set(texts)) > 1:
-        error = disagreement("rank", enumerate(text.decode(errors="replace").rstrip() for text in texts))
-        error._shared = True
-        raise error
-    check_orders({item[_TEXT_BYTES:-8] for item in headers})
+def agreed_rows(headers: Sequence[bytes], ranks: Sequence[int] | None = None) -> list[int]:
+    """Each member's number of rows, which may differ; all else in the headers must not.
+
+    `ranks` names the members, if they are only some of their group.
+    """
+    members = range(len(headers)) if ranks is None else ranks
+    try:
+        texts = [item[:_TEXT_BYTES] for item in headers]
+        if len(set(texts)) > 1:
+            doings = [text.decode(errors="replace").rstrip() for text in texts]
+            raise disagreement("rank", zip(members, doings, strict=True))
+        digests = [item[_TEXT_BYTES:-8] for item in headers]
+        if len(set(digests)) > 1:
+            check_claims("rank", zip(members, map(bytes.decode, digests), strict=True))
+    except CollectiveError as error:
+        error._shared = ranks is None
+        raise
     return [int.from_bytes(item[-8:], "little") for item in headers]
 
 
-def order_digest(data: object, order: object) -> str:
-    """Return a text whose first half stands for a sampler's data, and its second for the order."""
-    return "".join(f"{zlib.crc32(repr(part).encode()):08x}" for part in (data, order))
-
-
-def check_orders(orders: set[bytes]) -> None:
-    """Warn if samplers of the same data have different orders."""
-    if len(orders) > 1 and len({order[: _ORDER_BYTES // 2] for order in orders}) < len(orders):
-        warnings.warn(
-            "The members of a group made ShardedSamplers with different seeds or weights, so they cut up "
-            "different batches: some examples are seen twice, and others never. Give all the same seed.",
-            stacklevel=1,
-        )
+def check_claims(member: str, digests: Iterable[tuple[int, str]]) -> None:
+    conflict = find_conflict(digests)
+    if conflict is not None:
+        one, other, fault = conflict
+        raise CollectiveError(f"{member.capitalize()}s {one} and {other} have {fault}")
 
 
 def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveError:
@@ -96,7 +95,7 @@ def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveEr
 
 
 def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
-    return disagreement("rank", [(me, what.partition(ORDER_MARK)[0]), *((rank, LEAVING) for rank in gone)])
+    return disagreement("rank", [(me, what.partition(CLAIMS_MARK)[0]), *((rank, LEAVING) for rank in gone)])
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:
@@ -116,7 +115,7 @@ class Deadline:
     """One wait for other members: silent at first, then a warning, then an error."""
 
     def __init__(self, what: str, timeout: float, who: str, late: Callable[[], str] = str) -> None:
-        self._what, self._timeout, self._who, self._late = what.partition(ORDER_MARK)[0], timeout, who, late
+        self._what, self._timeout, self._who, self._late = what.partition(CLAIMS_MARK)[0], timeout, who, late
         self._start = time.monotonic()
         self._warned = False
         self.warning_time = min(60.0, timeout / 2)

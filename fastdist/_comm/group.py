@@ -22,7 +22,6 @@ from fastdist._backend.arrays import (
     same_elements,
 )
 from fastdist._comm import tree
-from fastdist._comm.errors import ORDER_MARK
 from fastdist._comm.transport import Buffer, Division, Transport
 from fastdist._core import can_sum_into
 
@@ -43,7 +42,6 @@ class Group(abc.ABC):
 
     rank: int
     size: int
-    _order = ""  # a sampler's, for the next header
 
     @abc.abstractmethod
     def _gather(self, array: Array, what: str) -> Array:
@@ -68,12 +66,8 @@ class Group(abc.ABC):
         """Return this member's part of the batch, if sums over it are reproducible. A collective if so."""
         return None
 
-    def _declare_order(self, order: str) -> None:
-        self._order = self._order or order
-
-    def _with_order(self, what: str) -> str:
-        order, self._order = self._order, ""
-        return f"{what}{ORDER_MARK}{order}"
+    def _claim(self, topic: int, content: object, place: int) -> None:  # noqa: B027
+        """Do as `Claims.add`, if the group has headers that can carry claims."""
 
     def all_reduce(self, array: Any, op: str = "sum", out: Any = None) -> Any:
         """Combine the members' arrays element by element. A collective.
@@ -224,9 +218,10 @@ def route_of(group: Group, what: str) -> Route:
     return group._route(what)
 
 
-def declare_order(group: Group, order: str) -> None:
-    """Add a sampler's `order_digest` to the next header, which warns if the members' differ."""
-    group._declare_order(order)
+def claim(group: Group, topic: int, content: object, place: int = 0) -> None:
+    """Have the members' next collective check that they claim the same. This does not communicate."""
+    if group.size > 1:
+        group._claim(topic, content, place)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from fastdist._backend.arrays import in_pieces
 from fastdist._comm import pieces, tree
-from fastdist._comm.errors import LEAVING, ORDER_MARK, Deadline, agreed_rows, departure, header
+from fastdist._comm.errors import CLAIMS_MARK, LEAVING, Deadline, agreed_rows, departure, header
 from fastdist._comm.exchange import INLINE_BYTES, MAX_COUNT, Exchange, Operation, Transfer
 from fastdist._comm.group import UFUNCS
 from fastdist._comm.stragglers import Stragglers
@@ -253,11 +253,11 @@ class Messages(Transport):
             if self._transfer is not None:
                 self._transfer.Test()  # its next round may be due
             return self._exchange.take_result()
-        # Only now are all the headers needed. If just their samplers' orders differ, that is a warning.
+        # Only now are all the headers needed. They may differ just in claims that only some ranks made.
         self._finish(self.comm.Iallgather(header(what), self._headers), what)
         starts = range(0, len(self._headers), HEADER_BYTES)
         agreed_rows([bytes(self._headers[start : start + HEADER_BYTES]) for start in starts])
-        return self._agree(what.partition(ORDER_MARK)[0], value, operation)
+        return self._agree(what.partition(CLAIMS_MARK)[0], value, operation)
 
     def _run(self, value: Any, operation: Operation, what: str) -> None:
         wait = None

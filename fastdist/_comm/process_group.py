@@ -9,6 +9,7 @@ import numpy as np
 from fastdist import _forks
 from fastdist._backend import CPU, Array, backend_for
 from fastdist._backend.arrays import as_bytes, copy_of, overwrite
+from fastdist._comm.claims import Claims
 from fastdist._comm.errors import CollectiveError
 from fastdist._comm.group import Group, Route
 from fastdist._comm.transport import Buffer
@@ -18,6 +19,7 @@ class ProcessGroup(Group):
     """Its members are processes. A GPU's arrays travel through pinned host memory."""
 
     _generation: int  # of the process that made it
+    _claims: Claims
 
     @abc.abstractmethod
     def _route(self, what: str) -> Route: ...
@@ -54,6 +56,9 @@ class ProcessGroup(Group):
     def _barrier(self, what: str) -> None:
         transport, call = self._route(what)
         call(transport.barrier, what)
+
+    def _claim(self, topic: int, content: object, place: int) -> None:
+        self._claims.add(topic, content, place)
 
     def _refuse_forked_child(self, what: str) -> None:
         if self._generation != _forks.generation:

@@ -14,11 +14,9 @@ from fastdist._backend.arrays import in_pieces
 from fastdist._comm import memory
 from fastdist._comm.errors import (
     LEAVING,
-    CollectiveError,
     Deadline,
     agreed_rows,
     departure,
-    disagreement,
     header,
     naming,
 )
@@ -169,13 +167,6 @@ class SharedMemory(Transport):
             deadline.check()
             self._poll()
             time.sleep(2e-4)
-        headers = [item or b"" for item in self._gate.headers()]
-        try:
-            agreed_rows(headers)
-            return
-        except CollectiveError:
-            if self.ranks[-1] == self.size - 1:
-                raise
-        # One host of several, where a place in the window is not a rank.
-        doings = (item[:-8].decode(errors="replace").rstrip() for item in headers)
-        raise disagreement("rank", zip(self.ranks, doings, strict=True))
+        # On one host of several, a place in the window is not a rank.
+        is_one_of_several = self.ranks[-1] != self.size - 1
+        agreed_rows([item or b"" for item in self._gate.headers()], self.ranks if is_one_of_several else None)

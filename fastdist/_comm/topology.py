@@ -25,6 +25,7 @@ class Connection:
     comm: MPI.Intracomm
     transport: Transport
     direct: device_buffers.Direct | None
+    world_ranks: tuple[int, ...]
     rank_on_host: int
     cores: float  # this rank's part of its host
     cores_in_use: int  # by all the ranks of this host
@@ -60,7 +61,8 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
     neighbours = host.allgather((comm.rank, _threads.usable_cores(), _limits.cpu_quotas()))
     ranks, masks, quotas = map(list, zip(*neighbours, strict=True))
     cores = _threads.cores_per_rank(masks, quotas)
-    leader_of, fusing = zip(*comm.allgather((ranks[0], cpu.fuses_multiply_add())), strict=True)
+    own = MPI.COMM_WORLD.rank, ranks[0], cpu.fuses_multiply_add()
+    world_ranks, leader_of, fusing = zip(*comm.allgather(own), strict=True)
     if not all(fusing):
         cpu.use_baseline()
     hosts: dict[int, list[int]] = {}
@@ -85,4 +87,5 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
     gpus = device_buffers.Direct(comm) if comm.allreduce(direct, MPI.LAND) else None
     if comm.size == MPI.COMM_WORLD.size:
         failure.unlink_mpich_files()
-    return Connection(comm, transport, gpus, host.rank, cores, len(frozenset().union(*masks)), resources)
+    cores_in_use = len(frozenset().union(*masks))
+    return Connection(comm, transport, gpus, world_ranks, host.rank, cores, cores_in_use, resources)

@@ -24,5 +24,14 @@ def can_hold(dtype: np.dtype[Any], array: Array) -> bool:
     return limits.min <= int(values.min()) and int(values.max()) <= limits.max
 
 
+def narrowed(integers: Array, dtype: np.dtype[Any]) -> Array:
+    """Return exact integers in the dtype of the terms that they were summed from, which must hold them."""
+    limits = np.iinfo(dtype)
+    for value in (int(integers.min()), int(integers.max())) if integers.size else ():
+        if not limits.min <= value <= limits.max:
+            raise OverflowError(f"A sum is {value}, which {dtype} cannot hold. Use a wider dtype, or floats.")
+    return integers.astype(dtype)
+
+
 def _kind(dtype: np.dtype[Any]) -> int:
     return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)

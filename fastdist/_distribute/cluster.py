@@ -4,21 +4,25 @@ import bisect
 import contextlib
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fastdist._backend import Array, Backend, backend_for, move
+from fastdist._backend import CPU, Array, Backend, backend_for, move
 from fastdist._backend.arrays import copy_of
 from fastdist._comm import Group, labelled, tree
-from fastdist._comm.errors import check_orders
+from fastdist._comm.claims import Claims
+from fastdist._comm.errors import check_claims
 from fastdist._comm.group import UFUNCS
 from fastdist._distribute import rendezvous
+from fastdist._distribute.arrays import narrowed
 from fastdist._ops.partition import rows_of
 
 _T = TypeVar("_T")
+_LOW_BITS = 0xFFFFFFFF
 
 
 class Cluster:
@@ -41,12 +45,16 @@ class Cluster:
         self.backends, self.comm, self.home, self.mirrored = backends, comm, home, mirrored
         self.reproducible = reproducible
         what = f"the creation of a {'reproducible ' * reproducible}strategy"
-        counts = labelled.gather(comm, np.array([len(backends)]), what)
+        counts, on_cpu = labelled.gather(comm, np.array([[len(backends), home is CPU]]), what).T
+        self.rounds_alike = len(set(on_cpu)) == 1  # whether an update gives every rank the same bits
         self.counts: list[int] = counts.tolist()
         self._starts = list(itertools.accumulate(self.counts, initial=0))
         self.size = self._starts[-1]
         self.ranks = range(self._starts[comm.rank], self._starts[comm.rank + 1])  # of the local replicas
-        self.orders: dict[int, str] = {}  # of the local replicas' samplers, until they next meet
+        # The storages of the variables that the ranks created together, by the order of their creation.
+        self.variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.creations = itertools.count()
+        self.writes = 0  # to what an optimizer updates, by anything but its step
         self.replicas = [Replica(self, index) for index in range(len(backends))]
 
     def locate(self, rank: int) -> tuple[int, int]:
@@ -64,6 +72,19 @@ class Cluster:
         if self.comm.size > 1:
             labelled.reduce(self.comm, total, total, op, what)
         return total
+
+    def sum_integers(self, arrays: list[Array], what: str) -> Array:
+        """Do as `combine` for a sum of integers, but raise where it would wrap around."""
+        dtype = arrays[0].dtype
+        wide = dtype if dtype == np.uint64 else np.dtype(np.int64)
+        halves = []
+        for array in arrays:
+            values = move(array, CPU).astype(wide)
+            halves.append(np.concatenate([values >> 32, values & _LOW_BITS]).astype(np.int64))
+        high, low = self.combine(halves, "sum", what, in_place=True).reshape(2, arrays[0].size)
+        if np.abs(high).max(initial=0) >= 1 << 30:  # near the end of int64, where only Python's are exact
+            high, low = high.astype(object), low.astype(object)
+        return move(narrowed((high << 32) + low, dtype), backend_for(arrays[0]))
 
     def join(self, arrays: list[Array], what: str) -> Array:
         """The local replicas' rows, then those of all the ranks. A collective."""
@@ -84,6 +105,7 @@ class Replica:
         self.cluster, self.index, self.backend = cluster, index, cluster.backends[index]
         self.rank, self.size = cluster.ranks[index], cluster.size
         self.has_neighbours = len(cluster.backends) > 1
+        self.claims = Claims()  # until it next meets its neighbours
         self._frame = Frame(cluster, self, "strategy.run")
 
     def rows_of(self, examples: int) -> slice:
@@ -119,8 +141,9 @@ class Replica:
             return action([payload])
 
         def act(payloads: list[Any]) -> _T:
-            orders, self.cluster.orders = self.cluster.orders, {}
-            check_orders({order.encode() for order in orders.values()})
+            digests = [(one.rank, one.claims.take()) for one in self.cluster.replicas if one.claims.topics]
+            if digests:
+                check_claims("replica", digests)
             return action(payloads)
 
         return rendezvous.meet(rendezvous.Meeting(what, subject, act, payload))

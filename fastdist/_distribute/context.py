@@ -6,8 +6,9 @@ from typing import Any
 from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import Group, labelled, tree
-from fastdist._comm.group import Route, declare_order, route_of
+from fastdist._comm.group import Route, claim, route_of
 from fastdist._distribute.cluster import Frame, Replica, entered
+from fastdist._distribute.reductions import exact_mean
 from fastdist._distribute.step import current_step
 from fastdist._distribute.values import PerReplica, select
 
@@ -48,16 +49,27 @@ class ReplicaContext(Group):
         return select(self._replica.once(what, None, call, args), self._replica.index, len(cluster.replicas))
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
+        cluster, may_wrap = self._cluster, op == "sum" and source.dtype.kind in "iu" and self.size > 1
+
         def reduce(pairs: list[tuple[Array, Array]]) -> None:
-            total = self._cluster.combine([pair[0] for pair in pairs], op, what)
+            sources = [pair[0] for pair in pairs]
+            total = cluster.sum_integers(sources, what) if may_wrap else cluster.combine(sources, op, what)
             for _, receiver in pairs:
                 overwrite(receiver, total)
 
-        if self._replica.has_neighbours:
+        if self._replica.has_neighbours or may_wrap:
             self._replica.once(what, None, reduce, (source, target))
         else:
             self._replica.require_inside(what)
             labelled.reduce(self._cluster.comm, source, target, op, what)
+
+    def _reduce_array(self, array: Array, op: str, out: Array, what: str) -> Array:
+        if op != "mean" or not self._cluster.reproducible or array.dtype.kind == "c":
+            return super()._reduce_array(array, op, out, what)
+        least, most = self.all_reduce(array, "min"), self.all_reduce(array, "max")
+        mean = super()._reduce_array(array, op, out, what)
+        mean[...] = exact_mean(mean, least, most)
+        return mean
 
     def _gather(self, array: Array, what: str) -> Array:
         return self._receive(what, lambda arrays: self._cluster.join(arrays, what), array)
@@ -86,10 +98,11 @@ class ReplicaContext(Group):
         moved = move(shared, backend_for(array))
         return copy_of(shared) if moved is shared and self._replica.has_neighbours else moved
 
-    def _declare_order(self, order: str) -> None:
-        self._cluster.orders.setdefault(self._replica.index, order)
+    def _claim(self, topic: int, content: object, place: int) -> None:
+        if self._replica.has_neighbours:
+            self._replica.claims.add(topic, content, place)
         if self._replica.index == 0:
-            declare_order(self._cluster.comm, order)
+            claim(self._cluster.comm, topic, content, place)
 
     def _barrier(self, what: str) -> None:
         self._replica.once(what, None, lambda _: labelled.barrier(self._cluster.comm, what))

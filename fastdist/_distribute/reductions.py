@@ -36,9 +36,22 @@ def reduce_values(
     _require_alike(arrays, 0)
     shape = arrays[0].shape
     flat = [c_ordered(array, compute_dtype(array.dtype)).ravel() for array in arrays]
-    total = cluster.combine(flat, "sum" if op == "mean" else op, what or reduction_label(op, shape, dtype))
+    what = what or reduction_label(op, shape, dtype)
+    if op == "sum" and dtype.kind in "iu" and cluster.size > 1:
+        total = cluster.sum_integers(flat, what)
+    else:
+        total = cluster.combine(flat, "sum" if op == "mean" else op, what)
     with backend_for(total).activate():
-        return c_ordered(total / count if op == "mean" else total, dtype).reshape(shape)[()]
+        if op == "mean":
+            total = total / count
+        if op == "mean" and axis is None and cluster.reproducible:
+            total = exact_mean(total, cluster.combine(flat, "min", what), cluster.combine(flat, "max", what))
+        return c_ordered(total, dtype).reshape(shape)[()]
+
+
+def exact_mean(mean: Array, least: Array, most: Array) -> Array:
+    """Return the mean, or the value itself where the replicas agree: (x + x + x) / 3 need not be x."""
+    return np.where(least == most, least, mean)
 
 
 def gather_values(cluster: Cluster, values: Sequence[Any]) -> Array:

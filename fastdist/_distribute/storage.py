@@ -2,29 +2,32 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._backend import Array, backend_for, move
-from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, copy_of, is_float, overwrite
+from fastdist._backend import CPU, Array, backend_for, move
+from fastdist._backend.arrays import FLOAT32, as_array, c_ordered, compute_dtype, copy_of, is_float, overwrite
 from fastdist._comm import labelled
 from fastdist._comm.group import label
-from fastdist._distribute.arrays import can_hold, read_only
+from fastdist._distribute.arrays import can_hold, narrowed, read_only
 from fastdist._distribute.cluster import Cluster, Replica, current
 from fastdist._distribute.gradient import Gradient
 from fastdist._distribute.reductions import reduce_values
 from fastdist._distribute.values import refuse_per_replica
+from fastdist._ops.average import find_remainder, remainder_of
 
 _PLACEMENT = ("_local", "_mirrors", "_home", "_gradients", "cluster", "value", "backend")  # what `place` sets
 
 
 class State(NamedTuple):
-    """All that is saved of a variable. Outside the replicas, an "on_read" one gives the first local one's."""
+    """All that is saved of a variable. Outside the replicas, an "on_read" one combines this rank's values."""
 
     value: NDArray[Any]
     debias_weight: float = 0.0  # of a debiased moving average: the total weight of the values seen
+    remainder: NDArray[Any] | None = None  # of a float32 average: what rounding has left out of it
 
 
 class Storage:
@@ -65,12 +68,18 @@ class Storage:
         what = label(f"the start of variable {self.name!r}", self._home.shape, self._home.dtype)
         self.set(labelled.broadcast(cluster.comm, self._home, 0, what))
         self.place(move(self._home, cluster.home), cluster)
+        if self.is_sum_of_shares and cluster.comm.rank > 0:
+            self.set(_zero(self._home))
         try:
             yield
         finally:
             latest = self._home
             vars(self).update(own)
             self.set(latest)
+
+    @property
+    def is_sum_of_shares(self) -> bool:
+        return self.on_read and self.aggregation == "sum"
 
     def require_owner(self, cluster: Cluster) -> None:
         if cluster is not self.cluster and self.cluster is not None:
@@ -99,9 +108,18 @@ class Storage:
         if self.on_read and self.cluster is not None and self.cluster.size > 1:
             raise RuntimeError(
                 f"The variable {self.name!r} is 'on_read', so each replica has its own value. "
-                "Combine them with strategy.reduce(op, variable), or read it inside strategy.run."
+                "Combine them with strategy.reduce(op, variable), or read it inside strategy.run. With an "
+                "aggregation, numpy() combines them too."
             )
         return self._home
+
+    def aggregated(self) -> Array:
+        """Do as `current`, but across replicas combine an "on_read" variable's values: a collective."""
+        cluster, how = self.cluster, self.aggregation
+        if not self.on_read or how is None or cluster is None or self.replica() is not None:
+            return self.current()
+        what = label(f"reading the 'on_read' variable {self.name!r}", self._home.shape, self._home.dtype)
+        return _aggregate(cluster, how, self._local, what)
 
     def local_values(self, cluster: Cluster) -> tuple[Array, ...]:
         self.require_owner(cluster)
@@ -149,33 +167,73 @@ class Storage:
         cluster = replica.cluster
         what = label(f"{call} on {self.name!r}", self._home.shape, self._home.dtype)
 
-        def combine(values: list[Array]) -> None:
-            if how in ("sum", "mean"):
-                update(as_array("value", reduce_values(cluster, how, values, None, what)))
-            else:
-                update(labelled.broadcast(cluster.comm, values[0], 0, what))
-
-        replica.once(what, self, combine, value)
+        replica.once(what, self, lambda values: update(_aggregate(cluster, how, values, what)), value)
 
     def originals(self) -> list[Array]:
         """The arrays that are no mirrors: one, or for an "on_read" variable one for each local replica."""
         return self._local if self.on_read else [self._home]
 
     def modify(self, change: Callable[[Array], None]) -> None:
+        if self.cluster is not None and self._gradients[0] is not None:
+            self.cluster.writes += 1
         with Writing([self]):
             for array in self.originals():
                 change(array)
 
     def set(self, value: Array) -> None:
-        self.modify(lambda array: overwrite(array, value))
+        """Give every local copy this value. Of a sum of shares, the first gets it, and the others zero."""
+        others = _zero(value) if self.is_sum_of_shares else value
+        self.set_each([value] + [others] * (len(self.originals()) - 1))
+
+    def set_each(self, values: Sequence[Array]) -> None:
+        """Give each of the `originals` its value."""
+        remaining = iter(values)
+
+        def replace(array: Array) -> None:
+            overwrite(array, next(remaining))
+            remainder = find_remainder(array)
+            if remainder is not None:
+                overwrite(remainder, _zero(remainder))
+
+        self.modify(replace)
 
     def state(self) -> State:
         array = self._home if self.replica() is None else self.current()
-        return State(backend_for(array).to_host(array).copy(), self.debias_weight)
+        value = move(array, CPU).copy()
+        if self.on_read and self.replica() is None:
+            value = combine_rows(np.stack([move(own, CPU) for own in self._local]), self.aggregation)
+        remainder = find_remainder(array)
+        if remainder is None or not move(remainder, CPU).any():
+            return State(value, self.debias_weight)
+        return State(value, self.debias_weight, move(remainder, CPU).copy())
 
     def restore(self, state: State) -> None:
         self.set(state.value)
         self.debias_weight = state.debias_weight
+        if state.remainder is not None and self._home.dtype == FLOAT32:
+            for array in self.originals():
+                overwrite(remainder_of(array), state.remainder)
+
+
+def _zero(like: Array) -> NDArray[Any]:
+    return np.zeros((), like.dtype)
+
+
+def _aggregate(cluster: Cluster, how: str | None, values: Sequence[Array], what: str) -> Array:
+    """Combine a value from every replica, given the local ones. A collective."""
+    if how in ("sum", "mean"):
+        return as_array("value", reduce_values(cluster, how, values, None, what))
+    return labelled.broadcast(cluster.comm, values[0], 0, what)
+
+
+def combine_rows(rows: NDArray[Any], how: str | None) -> NDArray[Any]:
+    """Combine replicas' values, a row each, by an aggregation. Without one, take the first."""
+    if how not in ("sum", "mean") or len(rows) == 1:
+        return rows[0, ...].copy()
+    if rows.dtype.kind in "iu":
+        return narrowed(np.asarray(rows.sum(axis=0, dtype=object)), rows.dtype)
+    wide = rows.astype(np.complex128 if rows.dtype.kind == "c" else np.float64)
+    return np.asarray(wide.sum(axis=0) if how == "sum" else wide.mean(axis=0)).astype(rows.dtype)
 
 
 class Writing:

@@ -1,7 +1,7 @@
 """The one class behind every strategy."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from fastdist._arguments import choice, flag, integer
@@ -10,13 +10,11 @@ from fastdist._comm import ALONE, Group, labelled
 from fastdist._comm.group import OPERATIONS
 from fastdist._distribute.cluster import Cluster, Frame, Replica, current, entered
 from fastdist._distribute.context import ReplicaContext, check_call
-from fastdist._distribute.dataset import DistributedDataset
+from fastdist._distribute.dataset import DistributedDataset, Position
 from fastdist._distribute.reductions import gather_values, reduce_values
 from fastdist._distribute.rendezvous import ReplicaThreads
 from fastdist._distribute.storage import is_variable, storage_of
 from fastdist._distribute.values import PerReplica, map_leaves, nesting, refuse_per_replica, select
-
-_END = object()
 
 
 class Strategy:
@@ -39,6 +37,7 @@ class Strategy:
         for replica in cluster.replicas:
             replica.group = ReplicaContext(replica)
         self._across, self._merging = Frame(cluster), Frame(cluster, busy_in="merge_call")
+        self._position = Position(())  # in the last plain iterable that run_steps was given
         self._threads = ReplicaThreads(cluster.ranks)
 
     def __repr__(self) -> str:
@@ -174,6 +173,8 @@ class Strategy:
     def run_steps(self, step_fn: Callable[[Any], Any], iterator: Iterable[Any], iterations: int) -> Any:
         """Call ``step_fn(next(iterator))`` across the replicas `iterations` times; return the last result.
 
+        Given the same data set again, it goes on with the next batches, or after the last with a new pass.
+
         Examples
         --------
         >>> strategy = fd.MirroredStrategy(["cpu", "cpu"])
@@ -184,13 +185,9 @@ class Strategy:
         self._require_across("strategy.run_steps")
         check_call(step_fn, (), "step_fn")
         _check_batches("iterator", iterator)
-        iterations, batches, result = integer("iterations", iterations), iter(iterator), None
+        iterations, result = integer("iterations", iterations), None
         with self.scope():
-            for step in range(iterations):
-                if (inputs := next(batches, _END)) is _END:
-                    raise ValueError(
-                        f"iterations is {iterations}, but the iterator ended after {step} steps."
-                    )
+            for inputs in self._position_in(iterator).read(iterations):
                 result = step_fn(inputs)
         return result
 
@@ -200,7 +197,8 @@ class Strategy:
         Parameters
         ----------
         batches : iterable of arrays, or of tuples or dicts of arrays
-            By default, every rank passes the same global batches and keeps its rows.
+            By default, every rank passes the same global batches and keeps its rows. If they differ, the
+            next collective raises `CollectiveError`.
         sharded : bool
             Each rank passes its own data instead, in batches of the global size, and each batch is spread
             over as many steps as there are ranks. A rank that runs out feeds empty batches until all have.
@@ -223,6 +221,15 @@ class Strategy:
                 "reproducible. Give every rank the same global batches."
             )
         return DistributedDataset(self._cluster, batches, sharded)
+
+    def _position_in(self, batches: Iterable[Any]) -> Position:
+        if isinstance(batches, DistributedDataset):
+            return batches.position
+        if isinstance(batches, Iterator):
+            return Position(batches)
+        if batches is not self._position.batches:
+            self._position = Position(batches)
+        return self._position
 
     def _own_frame(self) -> Frame | None:
         frame = current.frame

@@ -72,7 +72,7 @@ def select(value: Any, index: int, replicas: int) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    return [leaf for child in _children(value) for leaf in leaves(child)] if _is_nest(value) else [value]
+    return [leaf for child in _children(value) for leaf in leaves(child)] if is_nest(value) else [value]
 
 
 def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -> Any:
@@ -80,7 +80,7 @@ def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -
     first = nests[0]
     if len(set(map(nesting, nests))) > 1:
         raise ValueError(f"The replicas' values are nested differently: {list(map(nesting, nests))}.")
-    if not _is_nest(first):
+    if not is_nest(first):
         return function(nests)
     keys = first if isinstance(first, dict) else range(len(first))
     # Ranks pair their collectives up by order, and their dicts may have been filled in different orders.
@@ -91,7 +91,7 @@ def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -
 
 def nesting(value: Any) -> str:
     """How a value is nested, in words on which ranks can agree."""
-    if not _is_nest(value):
+    if not is_nest(value):
         return "array"
     if not isinstance(value, dict):
         return f"({', '.join(map(nesting, value))})"
@@ -100,7 +100,7 @@ def nesting(value: Any) -> str:
     return f"{{{', '.join(f'{names[key]}: {nesting(value[key])}' for key in sorted(value, key=repr))}}}"
 
 
-def _is_nest(value: Any) -> bool:
+def is_nest(value: Any) -> bool:
     # A list of numbers is an array.
     return isinstance(value, tuple | dict) or (isinstance(value, list) and not _only_numbers(value))
 

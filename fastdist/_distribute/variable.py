@@ -1,6 +1,7 @@
 """State that a strategy keeps the same on all its replicas."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,11 +10,11 @@ from numpy.typing import NDArray
 
 from fastdist import _migrations
 from fastdist._arguments import choice, flag
-from fastdist._backend import Array, Shape, backend_for, move
+from fastdist._backend import CPU, Array, Shape, backend_for, move
 from fastdist._backend.arrays import as_array, c_ordered, is_float, overwrite
 from fastdist._comm import labelled
 from fastdist._comm.group import label
-from fastdist._distribute.arrays import read_only
+from fastdist._distribute.arrays import narrowed, read_only
 from fastdist._distribute.cluster import created_once
 from fastdist._distribute.storage import Storage
 from fastdist._distribute.strategy import cluster_of, current_cluster
@@ -24,7 +25,8 @@ class Variable:
     """An array that belongs to the current strategy, starting from replica 0's value on every replica.
 
     Creating one is a collective. Inside `strategy.run` it is created once, and all of the rank's replicas
-    get the same object. Reading never communicates, and ``np.asarray(v)`` works.
+    get the same object. ``np.asarray(v)``, ``bool(v)`` and ``v == 0`` go by its value. Reading never
+    communicates, except to combine the values of an "on_read" variable.
 
     Parameters
     ----------
@@ -37,7 +39,8 @@ class Variable:
         How a write inside a replica combines the replicas' arguments, before it is applied once. With None,
         such a write is an error if there are several replicas.
     synchronization : {"on_write", "on_read"}
-        An "on_read" variable is written locally, and ``strategy.reduce(op, v)`` combines its copies.
+        An "on_read" variable is written locally, and ``strategy.reduce(op, v)`` combines its copies. With
+        an `aggregation`, so does ``v.numpy()`` outside the replicas.
 
     Examples
     --------
@@ -79,6 +82,8 @@ class Variable:
             variable = object.__new__(cls)
             variable._storage = Storage(move(first, cluster.home), cluster, name, on_read, aggregation)
             variable.trainable = trainable
+            if cluster.comm.size > 1 and not on_read:
+                cluster.variables[next(cluster.creations)] = variable._storage
             return variable
 
         return created_once(what, create)
@@ -118,8 +123,33 @@ class Variable:
         return copy.deepcopy(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        value = self.value
+        value = read_only(self._storage.aggregated())
         return np.array(backend_for(value).to_host(value), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        if math.prod(self.shape) != 1:
+            raise TypeError(
+                f"The variable {self.name!r} has shape {self.shape}, so it is neither true nor false. Test "
+                "`variable is not None`, or the values of variable.numpy()."
+            )
+        return bool(np.asarray(self))
+
+    def __eq__(self, other: object) -> Any:
+        """By value. But lists and dicts find a variable by this, so of two only counters are compared so."""
+        if isinstance(other, Variable):
+            are_counters = all(v.shape == () and v.dtype.kind in "biu" for v in (self, other))
+            return other is self or (are_counters and bool(np.asarray(self) == np.asarray(other)))
+        if isinstance(other, int | float | complex | list | tuple | np.generic | np.ndarray):
+            return np.asarray(self) == other
+        return NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        if equal is NotImplemented:
+            return NotImplemented
+        return not equal if isinstance(equal, bool) else ~equal
+
+    __hash__ = object.__hash__
 
     def _as_array(self) -> Array:
         """What the kernels read, when a variable is passed for an array."""
@@ -208,11 +238,19 @@ class Variable:
 
         def apply(array: Array, value: Array) -> None:
             backend = backend_for(array)
+            if call != "assign" and array.dtype.kind in "iu" and array.itemsize < 8:
+                wide = move(array, CPU).astype(np.int64)
+                operation(np, wide, move(value, CPU))
+                narrowed(wide, array.dtype)  # raises rather than wrap around
             with backend.activate():
                 operation(backend.xp, array, move(value, backend))
 
         if replica is not None and storage.on_read:
             apply(storage.current(), value)
+        elif storage.is_sum_of_shares and storage.cluster is not None:
+            # The total is meant, so only the first replica's share takes the value.
+            for rank, array in zip(storage.cluster.ranks, storage.originals(), strict=True):
+                apply(array, value if rank == 0 else np.zeros(self.shape, self.dtype))
         elif replica is not None and replica.size > 1 and storage.aggregation is None:
             raise RuntimeError(
                 f"{call} was called on {self.name!r} inside a replica, but it has no aggregation to combine "

@@ -32,7 +32,7 @@ def variable_state(state: Fields) -> Fields:
 
 def averages_state(state: Fields) -> tuple[Fields, dict[Any, float]]:
     """Upgrade pickled averages. Format 1 kept their debiasing weights, the second result, beside them."""
-    state = {"_remainders": {}} | state
+    state = {"_remainders": {}, "_loaded_names": {}} | state
     return state, state.pop("_weights", {})
 
 

@@ -1,11 +1,15 @@
 """The arithmetic of moving averages."""
 
+import weakref
 from typing import Any
 
 from fastdist._arguments import real
 from fastdist._backend import Array, backend_for
-from fastdist._backend.arrays import as_array, copy_of, overlap, overwrite
+from fastdist._backend.arrays import FLOAT32, address_of, as_array, copy_of, filled, overlap, overwrite
 from fastdist._ops.layout import dense_order
+
+# What rounding has left out of some float32 averages, by their place in memory. An array has no room for it.
+_remainders: dict[tuple[Any, ...], Array] = {}
 
 
 def check_decay(decay: Any, zero_debias: bool) -> float:
@@ -39,13 +43,40 @@ def strides_like(array: Array, itemsize: int) -> tuple[int, ...]:
     return dense_order(array.shape, array.strides, itemsize)[1]
 
 
-def move_towards(target: Array, value: Array, rate: float) -> None:
+def find_remainder(average: Array) -> Array | None:
+    return _remainders.get(_place_of(average)) if _remainders else None
+
+
+def remainder_of(average: Array) -> Array:
+    """Return what rounding has left out of a float32 average. It lasts as long as the average's memory."""
+    place = _place_of(average)
+    if place not in _remainders:
+        owner = average
+        while isinstance(owner.base, type(average)):
+            owner = owner.base
+        strides = strides_like(average, FLOAT32.itemsize)
+        _remainders[place] = filled(backend_for(average), 0, average.shape, FLOAT32, strides)
+        weakref.finalize(owner, _remainders.pop, place, None)
+    return _remainders[place]
+
+
+def _place_of(array: Array) -> tuple[Any, ...]:
+    return backend_for(array), address_of(array), array.shape, array.strides
+
+
+def move_towards(target: Array, value: Array, rate: float, decay: float) -> None:
     """target += (value - target) * rate, for float arrays of one shape and device, however they lie."""
     backend = backend_for(target)
     dense = as_array("variable", target)
-    if not (dense.flags.c_contiguous or dense.flags.f_contiguous):
+    remainders = None
+    if needs_remainders(decay) and dense.dtype == FLOAT32 and dense.size:
+        remainders = [remainder_of(target)]
+        if dense.strides != remainders[0].strides:
+            dense = copy_of(dense, FLOAT32, remainders[0].strides)
+    elif not (dense.flags.c_contiguous or dense.flags.f_contiguous):
         dense = copy_of(dense)
-    if overlap(dense, value) or not backend.average([dense], [value], [rate], dense.dtype):
-        backend.average([dense], [copy_of(value, dense.dtype, dense.strides)], [rate], dense.dtype)
+    if overlap(dense, value) or not backend.average([dense], [value], [rate], dense.dtype, remainders):
+        conformed = copy_of(value, dense.dtype, dense.strides)
+        backend.average([dense], [conformed], [rate], dense.dtype, remainders)
     if dense is not target:
         overwrite(target, dense)

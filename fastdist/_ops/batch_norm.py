@@ -1,5 +1,6 @@
 """Batch norm, forward and backward, alone or synchronized over a group."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastdist._backend import (
     Statistics,
     backend_for,
 )
-from fastdist._backend.arrays import compute_dtype
+from fastdist._backend.arrays import as_array, compute_dtype
 from fastdist._comm import ALONE, Group, labelled, resolve_group
 from fastdist._comm.group import label
 from fastdist._comm.sums import LOCAL, Sums, sums_over
@@ -131,6 +132,8 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
         raise TypeError(f"saved is a {type(saved).__name__}, but must be batch_norm_forward's second result.")
     batch, statistics, sums = saved._batch, saved._statistics, saved._sums
     backend, operands = batch.backend, batch.operands
+    if operands.x.itemsize == 2 and batch.would_flush(as_array("dy", dy)):
+        return _backward_in_float32(dy, saved, out)
     upstream = batch.like_x("dy", dy)
     if out is None:
         dx = batch.empty()
@@ -153,6 +156,17 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
             if statistics.given:
                 of_given = _gradients_of_statistics(saved, share).astype(dtype)
     return Gradients(dx if out is None else batch.deliver(dx, out), dgamma, dbeta, dresidual, *of_given)
+
+
+def _backward_in_float32(dy: Any, saved: Saved, out: Array) -> Gradients:
+    """Do `batch_norm_backward` for a float16 batch, without rounding `dy` to that."""
+    batch = saved._batch
+    if out is not None:
+        batch.target(out, {"x": batch.operands.x, "residual": batch.operands.residual}, {})
+    wide = batch_norm_backward(dy, Saved(batch.widened(), saved._statistics, saved._sums))
+    dx = batch.narrowed(wide.dx)
+    dresidual = None if wide.dresidual is None else batch.narrowed(wide.dresidual)
+    return dataclasses.replace(wide, dx=dx if out is None else batch.deliver(dx, out), dresidual=dresidual)
 
 
 def global_backward(
@@ -188,11 +202,11 @@ def measure_sums(
     """
     if sums.grains is None:
         share = backend.backward(operands, statistics, dy, None, None, None, destinations)
-        return share, global_sums(share, dy.dtype, sums.group, _BACKWARD)
+        return share, global_sums(share, compute_dtype(dy.dtype), sums.group, _BACKWARD)
     nodes, edges = sums.grains.cut(operands.extents[0])
     table = backend.sum_by_grain(operands, edges, statistics, dy)
     table[:, 0] = nodes
-    total = sums.total(table, label(_BACKWARD, operands.extents[1:2], dy.dtype))
+    total = sums.total(table, label(_BACKWARD, operands.extents[1:2], compute_dtype(dy.dtype)))
     total = total.reshape(2, operands.extents[1])
     for destination, gradient in zip(destinations, total, strict=True):
         if destination is not None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from fastdist._arguments import choice, integer, real
 from fastdist._backend import CPU, Array, Backend, Operands, backend_for
 from fastdist._backend.arrays import (
+    FLOAT32,
     as_array,
     as_floats,
     beside,
     c_ordered,
     check_out,
+    copy_of,
     floats_on,
     is_float,
     overlap,
@@ -115,6 +118,31 @@ class Batch:
             self.operands, relu=True, residual=self.like_x("residual", residual)
         )
         return fused
+
+    def would_flush(self, dy: Array) -> bool:
+        """Return whether `dy` has a range that x's float16 lacks, so that backward must work in float32."""
+        return self.operands.x.dtype == np.float16 and is_float(dy.dtype) and dy.dtype != np.float16
+
+    def widened(self) -> "Batch":
+        """Return the batch in float32, with its axes in the same order in memory."""
+        old, wide = self.operands, copy.copy(self)
+        strides = tuple(2 * stride for stride in self.layout.strides)
+        wide.layout = dataclasses.replace(self.layout, strides=strides)
+        residual = None if old.residual is None else copy_of(old.residual, FLOAT32, strides)
+        wide.operands = dataclasses.replace(old, x=copy_of(old.x, FLOAT32, strides), residual=residual)
+        return wide
+
+    def narrowed(self, gradient: Array) -> Array:
+        """Return a gradient of the `widened` batch in float16, which must hold its largest value."""
+        with self.backend.activate():
+            largest = float(abs(gradient).max()) if gradient.size else 0.0
+        limits = np.finfo(np.float16)
+        if 0 < largest < float(limits.smallest_subnormal) or float(limits.max) < largest < math.inf:
+            raise ValueError(
+                f"dy gives x a gradient of up to {largest:.1e}, which x's float16 cannot hold. Scale the "
+                "loss, or pass x as float32 or bfloat16."
+            )
+        return copy_of(gradient, self.operands.x.dtype, self.layout.strides)
 
     def empty(self, allocate: Callable[..., Array] | None = None) -> Array:
         """Return a new array like x. `allocate` takes a back end, and then the arguments of its `empty`."""

@@ -1,7 +1,6 @@
 """Who gets which examples."""
 
 import sys
-import warnings
 import zlib
 from collections.abc import Iterator
 from types import FrameType
@@ -14,9 +13,10 @@ from fastdist import _core, _random
 from fastdist._arguments import flag, integer
 from fastdist._backend import CPU, move
 from fastdist._backend.arrays import as_floats
-from fastdist._comm import resolve_group, tree
-from fastdist._comm.errors import order_digest
-from fastdist._comm.group import declare_order
+from fastdist._comm import ALONE, Group, resolve_group, tree
+from fastdist._comm.claims import SAMPLER
+from fastdist._comm.group import claim
+from fastdist._comm.process_group import ProcessGroup
 
 _MAX_REPLICAS = 2**31 - 1
 
@@ -74,12 +74,19 @@ def rows_of(member: int, members: int, rows: int, whole_grains: bool = False) ->
     return slice(start, start + int(sizes[member]))
 
 
+class Shares:
+    """The processes among which a sampler last divided its batches, until a strategy of theirs trains."""
+
+    group: Group | None = None
+
+
 class ShardedSampler:
     """This member's part of each global batch, as arrays of indices.
 
     The global batches depend on the seed and the epoch alone, and the members' parts, joined in rank order,
-    are that batch. Every member takes the same number of steps, so a part may be empty. Iterating changes
-    no state and never communicates.
+    are that batch. Every member takes the same number of steps, so a part may be empty. Each pass is the
+    next epoch, unless `set_epoch` has chosen one. Iterating never communicates, but if the members' samplers
+    differ, their next collective raises `CollectiveError`.
 
     Parameters
     ----------
@@ -88,7 +95,7 @@ class ShardedSampler:
         The group that shares the batches: ``"auto"`` for the launch, None for this process alone.
     shuffle : bool
     seed : int
-        The same on every member. If it is not, the group's next collective warns.
+        The same on every member.
     drop_last : bool
         Leave out a last batch that is short.
     weights : array, optional
@@ -106,6 +113,9 @@ class ShardedSampler:
     _reproducible = False
     _has_epoch = False  # whether set_epoch has been called
     _was_read = False
+    _choice: object = None  # stands for the last call of set_epoch, until its epoch has been read to the end
+    _group: Group = ALONE  # a copy has none, and so claims nothing
+    _weights_digest = 0
 
     def __init__(
         self,
@@ -127,15 +137,19 @@ class ShardedSampler:
         self._steps = whole + (not flag("drop_last", drop_last) and rest > 0)
         if weights is not None:
             self._cumulative = self._checked(weights)
-        group = resolve_group(comm)
-        if self._shuffle:
-            order = zlib.crc32(b"" if self._cumulative is None else self._cumulative.data)
-            declare_order(group, order_digest((self._examples, self._batch_size), (self._seed, order)))
-        self._rank, self._size = group.rank, group.size
-        self._epoch = self._start = 0
+            self._weights_digest = zlib.crc32(self._cumulative.data)
+        self._group = resolve_group(comm)
+        self._rank, self._size = self._group.rank, self._group.size
+        self._epoch = self._start = 0  # of the next pass
+        self._claim(0, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_group"}
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Choose the epoch's order, and skip the `start` global batches of it that are already done.
+
+        The choice holds until a pass has reached its last batch. The pass after that is the next epoch.
 
         Examples
         --------
@@ -146,12 +160,12 @@ class ShardedSampler:
         """
         epoch, start = integer("epoch", epoch), integer("start", start, 0, self._steps)
         if epoch and self._was_read and not self._has_epoch and _caller().startswith("lightning"):
-            warnings.warn(
+            raise RuntimeError(
                 f"Lightning resumes at epoch {epoch}, but the DataLoader's workers have already begun to "
-                "read epoch 0's order. Call set_epoch(trainer.current_epoch) in train_dataloader.",
-                stacklevel=2,
+                "read epoch 0's order. Call set_epoch(trainer.current_epoch) in train_dataloader."
             )
         self._epoch, self._start, self._has_epoch = epoch, start, True
+        self._choice = object()
 
     def __getattr__(self, name: str) -> Any:
         if name == "sampler":  # frameworks call set_epoch on a batch sampler's `sampler`
@@ -164,25 +178,43 @@ class ShardedSampler:
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._check_caller()
-        return self._batches() if self._has_epoch else self._batches_on_demand()
+        return self._read(self._epoch, self._start, self._choice) if self._choice else self._read_on_demand()
 
-    def _batches_on_demand(self) -> Iterator[NDArray[np.int64]]:
-        """The order as of the first batch: on resuming, Lightning calls `iter` before `set_epoch`."""
+    def _read_on_demand(self) -> Iterator[NDArray[np.int64]]:
+        """The pass as of its first batch: on resuming, Lightning calls `iter` before `set_epoch`."""
         self._was_read = True
-        yield from self._batches()
+        yield from self._read(self._epoch, self._start, self._choice)
 
-    def _batches(self) -> Iterator[NDArray[np.int64]]:
-        order: NDArray[np.int64]
+    def _read(self, epoch: int, start: int, choice: object) -> Iterator[NDArray[np.int64]]:
+        self._claim(epoch, start)
+        if self._size > 1 and isinstance(self._group, ProcessGroup):
+            Shares.group = self._group
+        # A chosen epoch outlasts a look at its first batch. Any other is used up by being begun.
+        if choice is None or start == self._steps:
+            self._advance(epoch, choice)
+        order, size = self._order(epoch), self._batch_size
+        for step in range(start, self._steps):
+            if choice is not None and step == self._steps - 1:
+                self._advance(epoch, choice)
+            batch = order[step * size : (step + 1) * size]
+            yield batch[rows_of(self._rank, self._size, len(batch), self._reproducible)]
+
+    def _advance(self, epoch: int, choice: object) -> None:
+        if self._choice is choice:  # or set_epoch has been called since this pass began
+            self._epoch, self._start, self._choice = epoch + 1, 0, None
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
         if self._cumulative is not None:
-            draws = _random.words((self._seed, _random.SAMPLING, self._epoch, 0), 0, self._examples, 1)
-            order = np.searchsorted(self._cumulative, _random.unit_interval(draws.ravel()), "right")
-        elif self._shuffle:
-            order = _core.permutation(self._examples, self._seed, self._epoch)
-        else:
-            order = np.arange(self._examples, dtype=np.int64)
-        size = self._batch_size
-        batches = (order[step * size : (step + 1) * size] for step in range(self._start, self._steps))
-        return (batch[rows_of(self._rank, self._size, len(batch), self._reproducible)] for batch in batches)
+            draws = _random.words((self._seed, _random.SAMPLING, epoch, 0), 0, self._examples, 1)
+            return np.searchsorted(self._cumulative, _random.unit_interval(draws.ravel()), "right")
+        if self._shuffle:
+            return _core.permutation(self._examples, self._seed, epoch)
+        return np.arange(self._examples, dtype=np.int64)
+
+    def _claim(self, epoch: int, start: int) -> None:
+        order = (self._seed, epoch, self._weights_digest) if self._shuffle else None
+        batches = self._examples, self._batch_size, self._steps, start, self._reproducible
+        claim(self._group, SAMPLER, (order, batches))
 
     def _check_caller(self) -> None:
         """A wrapper leaves no other trace on what it wraps."""

@@ -28,7 +28,7 @@ from fastdist._training.rehearsal import find_irreproducible
 from fastdist._training.scores import Infer
 from fastdist._wording import setting, warn
 from fastdist.nn import _description, _plan
-from fastdist.nn._layer import layers_in, named_layers, variables_of
+from fastdist.nn._layer import layers_in, named_layers, predict_by_default, variables_of
 from fastdist.nn._optimizer import Optimizer, settings_of
 
 OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
@@ -97,12 +97,13 @@ def weights_of(network: nn.Layer) -> Weights:
 
 def copy_for_model(network: nn.Layer, weights: Weights) -> tuple[nn.Layer, None]:
     copied = copy.deepcopy(network)
-    copied.load_state_dict(weights)
+    load_for_model(copied, weights)
     return copied, None
 
 
 def load_for_model(network: nn.Layer, weights: Weights) -> None:
     network.load_state_dict(weights)
+    predict_by_default(network)
 
 
 def inference(network: nn.Layer, inputs: Inputs) -> Infer:

@@ -17,6 +17,7 @@ from fastdist._training import inference
 from fastdist._training.adapters import adapter_of
 from fastdist._training.model_file import Trained, assemble, read_model
 from fastdist._wording import warn
+from fastdist.nn._layer import Layer, predict_by_default
 
 _MOST_CONFUSED_CLASSES = 2048  # whose matrix takes 32 MiB
 
@@ -52,6 +53,8 @@ class Model:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._trained = Trained.of(state[0], _migrations.model_fields(state[1], {}))
         self._trained.loss = state[2]
+        if isinstance(state[0], Layer):
+            predict_by_default(state[0])
         self._trained.weights = state[3] if len(state) > 3 else None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from fastdist._distribute.cluster import current
 
 _ABSENT = object()
-_BOOKKEEPING = ("_builder", "_kept", "_kept_plan", "_steps")
+_BOOKKEEPING = ("_builder", "_kept", "_kept_plan", "_passes", "_steps")
 _lock = threading.Lock()
 
 

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastdist._arguments import choice, flag, integer, real
+from fastdist._arguments import choice, flag, fraction, integer, real, settable
 from fastdist._averages.normalization import training_replica, update_statistics
 from fastdist._averages.remeasuring import measure
 from fastdist._backend import CPU, NOWHERE, Array, Destinations, Statistics, backend_for, move
-from fastdist._backend.arrays import as_array, as_floats, c_ordered
+from fastdist._backend.arrays import as_array, as_floats, c_ordered, overwrite
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist._distribute.cluster import created_once, once_per_rank
 from fastdist._distribute.step import Step, current_step
@@ -26,6 +26,7 @@ from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 
 _FORWARD = "BatchNorm forward"
+_OTHER_NAMES = {"momentum": "decay, the weight of the old statistics", "eps": "epsilon"}
 
 
 # What a forward pass finds, beside its output: the statistics, how they were summed, and renorm's r and d.
@@ -75,6 +76,10 @@ class BatchNorm(BuiltIn):
 
     _parameters, _needs_a_batch = ("gamma", "beta"), True
 
+    decay = settable("decay", fraction, "The weight of the old moving statistics.")
+    renorm_decay = settable("renorm_decay", fraction, "That of what renorm corrects towards.")
+    epsilon = settable("epsilon", real, "What is added to the variance.")
+
     def __init__(
         self,
         channels: int,
@@ -121,6 +126,11 @@ class BatchNorm(BuiltIn):
         self._pending: list[Array] = created_once(
             "a BatchNorm", lambda: [None] * len(current_cluster().replicas)
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OTHER_NAMES and type(self) is BatchNorm:
+            raise AttributeError(f"A BatchNorm's {name} cannot be set. Set its {_OTHER_NAMES[name]}.")
+        super().__setattr__(name, value)
 
     def __call__(self, x: Any, training: bool = DEFAULT_MODE, *, mask: Any = None) -> Array:
         return self._call(x, training) if mask is None else self._call(x, training, mask=mask)
@@ -192,6 +202,13 @@ class BatchNorm(BuiltIn):
         batch, statistics, sums, corrections = saved
         if type(dy) is not np.ndarray or batch.backend is not CPU:
             dy = move(as_floats("dy", dy), batch.backend)
+        if dy.dtype != batch.operands.x.dtype and batch.would_flush(dy):
+            wide = batch.widened()
+            dwide = None if dresidual is None else wide.empty()
+            dx = self._differentiate(step, (wide, statistics, sums, corrections), dy, need_dx, False, dwide)
+            if dresidual is not None:
+                overwrite(dresidual, batch.narrowed(dwide))
+            return None if dx is None else batch.narrowed(dx)
         dy = batch.like_x("dy", dy)
         if statistics.given and self._learns():  # forward summed nothing, but the parameters' gradients do
             sums = step.sums or step.find_sums(len(dy))

@@ -23,12 +23,14 @@ from fastdist._distribute.step import Step, current_step
 from fastdist._distribute.storage import State, storage_of
 from fastdist._distribute.variable import Variable
 from fastdist.nn._attributes import ReplicaLocal, attributes, finish_building
+from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, kept_arrays, spent_error
 
-_WEIGHT_SUFFIX = ":debias_weight"
+# What a state dict may hold beside a variable, and beside a layer.
+_WEIGHT_SUFFIX, _REMAINDER_SUFFIX, _DRAWS_SUFFIX = ":debias_weight", ":remainder", ":draws"
 
 
 class _DefaultMode:
-    """The default of `training`: the mode of the layer that makes the call, and otherwise True."""
+    """The default of `training`: the calling layer's mode, and otherwise True, but for a Model's network."""
 
     def __repr__(self) -> str:
         return "True"
@@ -73,12 +75,15 @@ class Layer(ReplicaLocal):
 
     trainable = True
     _needs_a_batch = False  # in training
+    _has_users_backward = False
+    _predicts_by_default = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         backward = inspect.getattr_static(cls, "backward")
         if inspect.isfunction(backward) and backward.__globals__.get("__package__") != __package__:
             cls.backward = _inside_its_step(backward)  # type: ignore[method-assign]
+            cls._has_users_backward = True
 
     def __call__(self, x: Any, training: bool = DEFAULT_MODE) -> Array:
         """Return the output for `x`, and keep what `backward` needs. `x` must not change until then."""
@@ -98,18 +103,26 @@ class Layer(ReplicaLocal):
     def _call(self, x: Any, training: Any, **options: Any) -> Array:
         finish_building(self)
         if training is DEFAULT_MODE and current_step() is None:
-            _warn_of_one_example(self, x)
+            training = not self._predicts_by_default
+            if training:
+                _warn_of_one_example(self, x)
         step = step_for(x, training)
-        vars(self).setdefault("_steps", {})[step.index] = step
+        steps = vars(self).setdefault("_steps", {})
+        earlier, steps[step.index] = steps.get(step.index), step
         if self.trainable is False:
             freeze_members(self)
+        at_risk = _begin_users_pass(self, earlier, step) if self._has_users_backward else None
         with step:
             if step.replica or "cupy" not in sys.modules:
-                return self.forward(x, training=step.training, **options)
-            # CuPy computes on the current GPU, and only a replica has chosen one already.
-            homes = (storage_of(variable).value for variable in named_variables(self).values())
-            with backend_for(next(homes, x)).activate():
-                return self.forward(x, training=step.training, **options)
+                y = self.forward(x, training=step.training, **options)
+            else:
+                # CuPy computes on the current GPU, and only a replica has chosen one already.
+                homes = (storage_of(variable).value for variable in named_variables(self).values())
+                with backend_for(next(homes, x)).activate():
+                    y = self.forward(x, training=step.training, **options)
+        if at_risk and not at_risk.keys() <= kept_arrays(self).keys():
+            vars(self)["_passes"][step.index] = REPLACED
+        return y
 
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
@@ -148,7 +161,8 @@ class Layer(ReplicaLocal):
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of every variable, trainable or not, by name. It never communicates.
 
-        Of an "on_read" variable it has the value of the current replica, or else of this rank's first.
+        Of an "on_read" variable it has the current replica's value, or else that of this rank's replicas, by
+        its aggregation. A `Dropout` that has drawn masks adds its place in their sequence.
 
         Examples
         --------
@@ -157,9 +171,15 @@ class Layer(ReplicaLocal):
         """
         state = {}
         for name, variable in named_variables(self).items():
-            state[name], weight = storage_of(variable).state()
+            state[name], weight, remainder = storage_of(variable).state()
             if weight:
                 state[name + _WEIGHT_SUFFIX] = np.array(weight)
+            if remainder is not None:
+                state[name + _REMAINDER_SUFFIX] = remainder
+        for path, layer in named_layers(self).items():
+            key = last_draw(layer)
+            if key is not None:
+                state[path + _DRAWS_SUFFIX] = np.array(key, np.uint64)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -175,19 +195,18 @@ class Layer(ReplicaLocal):
         variables = named_variables(self)
         check_keys("state", state, variables, more_allowed=True)
         # A state may also list a variable under the name of whatever forward kept it in.
-        optional = [name + suffix for name in named_variables(self, True) for suffix in ("", _WEIGHT_SUFFIX)]
+        suffixes = "", _WEIGHT_SUFFIX, _REMAINDER_SUFFIX
+        optional = [name + suffix for name in named_variables(self, True) for suffix in suffixes]
+        optional += [name for name in state if str(name).endswith(_DRAWS_SUFFIX)]
         check_keys("state", state, [name for name in optional if name in state])
-        states = {
-            storage_of(variable): State(
-                matching_array(f"state[{name!r}]", state[name], variable),
-                real(name + _WEIGHT_SUFFIX, state.get(name + _WEIGHT_SUFFIX, 0), 1),
-            )
-            for name, variable in variables.items()
-        }
+        states = {storage_of(v): _saved_state(state, name, v) for name, v in variables.items()}
+        draws = [(layer, _saved_draw(state, path)) for path, layer in named_layers(self).items()]
 
         def load() -> None:
             for storage, saved in states.items():
                 storage.restore(saved)
+            for layer, key in draws:
+                note_draw(layer, key)
 
         once_per_rank("load_state_dict", None, load)
 
@@ -207,7 +226,47 @@ class Layer(ReplicaLocal):
                 member.apply_updates()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_warned")}
+        state = {
+            k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_warned", "_last_draw")
+        }
+        key = last_draw(self)
+        return state if key is None else state | {"_last_draw": (key, None)}
+
+
+def _saved_state(state: Mapping[str, Any], name: str, variable: Variable) -> State:
+    value = matching_array(f"state[{name!r}]", state[name], variable)
+    weight = real(name + _WEIGHT_SUFFIX, state.get(name + _WEIGHT_SUFFIX, 0), 1)
+    remainder = state.get(name + _REMAINDER_SUFFIX)
+    if remainder is not None:
+        remainder = matching_array(f"state[{name + _REMAINDER_SUFFIX!r}]", remainder, variable)
+    return State(value, weight, remainder)
+
+
+def _saved_draw(state: Mapping[str, Any], path: str) -> _random.Key | None:
+    name = path + _DRAWS_SUFFIX
+    if name not in state:
+        return None
+    return tuple(matching_array(f"state[{name!r}]", state[name], np.zeros(4, np.uint64)).tolist())
+
+
+def note_draw(layer: Layer, key: _random.Key | None) -> None:
+    """Record the key of a layer's latest random numbers, from which its next ones follow."""
+    if key is None:
+        vars(layer).pop("_last_draw", None)
+    else:
+        vars(layer)["_last_draw"] = key, _random.seedings
+
+
+def last_draw(layer: Layer) -> _random.Key | None:
+    """Return what `note_draw` recorded, unless `set_seed` has started everything anew since."""
+    key, seedings = vars(layer).get("_last_draw", (None, None))
+    return key if seedings in (None, _random.seedings) else None
+
+
+def predict_by_default(network: Layer) -> None:
+    """Make a call without `training` one of inference, so that using a trained network leaves it as it is."""
+    for layer in layers_in(network):
+        vars(layer)["_predicts_by_default"] = True
 
 
 def step_for(x: Any, training: Any) -> Step:
@@ -226,10 +285,22 @@ def _inside_its_step(backward: Callable[..., Any]) -> Any:
     @functools.wraps(backward)
     def in_step(self: Layer, *args: Any, **options: Any) -> Any:
         replica = current_replica()
-        with vars(self).get("_steps", {}).get(replica.index if replica else 0, contextlib.nullcontext()):
+        index, passes = replica.index if replica else 0, vars(self).get("_passes", {})
+        if index in passes and type(self).backward is in_step:  # not in a call through super()
+            if passes[index] is SPENT:
+                raise spent_error(self)
+            passes[index] = SPENT if passes[index] is REPLACED else USED
+        with vars(self).get("_steps", {}).get(index, contextlib.nullcontext()):
             return backward(self, *args, **options)
 
     return in_step
+
+
+def _begin_users_pass(layer: Layer, earlier: Step | None, step: Step) -> dict[int, Any]:
+    """Return the arrays that an earlier pass may still need. A layer with a stack will not drop them."""
+    passes = vars(layer).setdefault("_passes", {})
+    memory, passes[step.index] = passes.get(step.index, USED), FRESH
+    return kept_arrays(layer) if earlier is not None and awaits_backward(memory, earlier, step) else {}
 
 
 def freeze_members(layer: Layer) -> None:

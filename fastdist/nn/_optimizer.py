@@ -1,28 +1,41 @@
 """What every optimizer does: sum the gradients over the replicas, clip them, and update once."""
 
+import copy
+import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from fastdist._arguments import integer, real
+from fastdist._arguments import integer, real, settable
 from fastdist._backend import CPU, Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of, filled, overwrite
-from fastdist._comm import launch_size
+from fastdist._comm import CollectiveError, Group, launch_size
 from fastdist._comm.agreement import gather_json
 from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import Frame, created_once, entered, once_per_rank
+from fastdist._distribute.drift import STEPS_BETWEEN_COMPARISONS, find_differing
 from fastdist._distribute.states import check_keys, matching_array
 from fastdist._distribute.storage import Storage, storage_of
 from fastdist._distribute.strategy import DEFAULT
 from fastdist._distribute.variable import Variable
+from fastdist._ops.partition import Shares
 from fastdist.nn._update import Update
+
+_OUTSIDE_STRATEGIES = (
+    "These parameters were created outside every strategy, so each rank trains a model of its own. Use "
+    "fd.fit, or create them in the scope of a MultiWorkerMirroredStrategy; if it is meant so, in that of a "
+    "OneDeviceStrategy."
+)
+_FIXED = {"lr": "Set its learning_rate.", "initial_accumulator_value": "Pass it as the optimizer is made."}
 
 
 class _State:
     """Shared by the optimizer objects that replicas create together inside `run`."""
 
     summed = False  # whether the gradients are those of the global batch already
+    steps_on_shares = 0  # of a sampler's batches, outside every strategy
 
     def __init__(self, parameters: list[Variable], slots: Mapping[str, float]) -> None:
         self.steps = 0
@@ -53,8 +66,19 @@ class _State:
         self.arrange()
 
 
+def _checked_norm(name: str, value: Any) -> float | None:
+    return None if value is None else real(name, value, positive=True)
+
+
 class Optimizer:
-    """The base class of the optimizers."""
+    """The base class of the optimizers. Their arguments are attributes, which every rank may set alike."""
+
+    weight_decay = settable("weight_decay", real, "The weight decay.")
+    max_grad_norm = settable(
+        "max_grad_norm", _checked_norm, "The norm to which the gradient is clipped, or None.", "_max_norm"
+    )
+    _settings: tuple[str, ...] = ("weight_decay", "max_grad_norm")  # all but the learning rate
+    _first_settings: Mapping[str, Any] = {}  # as it was made
 
     def __init__(
         self,
@@ -67,9 +91,8 @@ class Optimizer:
         self._parameters = _checked_parameters(parameters)
         self.learning_rate = learning_rate
         self._weight_decay = real("weight_decay", weight_decay)
-        self._max_norm = (
-            None if max_grad_norm is None else real("max_grad_norm", max_grad_norm, positive=True)
-        )
+        self._max_norm = _checked_norm("max_grad_norm", max_grad_norm)
+        self._first_settings = self._current_settings()
         self._slot_names = list(slots)
         self._state = created_once("an optimizer", lambda: _State(self._parameters, slots))
 
@@ -81,6 +104,11 @@ class Optimizer:
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
         self._learning_rate = real("learning_rate", value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and type(self).__module__ == "fastdist.nn":  # a subclass may use the name
+            raise AttributeError(f"An optimizer's {name} cannot be set. {_FIXED[name]}")
+        super().__setattr__(name, value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Sum each parameter's ``grad`` over all replicas, update it once, and clear it. A collective.
@@ -97,21 +125,14 @@ class Optimizer:
         """
         if closure is not None and not callable(closure):
             raise TypeError(f"closure is a {type(closure).__name__}, but must be a function.")
-        if self._state.steps == 0 and self._state.cluster.strategy is DEFAULT and launch_size() > 1:
-            warnings.warn(
-                "These parameters were created outside every strategy, so each rank trains a "
-                "model of its own. Use fd.fit, or create them in the scope of a MultiWorkerMirroredStrategy; "
-                "if it is meant so, in that of a OneDeviceStrategy.",
-                stacklevel=2,
-            )
         result = None if closure is None else closure()
-        self._once("optimizer.step", lambda: self._update(summed=False))
+        self._step(summed=False)
         return result
 
     def apply_gradients(self, gradients: Sequence[Any]) -> None:
         """Like `step`, with these arrays, in the parameters' order, in place of ``grad``.
 
-        Across replicas they are taken as already summed, and nothing is communicated.
+        Across replicas they are taken as already summed, and so must be the same on every rank.
 
         Examples
         --------
@@ -131,17 +152,19 @@ class Optimizer:
         for parameter, array in zip(self._parameters, arrays, strict=True):
             gradient = storage_of(parameter).gradient(0 if replica is None else replica.index)
             gradient.set(move(array, gradient.backend))
-        self._once("optimizer.step", lambda: self._update(summed=replica is None))
+        self._step(summed=replica is None)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the step count, the learning rate and copies of the slots. It never communicates.
+
+        Any other setting that has been changed since the optimizer was made is under ``settings``.
 
         Examples
         --------
         >>> nn.SGD([fd.Variable([1.0])], 0.1, momentum=0.9).state_dict()
         {'optimizer': 'SGD', 'steps': 0, 'learning_rate': 0.1, 'slots': {'0.momentum': array([0.])}}
         """
-        return {
+        state = {
             "optimizer": self._kind(),
             "steps": self._state.steps,
             "learning_rate": self._learning_rate,
@@ -149,6 +172,11 @@ class Optimizer:
                 name: backend_for(slot).to_host(slot).copy() for name, slot in self._named_slots().items()
             },
         }
+        current = self._current_settings()
+        changed = {
+            name: current[name] for name, first in self._first_settings.items() if current[name] != first
+        }
+        return state | {"settings": changed} if changed else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` gave, on this rank. If anything does not match, nothing is changed.
@@ -162,15 +190,22 @@ class Optimizer:
         0.5
         """
         slots = self._named_slots()
-        check_keys("state", state, ["optimizer", "steps", "learning_rate", "slots"])
+        optional = ["settings"] if isinstance(state, Mapping) and "settings" in state else []
+        check_keys("state", state, ["optimizer", "steps", "learning_rate", "slots", *optional])
         if state["optimizer"] != self._kind():
             raise ValueError(f"state is that of {state['optimizer']}, but this optimizer is {self._kind()}.")
         check_keys("state['slots']", state["slots"], slots)
         values = {name: matching_array(f"slot {name}", state["slots"][name], s) for name, s in slots.items()}
         steps, rate = integer("steps", state["steps"]), real("learning_rate", state["learning_rate"])
+        settings = state.get("settings", {})
+        check_keys("state['settings']", settings, [name for name in self._settings if name in settings])
+        trial = copy.copy(self)
+        for name, value in settings.items():
+            setattr(trial, name, value)
 
         def load() -> None:
             self._state.steps = steps
+            self._state.cluster.writes += 1
             self._state.renew_slots()  # other ranks may be reading the old ones
             for name, slot in self._named_slots().items():
                 overwrite(slot, values[name])
@@ -179,6 +214,8 @@ class Optimizer:
 
         self._once("load_state_dict", load)
         self._learning_rate = rate
+        for name, value in settings.items():
+            setattr(self, name, value)
 
     def _rule(self, step: int) -> OptimizerStep:
         raise NotImplementedError
@@ -197,17 +234,69 @@ class Optimizer:
         storage_of(self._parameters[0]).replica()  # raises under another strategy
         once_per_rank(what, self._state, action)
 
+    def _current_settings(self) -> dict[str, Any]:
+        return dict(zip(self._settings, _settings_getter(self._settings)(self), strict=True))
+
+    def _description(self) -> str:
+        """Return what the ranks must agree on in a step, beside the parameters."""
+        if self._state.cluster.comm.size == 1:
+            return ""
+        values = _settings_getter(self._settings)(self)
+        return _describe(type(self).__name__, self.learning_rate, self._settings, values)
+
+    def _step(self, summed: bool) -> None:
+        state = self._state
+        is_outside_strategies = state.cluster.strategy is DEFAULT
+        if is_outside_strategies and state.steps == 0 and Shares.group is None and launch_size() > 1:
+            warnings.warn(_OUTSIDE_STRATEGIES, stacklevel=3)
+        self._once("optimizer.step", lambda: self._update(summed))
+        if Shares.group is not None:
+            if is_outside_strategies:
+                _check_sharers_agree(Shares.group, state)
+            elif state.cluster.comm.size > 1:
+                Shares.group = None
+
     def _update(self, summed: bool, average_rate: float = 0.0) -> None:
         state = self._state
         rule = self._rule(state.steps + 1)
         rule.average_rate = average_rate
-        totals = [update.sum_gradients(summed or state.summed) for update in state.updates]
+        settings = self._description()
+        if summed or state.summed:
+            totals = [update.summed_gradients(None if state.summed else settings) for update in state.updates]
+        else:
+            totals = [update.sum_gradients(settings) for update in state.updates]
         if self._max_norm is not None:
             norm = math.sqrt(sum(map(_sum_of_squares, totals)))
             rule.gradient_scale = self._max_norm / max(norm, self._max_norm)
         for update, total in zip(state.updates, totals, strict=True):
             update.apply(rule, total)
         state.steps += 1
+
+
+def _stored_name(setting: str) -> str:
+    return "_max_norm" if setting == "max_grad_norm" else f"_{setting}"
+
+
+@functools.cache
+def _settings_getter(settings: tuple[str, ...]) -> Callable[[Optimizer], tuple[Any, ...]]:
+    return operator.attrgetter(*map(_stored_name, settings))
+
+
+@functools.lru_cache(maxsize=16)
+def _describe(kind: str, learning_rate: float, names: tuple[str, ...], values: tuple[Any, ...]) -> str:
+    settings = "".join(f", {name}={value}" for name, value in zip(names, values, strict=True) if value)
+    return f"{kind}(learning_rate={learning_rate}{settings}) in "
+
+
+def _check_sharers_agree(group: Group, state: _State) -> None:
+    """Raise if ranks train apart on parts of the same batches. They may have summed the gradients by hand."""
+    state.steps_on_shares += 1
+    if state.steps_on_shares > 2 and state.steps_on_shares % STEPS_BETWEEN_COMPARISONS:
+        return
+    parameters = dict(enumerate(map(storage_of, state.slots)))
+    if find_differing(group, parameters, "optimizer.step outside every strategy, on a sampler's shares"):
+        Shares.group, state.steps_on_shares = None, 0
+        raise CollectiveError(f"A sampler gives each rank only a part of each batch. {_OUTSIDE_STRATEGIES}")
 
 
 def settings_of(optimizer: Optimizer) -> tuple[list[Variable], dict[str, Any]]:
@@ -241,14 +330,14 @@ def trainers_step(
 
     def step(rate_factor: float, average_rate: float) -> None:
         rate = optimizer._learning_rate
-        optimizer._learning_rate = rate * rate_factor
+        vars(optimizer)["_learning_rate"] = rate * rate_factor
         try:
             if is_ours:
                 optimizer._update(False, average_rate)
             else:
                 _users_step(optimizer)
         finally:
-            optimizer._learning_rate = rate
+            vars(optimizer)["_learning_rate"] = rate
 
     return step
 
@@ -259,7 +348,7 @@ def _users_step(optimizer: Optimizer) -> None:
     gradients = [gradient for update in state.updates for gradient in update.buffers[0].gradients]
     exposed = [gradient.exposed for gradient in gradients]
     for update in state.updates:
-        update.sum_gradients(False)
+        update.sum_gradients(optimizer._description())
     state.summed = True
     try:
         with entered(Frame(state.cluster, busy_in="optimizer.step")), state.cluster.home.activate():

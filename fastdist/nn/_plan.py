@@ -15,9 +15,10 @@ from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
 from fastdist.nn._attributes import finish_building
 from fastdist.nn._layer import Layer, freeze_members, has_trainable_variables, step_for
+from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, spent_error
 from fastdist.nn._sums import Backward
 
-_CALLED_TWICE = object()  # in place of the values that a second backward pass would wrongly use again
+_MEMBERS = ("bias", "layers", "body", "shortcut")  # arguments that are attributes too
 
 
 class Operation:
@@ -74,6 +75,13 @@ class BuiltIn(Layer, Operation):
     _parameters: tuple[str, ...] = ()  # the attributes that may hold one
     _saves_only_a_shape = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self)
+        is_argument = kind.__module__ == "fastdist.nn" and name in _fixed_arguments(kind.__init__)
+        if is_argument and not hasattr(kind, name):
+            raise AttributeError(f"A {kind.__name__}'s {name} cannot be changed. Create another one with it.")
+        super().__setattr__(name, value)
+
     def forward(self, x: Any, training: bool) -> Array:
         """Compute the output. Call the layer itself rather than this."""
         return run_forward(self._plan(), x, step_for(x, training))
@@ -99,26 +107,33 @@ class BuiltIn(Layer, Operation):
         """Keep values for this replica's backward. Layers that have run as one keep the same `fusion`."""
         saved = vars(self).setdefault("_saved", {})
         last = saved.get(step.index)
-        again = last is not None and last[0].identity is step.identity and not self._saves_only_a_shape
-        saved[step.index] = step, values, fusion, again
+        memory = FRESH
+        # The usual case is spared the call: the last step's backward has used what it kept.
+        is_usual = last is None or (last[3] is USED and last[0].identity is not step.identity)
+        if not is_usual and not self._saves_only_a_shape and awaits_backward(last[3], last[0], step):
+            memory = REPLACED
+        saved[step.index] = step, values, fusion, memory
 
     def _recall(self, backward: Backward) -> tuple[Step, Any]:
         """Return what the last forward pass gave to `_save`."""
         saved = vars(self).get("_saved", {})
         if backward.index not in saved:
             raise RuntimeError(f"{type(self).__name__}.backward was called before its forward pass.")
-        step, values, _, again = saved[backward.index]
-        if values is _CALLED_TWICE:
-            raise RuntimeError(
-                f"One {type(self).__name__} object was called twice in a forward pass, and now twice in "
-                "backward, but it remembers only its last input. Create another; to tie weights, give it the "
-                "same Variables."
-            )
-        if again:
-            saved[backward.index] = step, _CALLED_TWICE, None, True
+        step, values, fusion, memory = saved[backward.index]
+        if memory is SPENT:
+            raise spent_error(self)
+        if memory is REPLACED:
+            saved[backward.index] = step, None, None, SPENT
         elif backward.last_use:
             del saved[backward.index]
+        else:
+            saved[backward.index] = step, values, fusion, USED
         return step, values
+
+
+@functools.cache
+def _fixed_arguments(constructor: Any) -> set[str]:
+    return inspect.signature(constructor).parameters.keys() - _MEMBERS
 
 
 def fusion_of(first: BuiltIn, second: BuiltIn, backward: Backward) -> Any:
@@ -197,6 +212,9 @@ def _has_flag(method: Any) -> bool:
 def forget(layers: Iterable[Layer]) -> None:
     """Free what these layers keep for backward, on all of the rank's replicas, unless it is a user's own."""
     for layer in layers:
-        vars(layer).pop("_steps", None)
+        own = vars(layer)
+        if "_steps" in own:
+            del own["_steps"]
+            own.pop("_passes", None)
         if isinstance(layer, BuiltIn):
-            vars(layer).pop("_saved", None)
+            own.pop("_saved", None)

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from fastdist._backend import Array, OptimizerStep, move
-from fastdist._backend.arrays import filled
-from fastdist._comm import labelled
+from fastdist._backend.arrays import checksum, filled
+from fastdist._comm import CollectiveError, labelled
 from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import Cluster
+from fastdist._distribute.drift import DriftCheck
 from fastdist._distribute.gradient import clear
 from fastdist._distribute.storage import Storage, Writing, storage_of
 from fastdist._distribute.variable import Variable
 
 LINE = 16  # values that fill whole cache lines
+_SAMPLED_VALUES = 1024  # of gradients that the ranks have summed themselves
 
 
 class FlatGradients:
@@ -29,7 +31,9 @@ class FlatGradients:
         for parameter in parameters:
             lines = -(-math.prod(parameter.shape) // LINE)
             self.starts.append(self.starts[-1] + lines * LINE)
-        flat = filled(self.gradients[0].backend, 0, (self.starts[-1],), parameters[0].dtype)
+        # Between ranks, the last value of the message is the vote of a `DriftCheck`.
+        self.message = filled(self.gradients[0].backend, 0, (self.starts[-1] + 1,), parameters[0].dtype)
+        flat = self.message[:-1]
         self.what = f"optimizer.step of {flat.dtype} {[p.shape for p in parameters]}"
         self.flat, self.views = flat, self.split(flat)
         self.adopt()
@@ -68,6 +72,7 @@ class Update:
         self.buffers = [FlatGradients(parameters, cluster, replica.index) for replica in cluster.replicas]
         self._cluster, self._first, self._slots = cluster, self.buffers[0], slots
         self._writing = Writing(self._first.storages)
+        self._drift = DriftCheck(cluster, self._first.storages)
         self._sums: Sums | None = None  # if it is divided
         self._parts = [slice(None)] * len(parameters)
         self._averages: list[Storage] = []
@@ -103,25 +108,64 @@ class Update:
                 self._fetched.append((storage.originals()[0].reshape(-1)[rest], shared.reshape(-1)[rest]))
         sums.barrier_of_division(first.what)
 
-    def sum_gradients(self, summed: bool) -> Array:
-        """Add up the replicas' gradients, unless they are `summed`, and return them flat. A collective."""
+    def sum_gradients(self, settings: str) -> Array:
+        """Add up the replicas' gradients, and return them flat. A collective.
+
+        The ranks must agree on `settings`, which describes the optimizer, and on their variables.
+        """
         first, cluster = self._first, self._cluster
-        if summed:
-            return move(first.read(), cluster.home)
-        if self._sums is None:
-            flats = [buffer.read() for buffer in self.buffers]
-            return move(cluster.combine(flats, "sum", first.what, in_place=True), cluster.home)
-        # A reproducible sum is complete already, unless some rank has a plain share, as `grad +=` leaves it.
+        what = settings + first.what
+        if self._sums is not None:
+            return self._complete_divided_sums(what)
+        flats = [buffer.read() for buffer in self.buffers]
+        if cluster.comm.size == 1:
+            return move(cluster.combine(flats, "sum", what, in_place=True), cluster.home)
+        if self._drift.vote():
+            self._set_vote(1)
+        cluster.combine([buffer.message for buffer in self.buffers], "sum", what, in_place=True)
+        if first.message[-1]:
+            self._set_vote(0)
+            self._drift.compare()
+        return move(first.flat, cluster.home)
+
+    def summed_gradients(self, settings: str | None) -> Array:
+        """Return the flat gradients, which are sums already. With `settings`, a collective that checks so."""
+        flat, cluster = self._first.read(), self._cluster
+        if settings is not None and cluster.comm.size > 1:
+            sample = flat[:: flat.size // _SAMPLED_VALUES | 1]
+            own = [self._drift.vote(), checksum(sample) if cluster.rounds_alike else 0]
+            votes, checksums = labelled.gather(cluster.comm, np.array([own]), settings + self._first.what).T
+            if len(set(checksums.tolist())) > 1:
+                raise CollectiveError(
+                    "The ranks gave apply_gradients different gradients, but across replicas it takes them "
+                    "as already summed. Call it inside strategy.run, or sum them first with strategy.reduce."
+                )
+            if votes.any():
+                self._drift.compare()
+        return move(flat, cluster.home)
+
+    def _set_vote(self, vote: int) -> None:
+        with self._first.gradients[0].backend.activate():
+            self._first.message[-1] = vote
+
+    def _complete_divided_sums(self, what: str) -> Array:
+        """A reproducible sum is complete, unless some rank has a plain share, as `grad +=` leaves it."""
+        first, comm = self._first, self._cluster.comm
         first.adopt()
         moving = first.moving()
-        votes = np.array([g.divided is None and m for g, m in zip(first.gradients, moving, strict=True)], "f")
-        labelled.reduce(cluster.comm, votes, votes, "sum", first.what)
-        plain = list(itertools.compress(first.gradients, votes.tolist()))
+        is_plain = [g.divided is None and moves for g, moves in zip(first.gradients, moving, strict=True)]
+        votes = np.array([*is_plain, self._drift.vote()], "f")
+        labelled.reduce(comm, votes, votes, "sum", what)
+        *is_plain_anywhere, should_compare = votes.tolist()
+        if should_compare:
+            self._drift.compare()
+        plain = list(itertools.compress(first.gradients, is_plain_anywhere))
         if len(plain) == sum(moving):
-            labelled.reduce(cluster.comm, flat := first.read(), flat, "sum", first.what)
+            flat = first.read()
+            labelled.reduce(comm, flat, flat, "sum", what)
         elif plain:
             shares = [gradient.read() for gradient in plain]
-            cluster.comm.all_reduce(shares, out=shares)
+            comm.all_reduce(shares, out=shares)
         return first.flat
 
     def apply(self, rule: OptimizerStep, total: Array) -> None:

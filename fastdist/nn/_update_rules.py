@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from fastdist._arguments import flag, real
+from fastdist._arguments import flag, fraction, real, settable
 from fastdist._backend import OptimizerStep
 from fastdist._core import power
 from fastdist._distribute.variable import Variable
@@ -31,6 +32,9 @@ class SGD(Optimizer):
     array([0.5])
     """
 
+    nesterov = settable("nesterov", flag, "Whether the momentum is Nesterov's.")
+    _settings = (*Optimizer._settings, "momentum", "nesterov")
+
     def __init__(
         self,
         parameters: Iterable[Variable],
@@ -48,6 +52,21 @@ class SGD(Optimizer):
             parameters, learning_rate, weight_decay, max_grad_norm, {"momentum": 0} if momentum else {}
         )
 
+    @property
+    def momentum(self) -> float:
+        """The momentum. It can be changed later only if it was not 0, and not to 0."""
+        return self._momentum
+
+    @momentum.setter
+    def momentum(self, value: float) -> None:
+        momentum = fraction("momentum", value)
+        if hasattr(self, "_slot_names") and bool(momentum) != bool(self._slot_names):
+            raise ValueError(
+                f"momentum is {momentum}, but this optimizer was made with {self._momentum}, and 0 decides "
+                "whether it has slots. Create another optimizer."
+            )
+        self._momentum = momentum
+
     def _rule(self, step: int) -> OptimizerStep:
         return OptimizerStep(
             "sgd",
@@ -56,6 +75,12 @@ class SGD(Optimizer):
             momentum=self._momentum,
             nesterov=self._nesterov,
         )
+
+
+def _checked_betas(name: str, betas: Any) -> tuple[float, float]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
+        raise ValueError(f"{name} is {betas!r}, but must be two numbers under 1, such as (0.9, 0.999).")
+    return fraction(f"{name}[0]", betas[0]), fraction(f"{name}[1]", betas[1])
 
 
 class Adam(Optimizer):
@@ -77,6 +102,10 @@ class Adam(Optimizer):
     array([0.75])
     """
 
+    betas = settable("betas", _checked_betas, "The decays of the first and second moments.")
+    epsilon = settable("epsilon", real, "What is added to the denominator.")
+    _settings = (*Optimizer._settings, "betas", "epsilon")
+
     def __init__(
         self,
         parameters: Iterable[Variable],
@@ -87,9 +116,7 @@ class Adam(Optimizer):
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
     ) -> None:
-        if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
-            raise ValueError(f"betas is {betas!r}, but must be two numbers under 1, such as (0.9, 0.999).")
-        self._betas = real("betas[0]", betas[0], 1), real("betas[1]", betas[1], 1)
+        self._betas = _checked_betas("betas", betas)
         self._epsilon = real("epsilon", epsilon)
         slots = {"first_moment": 0, "second_moment": 0}
         super().__init__(parameters, learning_rate, weight_decay, max_grad_norm, slots)
@@ -161,6 +188,9 @@ class Adagrad(Optimizer):
     >>> w.numpy()
     array([0.7])
     """
+
+    epsilon = settable("epsilon", real, "What is added to the denominator.")
+    _settings = (*Optimizer._settings, "epsilon")
 
     def __init__(
         self,

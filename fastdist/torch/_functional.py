@@ -45,6 +45,9 @@ def batch_norm(
     if not isinstance(x, Tensor):
         fix = " Trace a module that holds the layer." if isinstance(x, torch.fx.Proxy) else ""
         raise TypeError(f"input is a {type(x).__name__}, but must be a tensor.{fix}")
+    if not torch.compiler.is_compiling() and torch._C._is_torch_function_mode_enabled():
+        # A mode, such as that of `fit`, sees this as one function. Any other just calls it again.
+        return torch.overrides.handle_torch_function(batch_norm, (x,), x, weight, bias, residual, settings)
     if residual is not None or settings.mask is not None:
         check_extras(x, residual, settings.mask)
     if is_traced(x) or not (settings.training or x.is_cpu):

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from fastdist import _forks
 from fastdist._comm import CollectiveError
-from fastdist._comm.errors import default_timeout
+from fastdist._comm.claims import claims_among
+from fastdist._comm.errors import CLAIMS_MARK, default_timeout
 from fastdist._comm.group import Route
 from fastdist._comm.process_group import ProcessGroup
 from fastdist.torch._host import RankLeftError
@@ -32,6 +33,7 @@ class TorchGroup(ProcessGroup):
         self._generation = _forks.generation
         self._connection: Connection | None = None
         self._doing = ""
+        self._claims = claims_among(tuple(dist.get_process_group_ranks(group)))
         # Of the latest tensor, as a program need not make its GPU the current one.
         self.gpu: int | None = getattr(getattr(group, "bound_device_id", None), "index", None)
         self._failure: str | None = None
@@ -56,8 +58,10 @@ class TorchGroup(ProcessGroup):
                     f"This process group is unusable after an earlier error: {self._failure}"
                 )
             self._doing = what
+            if sends and self._claims.topics:
+                args = *args[:-1], what + CLAIMS_MARK + self._claims.take()
             try:
-                return collective(*args[:-1], self._with_order(what) if self._order and sends else what)
+                return collective(*args)
             except RankLeftError as ranks:
                 story = f"Rank {self.rank} cannot finish {what}, because another rank has left or failed"
                 self._fail(f"{story}; see the output of {ranks}.")

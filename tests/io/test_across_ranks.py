@@ -72,7 +72,9 @@ def check_a_fault_that_one_rank_decodes_is_raised_on_all():
 def check_rank_0_alone_touches_the_file_and_all_get_its_values():
     rank, target = fd.world().rank, np.zeros(2)
     with own_folder() as folder:
-        fd.save_checkpoint(folder / "file", {"a": np.full(2, rank + 7.0), "step": rank}, comm="auto")
+        fd.save_checkpoint(
+            folder / "file", {"step": rank} | ({} if rank else {"a": np.full(2, 7.0)}), comm="auto"
+        )
         assert (folder / "file").exists() == (rank == 0)
         assert fd.load_checkpoint(folder / "file", {"a": target}, comm="auto") == {"step": 0}
     assert target.tolist() == [7, 7]

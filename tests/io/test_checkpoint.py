@@ -137,7 +137,7 @@ def test_every_truncation_and_every_altered_byte_is_refused(path):
         (safetensors.numpy.save({"a": np.ones(3)}), "from another program"),
         (safetensors.numpy.save({}, {"kind": "fastdist model"}), "is a fastdist model, not a"),
         (
-            safetensors.numpy.save({}, {"kind": "fastdist checkpoint", "format_version": "3"}),
+            safetensors.numpy.save({}, {"kind": "fastdist checkpoint", "format_version": "4"}),
             "newer fastdist",
         ),
         (pickle.dumps({"a": 1}), "not a safetensors file"),

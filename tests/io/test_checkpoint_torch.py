@@ -92,10 +92,11 @@ class Holder:
 
 
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Holder], ids=["plain", "held"])
+@pytest.mark.parametrize("returned", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options"), [("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9}), ("Adagrad", {})]
 )
-def test_a_fused_optimizer_resumes_over_weights_in_any_order(tmp_path, kind, options, wrap):
+def test_a_fused_optimizer_resumes_over_weights_in_any_order(tmp_path, kind, options, wrap, returned):
     def train(steps, resume=False):
         torch.manual_seed(0)
         model = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
@@ -105,7 +106,10 @@ def test_a_fused_optimizer_resumes_over_weights_in_any_order(tmp_path, kind, opt
             torch.randn(5, 3, 4, 4),
         )
         objects = {"model": model, "optimizer": wrap(optimizer)}
-        if resume:
+        if resume and returned:
+            for name, state in fd.load_checkpoint(tmp_path / "file").items():
+                objects[name].load_state_dict(state)
+        elif resume:
             fd.load_checkpoint(tmp_path / "file", objects)
         for _ in range(steps):
             optimizer.zero_grad()

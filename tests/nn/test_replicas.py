@@ -131,14 +131,14 @@ class Counting(nn.Layer):
         self.seen.assign_add(x.sum())
 
 
-def test_an_on_read_variable_saves_the_first_replicas_value_and_loads_it_into_all(strategy, tmp_path):
+def test_an_on_read_variable_gives_each_replica_its_own_value_back(strategy, tmp_path):
     with strategy.scope():
         layer, fresh, bare = Counting(), Counting(), Counting().seen
     on_shards(strategy, layer)
     fd.save_checkpoint(tmp_path / "state", {"layer": layer, "bare": layer.seen})
     fd.load_checkpoint(tmp_path / "state", {"layer": fresh, "bare": bare})
     for variable in (fresh.seen, bare):
-        assert_equal(strategy.local_results(variable), (1,) * strategy.num_replicas_in_sync)
+        assert_equal(strategy.local_results(variable), strategy.local_results(layer.seen))
     assert_equal(strategy.local_results(copy.deepcopy(layer).seen), strategy.local_results(layer.seen))
 
 

@@ -89,8 +89,21 @@ def test_any_magnitude_gives_the_right_number_or_none(isa, dtype, powers):
                 assert not (np.isfinite(found) & (abs(found - expected) > 1e-4)).any(), (power, dy_power)
 
 
-@pytest.mark.parametrize("values", [np.float32([-3e19, 3e19]), np.array([-1e160, 1e160])])
-def test_a_variance_that_overflows_is_not_a_number(device, values):
+@pytest.mark.parametrize("scale", [3e19, 1e25, 1e30])
+def test_float32_values_whose_squares_overflow_get_the_right_numbers(isa, scale):
+    random = np.random.default_rng(0)
+    x, dy = (random.normal(1, 1, (300, 3)) * scale).astype("f4"), random.normal(size=(300, 3)).astype("f4")
+    y, saved = fd.batch_norm_forward(x)
+    wide = x.astype(float)
+    unit = (wide - wide.mean(0)) / wide.std(0)
+    assert_allclose([saved.variance, fd.moments(x).variance], [wide.var(0)] * 2, 1e-6)
+    assert_allclose(y, unit, 0, 1e-5)
+    dx = (dy - dy.mean(0) - unit * (dy * unit).mean(0)) / wide.std(0)
+    assert_allclose(fd.batch_norm_backward(dy, saved).dx * scale, dx * scale, 0, 1e-5)
+
+
+def test_a_variance_that_overflows_is_not_a_number(device):
+    values = np.array([-1e160, 1e160])
     x = np.random.default_rng(0).permutation(np.tile(np.stack([values, np.sign(values)], 1), (2000, 1)))
     y, saved = fd.batch_norm_forward(device.put(x), epsilon=0)
     assert_allclose(device.get(y), x * [np.nan, 1], 1e-6)
