@@ -116,7 +116,7 @@ def _unknown_version(
     is_damaged = not str(version).isdecimal()
     with contextlib.suppress(CheckpointError):  # a newer format may have other dtypes
         arrays = _read_arrays(file, entries, path)
-        checksums = (_checksum(arrays, others | {"format_version": known}) for known in versions)
+        checksums = [_checksum(arrays, others | {"format_version": known}) for known in versions]
         is_damaged = is_damaged or metadata.get("checksum") in checksums
     if is_damaged:
         return CheckpointError(f"{path} is damaged: its format version is {version!r}. Use an earlier copy.")

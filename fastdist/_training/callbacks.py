@@ -53,7 +53,7 @@ def check_stateful(name: str, item: Any) -> None:
     check_function(f"{name}.state_dict", item.state_dict)
     check_function(f"{name}.load_state_dict", item.load_state_dict, "state")
     with explained(f"{name} cannot be saved"):
-        tree.encode(item, name, {})
+        tree.Encoding().encode(item, name)
 
 
 def _by_name(argument: str, value: Any, example: str) -> dict[str, Any]:

@@ -44,11 +44,13 @@ def count_a_step():
     settings = Settings(1, None, BATCH, 0, None, None, None)
     call = Call(network, optimizer, nn.softmax_cross_entropy, None, "cpu", True, settings, comm)
     learner = LayerLearner(call, data)
+    for step in range(2):  # in which the ranks also compare their weights
+        learner.step(np.arange(BATCH), step)
     messages, sent = getattr(comm._transport, "everyone", comm._transport), collections.defaultdict(list)
     for exchange in (messages._exchange, messages.background):
         exchange._comm = Counting(exchange._comm, sent)
     with mock.patch.multiple(messages, comm=None, reduce_over=None):  # no collective of MPI's
-        learner.step(np.arange(BATCH), 0)
+        learner.step(np.arange(BATCH), 2)
     learner.close()
     neighbours = () if messages is comm._transport else comm._transport._host.ranks
     away = [size for peer, sizes in sent.items() if peer not in neighbours for size in sizes]
