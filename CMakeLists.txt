@@ -16,6 +16,9 @@ foreach(isa IN LISTS INSTRUCTION_SETS)
   endforeach()
   foreach(dtype float32 float64)
     add_vector_module(${isa}_${dtype}_layers fastdist/_kernels/layers.pyx ${isa} ${dtype})
+    # Winograd's transforms stay in registers only if their loops are unrolled whole.
+    target_compile_options(${isa}_${dtype}_layers PRIVATE
+      "$<$<C_COMPILER_ID:GNU>:--param=max-completely-peeled-insns=1000>")
     install(TARGETS ${isa}_${dtype}_layers DESTINATION fastdist/_kernels)
   endforeach()
 endforeach()

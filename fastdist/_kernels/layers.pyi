@@ -52,3 +52,27 @@ def depthwise_gradients(
 
 def bias_gradients(dy: _Array, table: _Array, edges: _Indices, threads: int) -> None:
     """Add to each row of `table` the sum of the pixels between two edges."""
+
+def winograd(
+    x: _Array,
+    weights: _Array,
+    flipped: bool,
+    bias: _Array | None,
+    y: _Array,
+    padding: _Pair,
+    blocking: Any,
+    threads: int,
+) -> None:
+    """Do `convolve` for 3×3 taps, which may be the adjacent axis too. Channels are multiples of 16."""
+
+def winograd_gradient(
+    x: _Array,
+    dy: _Array,
+    roots: _Array,
+    taps_last: bool,
+    padding: _Pair,
+    schedule: Any,
+    blocking: Any,
+    threads: int,
+) -> None:
+    """Do `weight_gradient`, by a schedule over the squares. `taps_last` swaps the roots' last two axes."""

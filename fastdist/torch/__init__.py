@@ -1,4 +1,4 @@
-"""Synchronized batch norm for PyTorch models, on a CPU too, under ``torchrun`` or ``mpirun``."""
+"""Faster CPU layers for PyTorch models, and synchronized batch norm under ``torchrun`` or ``mpirun``."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -16,6 +16,8 @@ from fastdist.torch._groups import communicator
 from fastdist.torch._hook import all_reduce_hook
 from fastdist.torch._loss import global_mean
 from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._optimize import LAYERS as _LAYERS
+from fastdist.torch._optimize import optimize
 from fastdist.torch._replicas import average_gradients, broadcast_state
 
 __all__ = [
@@ -28,7 +30,8 @@ __all__ = [
     "communicator",
     "convert",
     "global_mean",
+    "optimize",
     "revert",
 ]
 
-_pickling.publish(globals(), _blank, _FusedReLU)
+_pickling.publish(globals(), _blank, _FusedReLU, *_LAYERS)

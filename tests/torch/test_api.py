@@ -27,6 +27,7 @@ SIGNATURES = {
     "communicator": "(group=None)",
     "convert": "(model, comm='auto', *, fuse=False, strict=False)",
     "global_mean": "(per_example_losses, comm='auto', *, weights=None)",
+    "optimize": "(model)",
     "revert": "(model)",
 }
 

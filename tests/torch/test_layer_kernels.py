@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -15,7 +15,7 @@ from fastdist import _core
 from fastdist._backend import cpu
 from fastdist._comm.tree import leaf
 from fastdist._threads import limited_to
-from fastdist.torch._layers import choices, convolution_for, linear_for, lookup
+from fastdist.torch._layers import choices, convolution_for, linear_for, lookup, transposed_convolution_for
 from tests.support.devices import instruction_set
 
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-13}  # of the largest value
@@ -27,19 +27,25 @@ class Case:
     weight: torch.Tensor
     bias: torch.Tensor | None
     arguments: tuple = ()
+    transposed: bool = False
 
     def __repr__(self):
         layouts = [(tuple(tensor.shape), tensor.stride()) for tensor in (self.x, self.weight)]
-        return f"Case({layouts}, bias={self.bias is not None}, {self.arguments})"
+        return f"Case({layouts}, bias={self.bias is not None}, {self.arguments}, {self.transposed=})"
 
     def kernel(self):
         find = linear_for if self.weight.ndim == 2 else convolution_for
+        find = transposed_convolution_for if self.transposed else find
         return find(self.x, self.weight, self.bias, *self.arguments)
 
     def oracle(self, dy=None):
         """The outputs in float64 by torch; with `dy`, the three gradients too."""
         function = {2: functional.linear, 3: functional.conv1d, 4: functional.conv2d}[self.weight.ndim]
-        bias = torch.zeros(len(self.weight)) if self.bias is None else self.bias
+        outputs = len(self.weight)
+        if self.transposed:
+            function = {3: functional.conv_transpose1d, 4: functional.conv_transpose2d}[self.weight.ndim]
+            outputs = self.weight.shape[1] * self.arguments[3]
+        bias = torch.zeros(outputs) if self.bias is None else self.bias
         leaves = [
             tensor.double().contiguous().detach().requires_grad_() for tensor in (self.x, self.weight, bias)
         ]
@@ -76,8 +82,8 @@ def random_case(rng, dtype):
         outputs = rng.choice([outputs, outputs, 300, 530])
         shapes, arguments = [(count, *rng.choice([(), (5,), (3, 50)]), inputs), (outputs, inputs)], ()
     elif kind == "3×3":
-        inputs, outputs = (rng.choice([16, 32, 48, 64, 80, 144]) for _ in range(2))
-        picture = rng.randint(3, 14), rng.randint(3, 14)
+        inputs, outputs = (rng.choice([16, 32, 48, 64, 80, 144, 272]) for _ in range(2))
+        picture = [rng.choice([3, 4, 5, 6, 8, 13, 22]) for _ in range(2)]
         shapes = [(count, inputs, *picture), (outputs, inputs, 3, 3)]
         arguments = 1, rng.choice([1, 1, 0, 2, (0, 3), "same"]), 1, 1
     else:
@@ -96,7 +102,24 @@ def random_case(rng, dtype):
         arguments = stride, padding, dilation, groups
     x, weight = (random_tensor(shape, dtype, rng) for shape in shapes)
     bias = torch.linspace(-2, 3, len(weight), dtype=dtype) if rng.random() < 0.5 else None
-    return Case(x, weight, bias, arguments)
+    case = Case(x, weight, bias, arguments)
+    return (
+        transpose_of(case, rng)
+        if kind != "linear" and "same" not in arguments and rng.random() < 0.25
+        else case
+    )
+
+
+def transpose_of(case, rng):
+    stride, padding, dilation, groups = case.arguments
+    x = random_tensor(case.oracle().shape, case.x.dtype, rng)
+    bias = None if case.bias is None else torch.linspace(1, 2, case.x.shape[1], dtype=x.dtype)
+    shortest = Case(x, case.weight, None, (stride, 0, 0, groups, dilation), True).oracle().shape[2:]
+    paddings = padding if isinstance(padding, tuple) else (padding, padding)
+    extra = tuple(
+        n + 2 * pad - least for n, pad, least in zip(case.x.shape[2:], paddings, shortest, strict=True)
+    )
+    return Case(x, case.weight, bias, (stride, padding, extra, groups, dilation), True)
 
 
 def random_cases(seed, count, dtype):
@@ -144,11 +167,11 @@ def one_torch_thread():
 def choose(monkeypatch):
     """Replace one of the functions in `choices`."""
 
-    def replace(name, function):
+    def override(name, function):
         monkeypatch.setattr(choices, name, function)
         lookup.forget_choices()
 
-    yield replace
+    yield override
     lookup.forget_choices()
 
 
@@ -161,10 +184,31 @@ def test_random_layers_match_a_float64_oracle(isa, dtype):
         assert_close(results, case.oracle(dy), case)
 
 
+@pytest.mark.parametrize("method", ["direct", "winograd 2", "winograd 4"])
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs", "side"),
+    [(8, 32, 16, 40), (3, 192, 96, 13), (12, 208, 160, 15), (5, 528, 144, 4)],
+)
+def test_each_method_of_a_3x3_layer_holds_on_rectified_inputs(choose, method, count, inputs, outputs, side):
+    """Their mean is what makes Winograd's transforms round most. The sizes reach every way of blocking."""
+    choose("choose_method", lambda *_: method)
+    choose("choose_gradient_method", lambda *_: method)
+    rng = random.Random(inputs)
+    shapes = (count, inputs, side, side), (outputs, inputs, 3, 3), (outputs,), (count, outputs, side, side)
+    x, weight, bias, dy = (torch.randn(shape, generator=torch.Generator().manual_seed(1)) for shape in shapes)
+    case, edges = Case(x.relu(), weight, bias, (1, 1)), [0, 1, count]
+    with limited_to(1):
+        results = run_passes(case, dy, edges=edges)
+    assert_close(results, case.oracle(dy), case)
+    with limited_to(2):
+        other = replace(case, weight=weight.contiguous(memory_format=torch.channels_last))
+        assert all(map(same_bits, run_passes(other, laid_out(dy, rng), edges=edges), results))
+
+
 def test_bits_follow_neither_the_threads_nor_the_layouts():
     for case, dy, rng in random_cases(1, 40, torch.float32):
         edges = [0, len(dy) // 2, len(dy)]
-        other = Case(laid_out(case.x, rng), laid_out(case.weight, rng), case.bias, case.arguments)
+        other = replace(case, x=laid_out(case.x, rng), weight=laid_out(case.weight, rng))
         with limited_to(1):
             expected = run_passes(case, dy, True, edges)
         with limited_to(rng.choice([2, 3, 4])):
@@ -177,7 +221,7 @@ def test_an_example_has_the_same_bits_alone():
         one = slice(index := rng.randrange(len(dy)), index + 1)
         with limited_to(1):
             y, dx, *_ = run_passes(case, dy)
-            alone = run_passes(Case(case.x[one], case.weight, case.bias, case.arguments), dy[one])
+            alone = run_passes(replace(case, x=case.x[one]), dy[one])
         assert same_bits(alone[0], y[one]) and same_bits(alone[1], dx[one]), case
 
 
@@ -217,7 +261,7 @@ def test_instruction_sets_that_fuse_give_the_same_bits():
 
 def test_a_batch_without_examples_has_gradients_of_zero():
     for case, dy, _ in random_cases(5, 15, torch.float32):
-        y, dx, dweight, dbias = run_passes(Case(case.x[:0], case.weight, case.bias, case.arguments), dy[:0])
+        y, dx, dweight, dbias = run_passes(replace(case, x=case.x[:0]), dy[:0])
         assert y.shape == dy[:0].shape and dx.shape == case.x[:0].shape
         assert dweight.shape == case.weight.shape and not dweight.any() and not dbias.any()
 

@@ -26,10 +26,11 @@ cdef inline void add_pixels(
 cdef void sum_pixels(const BiasGradient* g, Span span, real* sums) noexcept nogil:
     cdef Place place = place_at(span.first, g.dy.height, g.dy.width)
     cdef Py_ssize_t done, channel, whole = g.dy.channels // LANES * LANES
-    # Short rows are fetched a run ahead, and long ones are followed along.
-    cdef Py_ssize_t bytes_ahead = 256 if g.dy.channels > 256 else PIXELS_IN_A_RUN * g.dy.pixel_step * sizeof(real)
+    cdef Py_ssize_t bytes_ahead = PIXELS_IN_A_RUN * g.dy.pixel_step * sizeof(real)
     cdef const real* pixels[PIXELS_IN_A_RUN]
     cdef int pixel
+    if g.dy.channels > 256:  # long rows are followed along, and short ones are fetched a run ahead
+        bytes_ahead = 256
     memset(sums, 0, g.dy.channels * sizeof(real))
     for done from 0 <= done < span.count by PIXELS_IN_A_RUN:
         for pixel in range(PIXELS_IN_A_RUN):
@@ -57,7 +58,9 @@ cdef void sum_grains(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogi
             span = span_from(span.first + span.count, span.count, g.edges[grain + 1])
 
 
-def bias_gradients(cnp.ndarray dy not None, cnp.ndarray table not None, cnp.ndarray edges not None, int threads):
+def bias_gradients(
+    cnp.ndarray dy not None, cnp.ndarray table not None, cnp.ndarray edges not None, int threads
+):
     cdef BiasGradient g
     g.dy, g.edges = pictures_of(dy), <Py_ssize_t*>address(edges)
     g.table = Matrix(<real*>address(table), step_of(table, 0))

@@ -1,7 +1,7 @@
 # Depthwise convolutions. Each channel has a kernel of its own, so the vectors run along the channels.
 
 cdef enum:
-    BAND_PIXELS = 48  # of a weight's gradient at a time: GROUP vectors of each stay in the L1 cache for all taps
+    BAND_PIXELS = 48  # of a weight's gradient at a time: GROUP vectors of each stay in the L1 cache
 
 
 cdef struct Depthwise:
@@ -31,6 +31,7 @@ cdef inline void sum_taps(
     real* output,
 ) noexcept nogil:
     cdef vec sums[GROUP]
+    cdef vec value
     cdef const real* pixel = corner
     cdef const real* weights
     cdef Py_ssize_t term
@@ -40,7 +41,8 @@ cdef inline void sum_taps(
     for term in range(inside.count):
         pixel, weights = corner + inside.terms[term].offset + channel, inside.terms[term].weights + channel
         for v in range(vectors):
-            sums[v] = multiply_add(load_real(pixel + v * LANES, n), load_real(weights + v * LANES, n), sums[v])
+            value = load_real(pixel + v * LANES, n)
+            sums[v] = multiply_add(value, load_real(weights + v * LANES, n), sums[v])
     for v in range(vectors):
         if v * LANES % LINE == 0:
             prefetch(pixel + v * LANES, PREFETCH_BYTES)
@@ -71,7 +73,8 @@ cdef void convolve_lines(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept 
     cdef real* output
     cdef Place place
     for tap in range(d.window.count):
-        leftmost, rightmost = min(leftmost, d.window.taps[tap].right), max(rightmost, d.window.taps[tap].right)
+        leftmost = min(leftmost, d.window.taps[tap].right)
+        rightmost = max(rightmost, d.window.taps[tap].right)
     for line in range(start, stop):
         place = Place(line // d.y.height, line % d.y.height, 0)
         corner = pixel_at(&d.x, Place(place.picture, place.y * d.window.stride_down, 0))
@@ -139,7 +142,9 @@ cdef inline void add_patches(
             deliver(totals + tap * d.x.channels + channel + v * LANES, sums[v], n, True)
 
 
-cdef void add_band(const Depthwise* d, Py_ssize_t picture, Span lines, Span channels, real* totals) noexcept nogil:
+cdef void add_band(
+    const Depthwise* d, Py_ssize_t picture, Span lines, Span channels, real* totals
+) noexcept nogil:
     cdef Patch* patches = <Patch*>room_of_thread(d.rooms)
     cdef Py_ssize_t tap, channel = channels.first, stop = channels.first + channels.count
     cdef Py_ssize_t fetches = d.window.count * divide_up(d.x.channels, GROUP * LANES)
@@ -148,7 +153,9 @@ cdef void add_band(const Depthwise* d, Py_ssize_t picture, Span lines, Span chan
     cdef Stream ahead[2]
     for tap in range(d.window.count):
         down = outputs_inside(lines, d.window.stride_down, d.window.taps[tap].down, d.x.height)
-        across = outputs_inside(Span(0, d.y.width), d.window.stride_right, d.window.taps[tap].right, d.x.width)
+        across = outputs_inside(
+            Span(0, d.y.width), d.window.stride_right, d.window.taps[tap].right, d.x.width
+        )
         first = Place(picture, down.first, across.first)
         patches[tap] = Patch(
             pixel_at(&d.x, under_tap(&d.window, tap, first)), pixel_at(&d.y, first), down.count, across.count

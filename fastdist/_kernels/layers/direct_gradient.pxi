@@ -82,7 +82,9 @@ cdef inline void take_steps(
         multiply_tile(tile)
 
 
-cdef void multiply_chunk(const DirectGradient* g, const Item* item, const Chunk* chunk, real* room) noexcept nogil:
+cdef void multiply_chunk(
+    const DirectGradient* g, const Item* item, const Chunk* chunk, real* room
+) noexcept nogil:
     """A panel of x stays in the L1 cache while the tiles go down the block."""
     cdef Py_ssize_t row, column, turn = 0
     cdef real* waiting = room + g.schedule.levels * HEIGHT * PANEL

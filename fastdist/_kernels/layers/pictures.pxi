@@ -13,7 +13,7 @@ cdef struct Place:
 
 
 cdef struct Tap:
-    # The weights at `index` meet the input that lies `down` and `right` of the output's place, times the stride.
+    # The weights at `index` meet the input `down` and `right` of the output's place times the stride.
     Py_ssize_t index, down, right
 
 

@@ -5,15 +5,17 @@ from libc.string cimport memset
 
 cdef struct Rooms:
     real* zeros
+    real* shared
     real* first
     Py_ssize_t size
 
 
-cdef Rooms reserve_rooms(int threads, Py_ssize_t size, Py_ssize_t zeros) except *:
+cdef Rooms reserve_rooms(int threads, Py_ssize_t size, Py_ssize_t zeros, Py_ssize_t shared=0) except *:
     cdef Rooms rooms
-    rooms.size, zeros = round_up(size, LINE), round_up(zeros, LINE)
-    rooms.zeros = <real*>reserve_bytes((zeros + threads * rooms.size) * sizeof(real))
-    rooms.first = rooms.zeros + zeros
+    rooms.size, zeros, shared = round_up(size, LINE), round_up(zeros, LINE), round_up(shared, LINE)
+    rooms.zeros = <real*>reserve_bytes((zeros + shared + threads * rooms.size) * sizeof(real))
+    rooms.shared = rooms.zeros + zeros
+    rooms.first = rooms.shared + shared
     memset(rooms.zeros, 0, zeros * sizeof(real))
     return rooms
 

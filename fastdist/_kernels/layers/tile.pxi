@@ -49,61 +49,86 @@ cdef inline void prefetch_results(const Tile* tile, Py_ssize_t values_ahead) noe
             prefetch(tile.c.at[r] + column, values_ahead * sizeof(real))
 
 
-cdef void_not_inlined deliver_part(const Tile* tile, const vec* sums) noexcept nogil:
+cdef void_not_inlined deliver_part(const Tile* tile, const Rows* sums) noexcept nogil:
     cdef Py_ssize_t r, column, addend, n
     cdef vec total
     for column from 0 <= column < tile.columns by LANES:
         n = min(tile.columns - column, <Py_ssize_t>LANES)
         for r in range(tile.rows):
-            total = sums[r * VECTORS + column // LANES]
+            total = load_real(sums.at[r] + column, LANES)
             for addend in range(tile.addend_count):
                 total = load_real(tile.addends[addend].at[r] + column, n) + total
             store_real(tile.c.at[r] + column, total, n)
 
 
+cdef enum Action:
+    CLEAR
+    MULTIPLY  # add the row's element at `at`, times the columns
+    ADD
+    STORE
+
+
+cdef inline void do_vector(
+    Action action, vec* total, real* row, Py_ssize_t at, const real* b, int v
+) noexcept nogil:
+    if action == CLEAR:
+        total[v] = splat(0)
+    elif action == MULTIPLY:
+        total[v] = multiply_add(splat(row[at]), load_real(b + v * LANES, LANES), total[v])
+    elif action == ADD:
+        total[v] = load_real(row + v * LANES, LANES) + total[v]
+    else:
+        store_real(row + v * LANES, total[v], LANES)
+
+
+# These two are written out. GCC unrolls nested loops only after it has given the sums a place in memory.
+cdef inline void do_row(
+    Action action, int vectors, vec* sums, real* row, Py_ssize_t at, const real* b
+) noexcept nogil:
+    do_vector(action, sums, row, at, b, 0)
+    if vectors > 1:
+        do_vector(action, sums, row, at, b, 1)
+    if vectors > 2:
+        do_vector(action, sums, row, at, b, 2)
+    if vectors > 3:
+        do_vector(action, sums, row, at, b, 3)
+
+
+cdef inline void do_tile(
+    Action action, int height, int vectors, vec* sums, const Rows* rows, Py_ssize_t at, const real* b
+) noexcept nogil:
+    do_row(action, vectors, sums, rows.at[0], at, b)
+    do_row(action, vectors, sums + VECTORS, rows.at[1], at, b)
+    do_row(action, vectors, sums + 2 * VECTORS, rows.at[2], at, b)
+    do_row(action, vectors, sums + 3 * VECTORS, rows.at[3], at, b)
+    if height > LOW_HEIGHT:
+        do_row(action, vectors, sums + 4 * VECTORS, rows.at[4], at, b)
+        do_row(action, vectors, sums + 5 * VECTORS, rows.at[5], at, b)
+
+
 cdef inline void multiply_sized(int height, int vectors, Tile* tile) noexcept nogil:
-    cdef vec sums[HEIGHT][VECTORS]
+    cdef vec sums[HEIGHT * VECTORS]
     cdef vec spilled[HEIGHT * VECTORS]
-    cdef vec columns[VECTORS]
-    cdef vec value
-    cdef const real* a[HEIGHT]
     cdef const real* b = tile.b
     cdef const char* ahead = tile.ahead
-    cdef real* row
     cdef Py_ssize_t run, at, addend, end = tile.length * tile.a_step
-    cdef int r, v
-    for r in range(height):
-        for v in range(vectors):
-            sums[r][v] = splat(0)
+    cdef Rows a, spare
+    do_tile(CLEAR, height, vectors, sums, &tile.c, 0, NULL)
     for run in range(tile.runs):
-        for r in range(height):
-            a[r] = tile.a[run].at[r]
-        at = 0
+        a, at = tile.a[run], 0
         while at != end:
             prefetch_far(ahead)
-            for v in range(vectors):
-                columns[v] = load_real(b + v * LANES, LANES)
-            for r in range(height):
-                value = splat(a[r][at])
-                for v in range(vectors):
-                    sums[r][v] = multiply_add(value, columns[v], sums[r][v])
+            do_tile(MULTIPLY, height, vectors, sums, &a, at, b)
             at, b, ahead = at + tile.a_step, b + tile.b_pitch, ahead + tile.ahead_step
     tile.ahead = ahead
-    if tile.rows != height or tile.columns != vectors * LANES:
-        for r in range(height):
-            for v in range(vectors):
-                spilled[r * VECTORS + v] = sums[r][v]
-        deliver_part(tile, spilled)
-        return
-    for addend in range(tile.addend_count):
-        for r in range(height):
-            row = tile.addends[addend].at[r]
-            for v in range(vectors):
-                sums[r][v] = load_real(row + v * LANES, LANES) + sums[r][v]
-    for r in range(height):
-        row = tile.c.at[r]
-        for v in range(vectors):
-            store_real(row + v * LANES, sums[r][v], LANES)
+    if tile.rows == height and tile.columns == vectors * LANES:
+        for addend in range(tile.addend_count):
+            do_tile(ADD, height, vectors, sums, tile.addends + addend, 0, NULL)
+        do_tile(STORE, height, vectors, sums, &tile.c, 0, NULL)
+    else:
+        set_rows(&spare, <real*>spilled, PANEL)
+        do_tile(STORE, height, vectors, sums, &spare, 0, NULL)
+        deliver_part(tile, &spare)
 
 
 cdef inline void multiply_of_height(int height, Tile* tile) noexcept nogil:

@@ -27,7 +27,9 @@ cdef inline Span span_from(Py_ssize_t first, Py_ssize_t most, Py_ssize_t stop) n
     return Span(first, min(most, stop - first))
 
 
-cdef inline Span share_of(Py_ssize_t total, Py_ssize_t unit, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+cdef inline Span share_of(
+    Py_ssize_t total, Py_ssize_t unit, Py_ssize_t part, Py_ssize_t parts
+) noexcept nogil:
     """Return one of `parts` nearly equal spans, which start at multiples of `unit`."""
     cdef Py_ssize_t units = divide_up(total, unit)
     cdef Py_ssize_t first = units * part // parts * unit
@@ -54,6 +56,34 @@ cdef void pack_tap(const Weights* w, Py_ssize_t tap, Span columns, Span channels
             prefetch(source + column, 16 * w.channel_step * sizeof(real))
         copy_values(panel + channel * pitch, source, columns.count)
         source += w.channel_step
+
+
+cdef void pack_adjacent_taps(const Weights* w, Span columns, Span channels, real* panel) noexcept nogil:
+    """Do as `pack_tap` does for each of the nine taps in turn. The columns are whole vectors."""
+    cdef Py_ssize_t channel
+    for channel in range(channels.count):
+        transpose_block(
+            weight_at(w, columns.first, 0, channels.first + channel), w.column_step,
+            panel + channel * columns.count, channels.count * columns.count,
+            columns.count, 9,
+        )
+
+
+cdef void fetch_weights(
+    const Weights* w, Span columns, Span channels, Py_ssize_t part, Py_ssize_t parts
+) noexcept nogil:
+    """Prefetch one part of a block, in the order of its memory."""
+    if columns.count <= 0:
+        return
+    cdef const real* first = weight_at(w, columns.first, 0, channels.first)
+    cdef Py_ssize_t rows = columns.count, row_step = w.column_step, length = channels.count * w.channel_step
+    if w.column_step < w.channel_step:
+        rows, row_step, length = channels.count, w.channel_step, columns.count * w.column_step
+    cdef Py_ssize_t row, tap, at
+    for row in range(rows * part // parts, rows * (part + 1) // parts):
+        for tap in range(1 if w.tap_step == 1 else w.taps):
+            for at from 0 <= at < length by LINE:
+                prefetch_far(first + row * row_step + tap * w.tap_step + at)
 
 
 cdef int parts_of_columns(

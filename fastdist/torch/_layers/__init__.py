@@ -1,6 +1,15 @@
 """Convolutions and linear layers on our kernels, for `fit` and for `optimize`."""
 
-from fastdist.torch._layers.kernels import Convolution, Linear, Root
-from fastdist.torch._layers.lookup import convolution_for, linear_for
+from fastdist.torch._layers.attention import attention_body
+from fastdist.torch._layers.kernels import Kernel, Linear, Root
+from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
 
-__all__ = ["Convolution", "Linear", "Root", "convolution_for", "linear_for"]
+__all__ = [
+    "Kernel",
+    "Linear",
+    "Root",
+    "attention_body",
+    "convolution_for",
+    "linear_for",
+    "transposed_convolution_for",
+]

@@ -4,12 +4,15 @@ A choice follows the layer and the size of one picture. It never follows the bat
 timing, since the bits would then follow them too. Sizes that decide the order of a sum are marked "(bits)".
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from fastdist.torch._layers.geometry import Geometry
+from fastdist.torch._layers.geometry import Geometry, forward_taps
 
-Method: TypeAlias = Literal["torch", "direct", "depthwise"]
+Method: TypeAlias = Literal["torch", "direct", "depthwise", "winograd 2", "winograd 4"]
+
+WINOGRAD_SIDES: dict[Method, int] = {"winograd 2": 2, "winograd 4": 4}
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,46 @@ class DirectBlocking:
     width: int = 256  # and taps × inputs
 
 
+@dataclass(frozen=True)
+class WinogradBlocking:
+    side: int  # of a square of outputs (bits)
+    turn: int  # squares at a time
+    depth: int  # inputs that are summed in registers (bits)
+    width: int  # outputs at a time
+    few_turns: int  # up to this many, each turn transforms the weights for itself
+    chunk: int  # squares of a weight's gradient that are summed in registers (bits)
+    kept_bytes: int = (
+        10 << 20
+    )  # the most that transformed weights may take, since they should stay in a cache
+    gradient_height: int = 256  # outputs in a block of that gradient
+    gradient_width: int = 64  # and inputs
+
+
 def direct_blocking(geometry: Geometry) -> DirectBlocking:
     return DirectBlocking()
+
+
+def winograd_blocking(inputs: int, outputs: int, side: int) -> WinogradBlocking:
+    """Choose sizes with which a turn's tables fill about three quarters of a 1 MiB cache."""
+    chunk = {2: 128, 4: 48}[side] * (2 if inputs <= 32 else 1)
+    widest = max(inputs, outputs)
+    if widest <= 256 and inputs * outputs <= 128 * 192:
+        turn = 48 if side == 2 or widest <= 32 else 24
+        depth = min(inputs, 192)  # longer sums would err by over 5e-6 of the largest output
+        return WinogradBlocking(side, turn, depth=depth, width=outputs, few_turns=1, chunk=chunk)
+    if side == 2:
+        return WinogradBlocking(side, turn=66, depth=64, width=64, few_turns=4, chunk=chunk)
+    return WinogradBlocking(side, turn=36, depth=32, width=64, few_turns=4, chunk=chunk)
 
 
 def merges_taps(geometry: Geometry) -> bool:
     """Whether a window's line is taken as one long pixel, at the price of a padded copy of the input."""
     return geometry.inputs <= 8 and geometry.size[1] > 1 and geometry.dilation[1] == geometry.groups == 1
+
+
+def suits_winograd(geometry: Geometry) -> bool:
+    shaped = geometry.size == (3, 3) and geometry.stride == geometry.dilation == (1, 1)
+    return shaped and geometry.inputs % 16 == geometry.outputs % 16 == 0
 
 
 def choose_method(geometry: Geometry, in_grains: bool) -> Method:
@@ -36,9 +72,38 @@ def choose_method(geometry: Geometry, in_grains: bool) -> Method:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and min(geometry.inputs, geometry.outputs) < (8 if in_grains else 16):
         return "torch"  # most of each vector would be idle
-    return "direct"
+    return _cheapest(geometry, pictures=16)
 
 
 def choose_gradient_method(geometry: Geometry, in_grains: bool) -> Method:
     """Choose for the weight's gradient, where `choose_method` has chosen one of ours."""
-    return choose_method(geometry, in_grains)
+    if geometry.inputs == geometry.outputs == 1:
+        return "depthwise"
+    return _cheapest(geometry, pictures=4 if in_grains else 16)
+
+
+def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
+    """Whether a layer of `optimize`, which promises no same bits, gains more than its Python costs."""
+    pixels = examples * geometry.pixels
+    if geometry.inputs == geometry.outputs == 1:
+        return pixels * geometry.weights >= 200_000
+    # With a few rows, packing the weights takes longer than multiplying them.
+    return pixels >= 16 and pixels * geometry.weights >= (2_000_000 if geometry.taps > 1 else 8_000_000)
+
+
+def count_grains(geometry: Geometry, examples: int) -> int:
+    """Return the parts, a power of two, in which `optimize` sums a gradient, so that threads can share it."""
+    most = max(1, min(examples, examples * geometry.pixels // 1024, 64))
+    return 1 << (most.bit_length() - 1)
+
+
+def _cheapest(geometry: Geometry, pictures: int) -> Method:
+    """Estimate each method's cost for a pair of channels, if so many pictures share the weights."""
+    if not suits_winograd(geometry):
+        return "direct"
+    costs: dict[Method, float] = {"direct": len(forward_taps(geometry)) * (pictures * geometry.pixels + 8)}
+    for method, side in WINOGRAD_SIDES.items():
+        squares = pictures * math.ceil(geometry.output[0] / side) * math.ceil(geometry.output[1] / side)
+        # A point's transform costs about five products for each channel, and eight for each weight.
+        costs[method] = (side + 2) ** 2 * (squares * (1 + 5 / geometry.inputs + 5 / geometry.outputs) + 8)
+    return min(costs, key=costs.__getitem__)

@@ -15,14 +15,15 @@ def is_adjacent(array: Array, axis: int) -> bool:
     return array.shape[axis] == 1 or array.strides[axis] == array.itemsize
 
 
-def transposed(matrices: Array) -> Array:
-    """Return a C-ordered copy of a stack of matrices, with each transposed."""
-    count, rows, columns = matrices.shape
-    result = aligned_empty((count, columns, rows), matrices.dtype)
-    if is_adjacent(matrices, 2):
-        layer_kernels(matrices.dtype).transpose(matrices, result, get_num_threads())
+def in_c_order(matrices: Array) -> Array:
+    """Return a stack of matrices in C order. NumPy's copy would transpose them element by element."""
+    if matrices.flags.c_contiguous:
+        return matrices
+    result = aligned_empty(matrices.shape, matrices.dtype)
+    if is_adjacent(matrices, 1):
+        layer_kernels(matrices.dtype).transpose(matrices.mT, result, get_num_threads())
     else:
-        result[...] = matrices.mT
+        result[...] = matrices
     return result
 
 
@@ -30,14 +31,10 @@ def with_adjacent_channels(array: Array) -> Array:
     """Return pictures or weights, whose last axis has the channels, with those adjacent in memory."""
     if is_adjacent(array, -1):
         return array
-    planes = array.reshape(array.shape[0], -1, array.shape[-1]).mT
-    return transposed(planes).reshape(array.shape)
+    return in_c_order(array.reshape(len(array), -1, array.shape[-1])).reshape(array.shape)
 
 
 def with_channels_first(array: Array) -> Array:
-    """Return a C-ordered array with the C-ordered `array`'s last axis moved to second place."""
+    """Return pictures or weights in C order, with their last axis moved to second place."""
     count, *plane, channels = array.shape
-    matrices = array.reshape(count, -1, channels)
-    if min(matrices.shape[1:]) > 1:
-        matrices = transposed(matrices)
-    return matrices.reshape(count, channels, *plane)
+    return in_c_order(array.reshape(count, -1, channels).mT).reshape(count, channels, *plane)

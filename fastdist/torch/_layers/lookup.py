@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastdist.torch._layers import choices
 from fastdist.torch._layers.geometry import Geometry, Pair, forward_taps
-from fastdist.torch._layers.kernels import Convolution, Linear
+from fastdist.torch._layers.kernels import Convolution, Kernel, Linear, TransposedConvolution
 from fastdist.torch._layers.methods import build_method
 
 _DTYPES = (torch.float32, torch.float64)
@@ -28,31 +28,64 @@ def convolution_for(
     groups: int = 1,
     *,
     in_grains: bool = True,
-) -> Convolution | None:
+) -> Kernel | None:
     """Return the kernel for a batch's `F.conv1d` or `F.conv2d`, or None if torch's operator should run.
 
     `in_grains` says that the batch is cut into grains of a few examples, as under `fit`.
     """
-    if not _can_compute(x, weight, bias) or x.ndim != weight.ndim or x.ndim not in (3, 4):
+    if not _are_pictures(x, weight, bias, groups) or not _has_length(bias, weight.shape[0]):
         return None
     axes = x.ndim - 2
     stride, dilation = _pair(stride, axes, 1), _pair(dilation, axes, 1)
     if not isinstance(padding, str):
         padding = _pair(padding, axes, 0)
-    if stride is None or padding is None or dilation is None or type(groups) is not int:
+    if stride is None or padding is None or dilation is None:
         return None
-    return _convolution(x.shape[1:], weight.shape, stride, padding, dilation, groups, in_grains)
+    return _kernel(Convolution, x.shape[1:], weight.shape, stride, padding, dilation, groups, in_grains)
 
 
-def linear_for(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
+def transposed_convolution_for(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+    *,
+    in_grains: bool = True,
+) -> Kernel | None:
+    """Do as `convolution_for`, for `F.conv_transpose1d` or `F.conv_transpose2d`."""
+    if not _are_pictures(x, weight, bias, groups) or not _has_length(bias, groups * weight.shape[1]):
+        return None
+    axes = x.ndim - 2
+    stride, dilation = _pair(stride, axes, 1), _pair(dilation, axes, 1)
+    padding, extra = _pair(padding, axes, 0), _pair(output_padding, axes, 0)
+    if stride is None or padding is None or dilation is None or extra is None:
+        return None
+    if x.shape[1] != weight.shape[0] or extra[0] >= stride[0] or extra[1] >= stride[1]:
+        return None
+    of_output = [groups * weight.shape[1]]
+    for axis in range(-axes, 0):
+        reach = (x.shape[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis]
+        of_output.append(reach + 1 + extra[axis] - 2 * padding[axis])
+    return _kernel(
+        TransposedConvolution, tuple(of_output), weight.shape, stride, padding, dilation, groups, in_grains
+    )
+
+
+def linear_for(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Kernel | None:
     """Return the kernel for a batch's `F.linear`, or None if torch's operator should run."""
-    if not _can_compute(x, weight, bias) or x.ndim < 2 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+    if not _can_compute(x, weight, bias) or x.ndim < 2 or weight.ndim != 2:
+        return None
+    if x.shape[-1] != weight.shape[1] or not _has_length(bias, weight.shape[0]):
         return None
     return _linear(weight.shape)
 
 
 def forget_choices() -> None:
-    _convolution.cache_clear()
+    _kernel.cache_clear()
     _linear.cache_clear()
 
 
@@ -62,9 +95,17 @@ def _can_compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             return False
         if tensor.layout is not torch.strided or tensor.is_nested:
             return False
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return False
     return x.dtype in _DTYPES and weight.numel() > 0 and not torch.is_autocast_enabled("cpu")
+
+
+def _are_pictures(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any) -> bool:
+    if not _can_compute(x, weight, bias) or type(groups) is not int or groups < 1:
+        return False
+    return x.ndim == weight.ndim and x.ndim in (3, 4) and 0 not in x.shape[1:]
+
+
+def _has_length(bias: Tensor | None, length: int) -> bool:
+    return bias is None or bias.shape == (length,)
 
 
 def _pair(value: Any, axes: int, least: int) -> Pair | None:
@@ -78,24 +119,26 @@ def _pair(value: Any, axes: int, least: int) -> Pair | None:
 @functools.lru_cache(maxsize=4096)
 def _linear(weight_shape: torch.Size) -> Linear:
     geometry = Geometry(inputs=weight_shape[1], outputs=weight_shape[0])
-    return Linear(geometry, build_method("direct", geometry))
+    method = build_method("direct", geometry)
+    return Linear(geometry, method, method)
 
 
 @functools.lru_cache(maxsize=4096)
-def _convolution(
-    example_shape: torch.Size,
+def _kernel(
+    kind: type[Convolution],
+    example_shape: tuple[int, ...],
     weight_shape: torch.Size,
     stride: Pair,
     padding: Pair | str,
     dilation: Pair,
     groups: int,
     in_grains: bool,
-) -> Convolution | None:
+) -> Kernel | None:
     channels, *picture = example_shape
     filters, inputs, *size = weight_shape
     if len(picture) == 1:
         picture, size = [1, *picture], [1, *size]
-    if channels != inputs * groups or filters % groups or min(picture) == 0:
+    if channels != inputs * groups or filters % groups or min(picture) < 1:
         return None
 
     reach = [(size[axis] - 1) * dilation[axis] for axis in range(2)]
@@ -126,4 +169,4 @@ def _convolution(
     if method == "torch":
         return None
     gradient_method = choices.choose_gradient_method(geometry, in_grains)
-    return Convolution(geometry, build_method(method, geometry), build_method(gradient_method, geometry))
+    return kind(geometry, build_method(method, geometry), build_method(gradient_method, geometry))

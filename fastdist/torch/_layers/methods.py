@@ -1,7 +1,7 @@
 """The ways to compute a convolution and its gradients, over arrays.
 
 Pictures are (count, height, width, channels), with adjacent channels. Weights are (outputs, taps, inputs), as
-a view of however they lie. A weight's gradient has that shape too, and is C-ordered.
+a view of however they lie. A weight's gradient has that shape too.
 """
 
 import math
@@ -14,7 +14,7 @@ from fastdist._core import aligned_empty
 from fastdist._threads import get_num_threads
 from fastdist.torch._layers import choices
 from fastdist.torch._layers.geometry import Geometry, Pair, Taps, backward_phases, forward_taps
-from fastdist.torch._layers.layouts import Array, is_adjacent, with_adjacent_channels, with_channels_first
+from fastdist.torch._layers.layouts import Array, in_c_order, is_adjacent, with_adjacent_channels
 from fastdist.torch._layers.schedule import Leaves, Schedule, Sum, join_siblings, schedule_for
 
 _PIXELS_IN_A_SECTION = 1024  # with fewer, adding the sections' sums would cost more than they save
@@ -23,10 +23,14 @@ _PIXELS_IN_A_SECTION = 1024  # with fewer, adding the sections' sums would cost 
 class Method(Protocol):
     def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None: ...
 
-    def input_gradient(self, dy: Array, weights: Array, dx: Array) -> None: ...
+    def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
+        """`bias` is for a transposed convolution, whose outputs these are."""
 
-    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves) -> list[Sum]:
-        """Return the roots of the grains' subtrees. The edges count pictures."""
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
+        """Return the roots of the grains' subtrees. The edges count pictures.
+
+        `taps_last` says that the caller will want that order in memory, which a method may give at once.
+        """
 
 
 class Direct:
@@ -39,13 +43,13 @@ class Direct:
     def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None:
         self._convolve(x, _packable(weights), bias, y, self._taps, self._geometry.stride)
 
-    def input_gradient(self, dy: Array, weights: Array, dx: Array) -> None:
+    def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
         down, across = self._geometry.stride
         backwards = _packable(weights).T
         for (top, left), taps in self._phases:
-            self._convolve(dy, backwards, None, dx[:, top::down, left::across], taps, (1, 1))
+            self._convolve(dy, backwards, bias, dx[:, top::down, left::across], taps, (1, 1))
 
-    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves) -> list[Sum]:
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
         geometry, blocking = self._geometry, self._blocking
         schedule = _schedule(geometry, leaves, geometry.pixels, blocking.chunk)
         shape = len(schedule.nodes), geometry.outputs, len(self._taps), geometry.inputs
@@ -83,8 +87,8 @@ class MergedTaps:
         lines = np.ascontiguousarray(weights).reshape(len(weights), self._geometry.size[0], -1)
         self._merged.forward(self._overlapping(x), lines, bias, y)
 
-    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves) -> list[Sum]:
-        sums = self._merged.weight_gradient(self._overlapping(x), dy, leaves)
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
+        sums = self._merged.weight_gradient(self._overlapping(x), dy, leaves, False)
         return [(node, values.reshape(len(values), self._geometry.taps, -1)) for node, values in sums]
 
     def _overlapping(self, x: Array) -> Array:
@@ -101,6 +105,45 @@ class MergedTaps:
         return np.ndarray(shape, x.dtype, padded, 0, strides)
 
 
+class Winograd:
+    """3×3 windows of stride 1, with fewer products."""
+
+    def __init__(self, geometry: Geometry, side: int) -> None:
+        self._geometry = geometry
+        self._blocking = choices.winograd_blocking(geometry.inputs, geometry.outputs, side)
+        self._backward_blocking = choices.winograd_blocking(geometry.outputs, geometry.inputs, side)
+        self._squares = math.ceil(geometry.output[0] / side) * math.ceil(geometry.output[1] / side)
+
+    def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None:
+        layer_kernels(x.dtype).winograd(
+            x,
+            _transformable(weights),
+            False,
+            bias,
+            y,
+            self._geometry.padding,
+            self._blocking,
+            get_num_threads(),
+        )
+
+    def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
+        top, left = self._geometry.padding
+        backwards, padding = _transformable(weights).T, (2 - top, 2 - left)
+        layer_kernels(dy.dtype).winograd(
+            dy, backwards, True, bias, dx, padding, self._backward_blocking, get_num_threads()
+        )
+
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
+        geometry, blocking = self._geometry, self._blocking
+        schedule = _schedule(geometry, leaves, self._squares, blocking.chunk)
+        of_output = (geometry.inputs, 9) if taps_last else (9, geometry.inputs)
+        roots = aligned_empty((len(schedule.nodes), geometry.outputs, *of_output), x.dtype)
+        layer_kernels(x.dtype).winograd_gradient(
+            x, dy, roots, taps_last, geometry.padding, schedule, blocking, get_num_threads()
+        )
+        return join_siblings(zip(schedule.nodes, roots.mT if taps_last else roots, strict=True))
+
+
 class Depthwise:
     """One input and one output in each group."""
 
@@ -113,22 +156,20 @@ class Depthwise:
             x, _by_tap(weights), bias, y, self._taps, self._geometry.stride, get_num_threads()
         )
 
-    def input_gradient(self, dy: Array, weights: Array, dx: Array) -> None:
+    def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
         down, across = self._geometry.stride
         depthwise, by_tap = layer_kernels(dy.dtype).depthwise, _by_tap(weights)
         for (top, left), taps in self._phases:
-            depthwise(dy, by_tap, None, dx[:, top::down, left::across], taps, (1, 1), get_num_threads())
+            depthwise(dy, by_tap, bias, dx[:, top::down, left::across], taps, (1, 1), get_num_threads())
 
-    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves) -> list[Sum]:
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
         geometry, edges = self._geometry, np.array(leaves.edges, np.intp)
         table = _zeros((len(leaves.nodes), len(self._taps), geometry.groups), x)
         layer_kernels(x.dtype).depthwise_gradients(
             x, dy, table, self._taps, geometry.stride, edges, get_num_threads()
         )
         sums = join_siblings(zip(leaves.nodes, table, strict=True))
-        return [
-            (node, _with_all_taps(values.T.copy()[..., None], self._taps, geometry)) for node, values in sums
-        ]
+        return [(node, _with_all_taps(values.T[..., None], self._taps, geometry)) for node, values in sums]
 
 
 class Grouped:
@@ -147,12 +188,15 @@ class Grouped:
             own_bias = None if bias is None else bias[outputs]
             self._method.forward(x[..., inputs], weights[outputs], own_bias, y[..., outputs])
 
-    def input_gradient(self, dy: Array, weights: Array, dx: Array) -> None:
+    def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
         for inputs, outputs in self._groups:
-            self._method.input_gradient(dy[..., outputs], weights[outputs], dx[..., inputs])
+            own_bias = None if bias is None else bias[inputs]
+            self._method.input_gradient(dy[..., outputs], weights[outputs], own_bias, dx[..., inputs])
 
-    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves) -> list[Sum]:
-        by_group = [self._method.weight_gradient(x[..., i], dy[..., o], leaves) for i, o in self._groups]
+    def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
+        by_group = [
+            self._method.weight_gradient(x[..., i], dy[..., o], leaves, False) for i, o in self._groups
+        ]
         by_root = zip(*by_group, strict=True)
         return [(sums[0][0], np.concatenate([values for _, values in sums])) for sums in by_root]
 
@@ -160,7 +204,13 @@ class Grouped:
 def build_method(name: choices.Method, geometry: Geometry) -> Method:
     if name == "depthwise":
         return Depthwise(geometry)
-    method: Method = MergedTaps(geometry) if choices.merges_taps(geometry) else Direct(geometry)
+    method: Method
+    if name in choices.WINOGRAD_SIDES:
+        method = Winograd(geometry, choices.WINOGRAD_SIDES[name])
+    elif choices.merges_taps(geometry):
+        method = MergedTaps(geometry)
+    else:
+        method = Direct(geometry)
     return method if geometry.groups == 1 else Grouped(geometry, method)
 
 
@@ -185,9 +235,13 @@ def _packable(weights: Array) -> Array:
     return weights if is_adjacent(weights, 0) and len(weights) > 1 else with_adjacent_channels(weights)
 
 
+def _transformable(weights: Array) -> Array:
+    return weights if weights.mT.flags.c_contiguous else with_adjacent_channels(weights)
+
+
 def _by_tap(weights: Array) -> Array:
     """Return depthwise weights as a C-ordered (taps, channels)."""
-    return with_channels_first(np.ascontiguousarray(weights).reshape(1, len(weights), -1))[0]
+    return in_c_order(weights.T)[0]
 
 
 def _with_all_taps(gradient: Array, taps: Taps, geometry: Geometry) -> Array:

@@ -1,0 +1,157 @@
+# The transforms of Winograd's F(2×2, 3×3) and F(4×4, 3×3), as Lavin and Gray (2016) use them. A square of
+# `side` × `side` outputs costs (side + 2)² products, one at each of its points, in place of 9 × side².
+#
+# The larger interpolates at 0, 1, -1, 1/2, -2 and infinity, where its factors stay nearer to 1, and so round
+# less, than at the usual 0, ±1 and ±2. The smaller does at 0, 1, -1 and infinity.
+
+cdef enum:
+    MAX_SIDE = 6
+    MAX_POINTS = MAX_SIDE * MAX_SIDE
+
+cdef enum Transform:
+    OF_INPUTS
+    OF_WEIGHTS
+    OF_GRADIENTS  # of the outputs
+    TO_OUTPUTS  # the transpose of OF_GRADIENTS
+    TO_WEIGHTS  # the transpose of OF_WEIGHTS
+
+
+cdef struct Square:
+    # Where each of a square's pixels, taps or points starts, line by line.
+    real* at[MAX_POINTS]
+
+
+cdef inline vec plus_times(vec a, real factor, vec b) noexcept nogil:
+    return multiply_add(splat(factor), b, a)
+
+
+cdef inline void transform_of_two(Transform kind, const vec* v, vec* out) noexcept nogil:
+    cdef vec both, half = splat(0.5)
+    if kind == OF_INPUTS:
+        out[0], out[1], out[2], out[3] = v[0] - v[2], v[1] + v[2], v[2] - v[1], v[3] - v[1]
+    elif kind == OF_WEIGHTS:
+        both = (v[0] + v[2]) * half
+        out[0], out[1], out[2], out[3] = v[0], plus_times(both, 0.5, v[1]), plus_times(both, -0.5, v[1]), v[2]
+    elif kind == OF_GRADIENTS:
+        out[0], out[1], out[2], out[3] = v[0], v[0] + v[1], v[0] - v[1], v[1]
+    elif kind == TO_OUTPUTS:
+        out[0], out[1] = v[0] + (v[1] + v[2]), (v[1] - v[2]) + v[3]
+    else:
+        both = v[1] + v[2]
+        out[0] = plus_times(v[0], 0.5, both)
+        out[1] = (v[1] - v[2]) * half
+        out[2] = plus_times(v[3], 0.5, both)
+
+
+cdef inline void transform_of_four(Transform kind, const vec* v, vec* out) noexcept nogil:
+    cdef vec odd, even, third, fourth
+    if kind == OF_INPUTS:
+        odd, even = v[3] - v[1], v[4] - v[2]
+        out[0] = plus_times((v[0] - v[2]) + even, 1.5, odd)
+        out[1] = plus_times(even + odd, 1.5, v[3] + v[2])
+        out[2] = plus_times(even - odd, 1.5, v[3] - v[2])
+        out[3] = plus_times(even, 2, odd)
+        out[4] = plus_times(even, -0.5, odd)
+        out[5] = plus_times((v[5] - v[3]) - odd, 1.5, even)
+    elif kind == OF_WEIGHTS:
+        even = v[0] + v[2]
+        out[0] = v[0]
+        out[1] = (v[1] + even) * splat(1.0 / 3)
+        out[2] = (v[1] - even) * splat(1.0 / 3)
+        out[3] = plus_times(plus_times(v[0], 0.25, v[2]), 0.5, v[1]) * splat(-16.0 / 15)
+        out[4] = plus_times(plus_times(v[0], 4, v[2]), -2, v[1]) * splat(1.0 / 15)
+        out[5] = v[2]
+    elif kind == OF_GRADIENTS:
+        even, odd = v[0] + v[2], v[1] + v[3]
+        out[0], out[1], out[2] = v[0], even + odd, even - odd
+        out[3] = plus_times(plus_times(v[0], 0.25, v[2]), 0.5, plus_times(v[1], 0.25, v[3]))
+        out[4] = plus_times(plus_times(v[0], 4, v[2]), -2, plus_times(v[1], 4, v[3]))
+        out[5] = v[3]
+    elif kind == TO_OUTPUTS:
+        even, odd = v[1] + v[2], v[1] - v[2]
+        out[0] = (v[0] + even) + (v[3] + v[4])
+        out[1] = plus_times(plus_times(odd, 0.5, v[3]), -2, v[4])
+        out[2] = plus_times(plus_times(even, 0.25, v[3]), 4, v[4])
+        out[3] = plus_times(plus_times(odd, 0.125, v[3]), -8, v[4]) + v[5]
+    else:
+        even, odd = (v[1] - v[2]) * splat(1.0 / 3), (v[1] + v[2]) * splat(1.0 / 3)
+        third, fourth = v[3] * splat(-16.0 / 15), v[4] * splat(1.0 / 15)
+        out[0] = (v[0] + even) + (third + fourth)
+        out[1] = plus_times(plus_times(odd, 0.5, third), -2, fourth)
+        out[2] = plus_times(plus_times(even, 0.25, third), 4, fourth) + v[5]
+
+
+cdef inline void transform_line(Transform kind, int side, const vec* v, vec* out) noexcept nogil:
+    if side == 2:
+        transform_of_two(kind, v, out)
+    else:
+        transform_of_four(kind, v, out)
+
+
+cdef struct Run:
+    # Some channels of a square, which are at an offset from the start of each of its pixels or points.
+    const Square* square
+    Py_ssize_t offset
+
+
+cdef inline void transform_sized(
+    Transform kind, int side, Run source, Run target, Py_ssize_t count
+) noexcept nogil:
+    cdef int before = 3 if kind == OF_WEIGHTS else side if kind == OF_GRADIENTS else side + 2
+    cdef int after = 3 if kind == TO_WEIGHTS else side if kind == TO_OUTPUTS else side + 2
+    cdef bint from_points = kind == TO_OUTPUTS or kind == TO_WEIGHTS
+    cdef vec columns[MAX_SIDE][MAX_SIDE]
+    cdef vec line[MAX_SIDE]
+    cdef vec result[MAX_SIDE]
+    cdef Py_ssize_t channel
+    cdef real* place
+    cdef int i, j
+    # Each point is a stream of its own, and they are more than a CPU follows by itself.
+    for channel from 0 <= channel < count by LANES:
+        for j in range(before):
+            for i in range(before):
+                place = source.square.at[i * before + j] + (source.offset + channel)
+                line[i] = load_real(place, LANES)
+                if from_points:
+                    prefetch(place, 128)
+            transform_line(kind, side, line, columns[j])
+        for i in range(after):
+            for j in range(before):
+                line[j] = columns[j][i]
+            transform_line(kind, side, line, result)
+            for j in range(after):
+                place = target.square.at[i * after + j] + (target.offset + channel)
+                store_real(place, result[j], LANES)
+                if not from_points:
+                    prefetch(place, 128)
+
+
+cdef inline void transform_of_kind(
+    Transform kind, int side, Run source, Run target, Py_ssize_t count
+) noexcept nogil:
+    if side == 2:
+        transform_sized(kind, 2, source, target, count)
+    else:
+        transform_sized(kind, 4, source, target, count)
+
+
+cdef void_not_inlined transform(
+    Transform kind, int side, Run source, Run target, Py_ssize_t count
+) noexcept nogil:
+    """Transform `count` channels of one square. They are whole vectors."""
+    if kind == OF_INPUTS:
+        transform_of_kind(OF_INPUTS, side, source, target, count)
+    elif kind == OF_WEIGHTS:
+        transform_of_kind(OF_WEIGHTS, side, source, target, count)
+    elif kind == OF_GRADIENTS:
+        transform_of_kind(OF_GRADIENTS, side, source, target, count)
+    elif kind == TO_OUTPUTS:
+        transform_of_kind(TO_OUTPUTS, side, source, target, count)
+    else:
+        transform_of_kind(TO_WEIGHTS, side, source, target, count)
+
+
+cdef inline void space_evenly(Square* square, real* first, Py_ssize_t pitch, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        square.at[i] = first + i * pitch

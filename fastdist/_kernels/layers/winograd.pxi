@@ -1,0 +1,243 @@
+# 3×3 convolutions by Winograd's method. A turn transforms some squares of inputs, multiplies each point by
+# that point of the weights, and transforms the products to outputs.
+#
+# The weights' points take up to four times the weights' memory. So unless many turns will use them, each turn
+# makes them anew, a block at a time, and they never leave the cache.
+
+cdef enum:
+    SLICE = 16  # channels of the weights that are packed and transformed at a time
+    # What a transform costs, in the rows or the columns that could be multiplied meanwhile.
+    WEIGHTS_IN_SQUARES = 8
+    INPUTS_IN_COLUMNS = 5
+
+
+cdef struct Winograd:
+    Pictures x, y
+    Grid grid
+    Weights weights
+    bint flipped  # the taps are in reverse order, as for the input's gradient
+    const real* bias
+    Py_ssize_t turn, depth, width  # the squares, channels and columns that are multiplied at a time
+    Py_ssize_t point_pitch, weights_pitch  # from one point to the next
+    bint keeps_weights  # all their points are made first, in the rooms' shared part
+    int row_parts, column_parts
+    Rooms rooms
+
+
+cdef struct Tables:
+    real* unwanted  # takes the outputs past a picture's edge
+    real* taps  # (9, SLICE, PANEL)
+    real* weights  # (points, panels, depth, PANEL)
+    real* products  # (points, turn, width)
+    real* inputs  # (blocks of channels, points, turn, depth)
+    Py_ssize_t size
+
+
+cdef Tables lay_out_tables(const Winograd* w, real* room) noexcept nogil:
+    cdef Tables t
+    cdef Py_ssize_t blocks = divide_up(w.x.channels, w.depth), points = w.grid.points
+    t.unwanted = room
+    t.taps = t.unwanted + round_up(w.width, LINE)
+    t.weights = t.taps + 9 * SLICE * PANEL
+    t.products = t.weights + (0 if w.keeps_weights else points * w.weights_pitch)
+    # If they are needed only once, each point's products replace the inputs of the point before, whose
+    # lines are still in the cache.
+    t.inputs = t.products + (1 if blocks == 1 and w.width == w.y.channels else points) * w.point_pitch
+    t.size = t.inputs - room + blocks * points * w.point_pitch + HEIGHT * w.depth
+    return t
+
+
+cdef inline real* kept_weights(const Winograd* w, Py_ssize_t column, Py_ssize_t channel) noexcept nogil:
+    cdef Py_ssize_t block = column // w.width * divide_up(w.x.channels, w.depth) + channel // w.depth
+    return w.rooms.shared + block * w.grid.points * w.weights_pitch
+
+
+cdef void transform_slice(
+    const Winograd* w, Span columns, Py_ssize_t channel, real* taps, real* target
+) noexcept nogil:
+    """Transform SLICE channels of one panel. `target` is their place at the first point."""
+    cdef Py_ssize_t i, size = SLICE * columns.count
+    cdef const Weights* weights = &w.weights
+    cdef Square packed, points
+    if weights.column_step == 1 or weights.channel_step == 1:
+        for i in range(9):
+            pack_tap(weights, i, columns, Span(channel, SLICE), taps + i * size)
+    else:  # the taps are adjacent
+        pack_adjacent_taps(weights, columns, Span(channel, SLICE), taps)
+    space_evenly(&packed, taps + 8 * size if w.flipped else taps, -size if w.flipped else size, 9)
+    space_evenly(&points, target, w.weights_pitch, w.grid.points)
+    transform(OF_WEIGHTS, w.grid.side, Run(&packed, 0), Run(&points, 0), size)
+
+
+cdef void transform_weights(
+    const Winograd* w, Span columns, Span channels, real* taps, real* target
+) noexcept nogil:
+    cdef Py_ssize_t column, channel, stop = columns.first + columns.count
+    cdef Span panel
+    for column from columns.first <= column < stop by PANEL:
+        panel = span_from(column, PANEL, stop)
+        for channel from channels.first <= channel < channels.first + channels.count by SLICE:
+            transform_slice(w, panel, channel, taps, target)
+            target += SLICE * panel.count
+
+
+cdef void transform_all_weights(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef const Winograd* w = <Winograd*>job
+    cdef real* taps = lay_out_tables(w, room_of_thread(w.rooms)).taps
+    cdef Py_ssize_t item, channel, slices = w.x.channels // SLICE
+    cdef Span panel, block
+    cdef real* target
+    for item in range(start, stop):
+        panel, channel = span_from(item // slices * PANEL, PANEL, w.y.channels), item % slices * SLICE
+        block = span_from(channel // w.depth * w.depth, w.depth, w.x.channels)
+        target = kept_weights(w, panel.first, channel) + panel.first % w.width * block.count
+        transform_slice(w, panel, channel, taps, target + (channel - block.first) * panel.count)
+
+
+cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares) noexcept nogil:
+    cdef Place place = place_at(squares.first, w.grid.down, w.grid.across)
+    cdef Py_ssize_t square, channel, at, count
+    cdef Square pixels, points
+    space_evenly(&points, t.inputs, w.point_pitch, w.grid.points)
+    for square in range(squares.count):
+        find_inputs(&pixels, &w.x, &w.grid, place, w.rooms.zeros)
+        at = square * w.depth
+        for channel from 0 <= channel < w.x.channels by w.depth:
+            count = min(w.depth, w.x.channels - channel)
+            transform(OF_INPUTS, w.grid.side, Run(&pixels, channel), Run(&points, at), count)
+            at += w.grid.points * w.point_pitch
+        move_on(&place, w.grid.down, w.grid.across)
+
+
+cdef void store_outputs(const Winograd* w, const Tables* t, Span squares, Span columns) noexcept nogil:
+    cdef Place place = place_at(squares.first, w.grid.down, w.grid.across)
+    cdef Pictures y = w.y
+    cdef Py_ssize_t square
+    cdef Square pixels, points
+    y.pixels += columns.first
+    space_evenly(&points, t.products, w.point_pitch, w.grid.points)
+    for square in range(squares.count):
+        find_outputs(&pixels, &y, &w.grid, place, t.unwanted)
+        transform(TO_OUTPUTS, w.grid.side, Run(&points, square * w.width), Run(&pixels, 0), columns.count)
+        move_on(&place, w.grid.down, w.grid.across)
+
+
+cdef struct Product:
+    # One block of a turn, and what is fetched while it is multiplied.
+    Span squares, columns, channels
+    const real* weights
+    Span next_columns, next_channels
+    Lookahead x, y
+
+
+cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssize_t point) noexcept nogil:
+    cdef Py_ssize_t row, column, block = p.channels.first // w.depth
+    cdef Py_ssize_t row_tiles = divide_up(p.squares.count, HEIGHT)
+    cdef const real* inputs = t.inputs + (block * w.grid.points + point) * w.point_pitch
+    cdef const real* weights = p.weights + point * w.weights_pitch
+    cdef Stream next_inputs = stream_of(
+        inputs + w.point_pitch, p.squares.count * w.depth, row_tiles * divide_up(p.columns.count, PANEL)
+    )
+    # The point (1, 1) goes into every output once, so it carries the bias.
+    cdef bint has_bias = block == 0 and w.bias != NULL and point == w.grid.side + 3
+    cdef Rows a, biases
+    cdef Tile tile
+    tile.a, tile.runs, tile.length, tile.a_step = &a, 1, p.channels.count, 1
+    tile.addends, tile.addend_count = &biases if has_bias else &tile.c, has_bias or block > 0
+    for column from 0 <= column < p.columns.count by PANEL:
+        tile.columns = tile.b_pitch = min(p.columns.count - column, <Py_ssize_t>PANEL)
+        tile.b = weights + column * p.channels.count
+        tile.ahead = <char*>(tile.b + tile.columns * tile.length)
+        tile.ahead_step = min(divide_up(tile.columns * sizeof(real), row_tiles), 64)
+        if has_bias:
+            set_rows(&biases, w.bias + p.columns.first + column, 0)
+        row = 0
+        while row < p.squares.count:
+            tile.rows = rows_of_next_tile(p.squares.count - row)
+            set_rows(&a, inputs + row * w.depth, w.depth)
+            set_rows(&tile.c, t.products + point * w.point_pitch + row * w.width + column, w.width)
+            fetch_some(&next_inputs)
+            fetch_lines(&p.x)
+            fetch_lines(&p.y)
+            multiply_tile(&tile)
+            row += tile.rows
+
+
+cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span share) noexcept nogil:
+    cdef Py_ssize_t point, end = share.first + share.count
+    cdef Py_ssize_t tiles = w.grid.points * divide_up(squares.count, HEIGHT) * divide_up(w.width, PANEL)
+    cdef Span following = Span(squares.first + squares.count, squares.count if w.keeps_weights else 0)
+    cdef Product p
+    tiles *= divide_up(w.x.channels, w.depth)
+    transform_inputs(w, t, squares)
+    p.squares, p.columns = squares, span_from(share.first, w.width, end)
+    p.x = look_ahead(&w.x, &w.grid, True, following, Span(0, w.x.channels), tiles)
+    while p.columns.count > 0:
+        p.channels = span_from(0, w.depth, w.x.channels)
+        p.y = look_ahead(&w.y, &w.grid, False, squares, p.columns, tiles)
+        while p.channels.count > 0:
+            p.next_columns = p.columns
+            p.next_channels = span_from(p.channels.first + w.depth, w.depth, w.x.channels)
+            if p.next_channels.count <= 0:
+                p.next_columns = span_from(p.columns.first + w.width, w.width, end)
+                p.next_channels = span_from(0, w.depth, w.x.channels)
+            if w.keeps_weights:
+                p.weights = kept_weights(w, p.columns.first, p.channels.first)
+            else:
+                transform_weights(w, p.columns, p.channels, t.taps, t.weights)
+                p.weights = t.weights
+            for point in range(w.grid.points):
+                if not w.keeps_weights:
+                    fetch_weights(&w.weights, p.next_columns, p.next_channels, point, w.grid.points)
+                multiply_point(w, t, &p, point)
+            p.channels = span_from(p.channels.first + w.depth, w.depth, w.x.channels)
+        store_outputs(w, t, squares, p.columns)
+        p.columns = p.next_columns
+
+
+cdef void convolve_squares(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef const Winograd* w = <Winograd*>job
+    cdef Tables tables = lay_out_tables(w, room_of_thread(w.rooms))
+    cdef Py_ssize_t part, first, turn
+    cdef Span squares, columns
+    for part in range(start, stop):
+        squares = share_of(w.grid.count, 2, part // w.column_parts, w.row_parts)
+        columns = share_of(w.y.channels, PANEL, part % w.column_parts, w.column_parts)
+        if squares.count > 0 and columns.count > 0:
+            turn = even_part(squares.count, w.turn, 2)
+            for first from squares.first <= first < squares.first + squares.count by turn:
+                take_turn(w, &tables, span_from(first, turn, squares.first + squares.count), columns)
+
+
+def winograd(
+    cnp.ndarray x not None, cnp.ndarray weights not None, bint flipped, cnp.ndarray bias,
+    cnp.ndarray y not None,
+    padding, blocking, int threads,
+):
+    cdef Winograd w
+    w.x, w.y, w.weights = pictures_of(x), pictures_of(y), weights_of(weights)
+    w.grid, w.flipped, w.bias = grid_over(&w.y, blocking.side, padding), flipped, <real*>address(bias)
+    w.turn = round_up(min(blocking.turn, w.grid.count), 2)
+    w.depth = even_part(w.x.channels, blocking.depth, SLICE)
+    w.width = min(even_part(w.y.channels, blocking.width, PANEL), w.y.channels)
+    w.point_pitch, w.weights_pitch = odd_lines(w.turn * max(w.depth, w.width)), odd_lines(w.depth * w.width)
+    cdef Py_ssize_t blocks = divide_up(w.x.channels, w.depth) * divide_up(w.y.channels, w.width)
+    cdef Py_ssize_t all_points = blocks * w.grid.points * w.weights_pitch
+    threads = useful_threads(threads, (w.grid.count + WEIGHTS_IN_SQUARES) * all_points // 32)
+    w.keeps_weights = w.grid.count > blocking.few_turns * w.turn
+    w.keeps_weights &= all_points * sizeof(real) <= blocking.kept_bytes
+    w.column_parts = 1
+    if not w.keeps_weights:
+        w.column_parts = parts_of_columns(
+            threads, w.grid.count, w.y.channels, WEIGHTS_IN_SQUARES, INPUTS_IN_COLUMNS
+        )
+    w.row_parts = threads // w.column_parts
+    w.rooms = reserve_rooms(
+        threads, lay_out_tables(&w, NULL).size, w.x.channels, all_points * w.keeps_weights
+    )
+    with nogil:
+        if w.keeps_weights:
+            share_out(
+                transform_all_weights, &w, divide_up(w.y.channels, PANEL) * w.x.channels // SLICE, threads
+            )
+        share_out(convolve_squares, &w, threads, threads)
