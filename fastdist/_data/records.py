@@ -75,17 +75,25 @@ class TensorInputs(ArrayInputs):
         return super().as_json() | {"kind": "tensors"}
 
     def examples(self, x: Any, name: str) -> Examples:
+        """Take examples of any lengths or sizes: only the module knows which it can run on."""
         if is_lazy(x) and len(x) and isinstance(x[0], tuple | Mapping):
             raise DataError(f"{name} is a Dataset, but the model takes tensors. Stack its examples.")
+        parts = parts_of(x)
         if not self.are_records:
-            return super().examples(x, name)
-        if (parts := parts_of(x)) is None:
+            examples = Examples.as_given(x, name)
+            if len(examples.shape) != len(self.shape):
+                examples.exactly(self.shape, "the model takes")
+            return examples
+        if parts is None:
             raise DataError(f"{name} is a {type(x).__name__}, but the model takes {_listing(self.parts)}.")
+        axes = {part.name: len(part.shape) for part in self.parts}
+        parts = {key: part for key, part in parts.items() if key != "labels" or key in axes}  # a collator's
         arrays = {part: Examples.as_given(host_array(a, name), name).stored for part, a in parts.items()}
-        found = _parts(joined := records(arrays, name))
-        if {part.name: part.shape for part in found} != {part.name: part.shape for part in self.parts}:
+        joined = records(arrays, name)
+        found = _parts(joined)
+        if {part.name: len(part.shape) for part in found} != axes:
             raise DataError(f"{name} has {_listing(found)}, but the model takes {_listing(self.parts)}.")
-        return Examples(name, joined, self.shape)
+        return Examples(name, joined, shape_of(joined))
 
     def units_warning(self, examples: Examples, survey: Survey) -> str | None:
         """Several inputs have no one unit, and the numbers of tokens have none."""

@@ -1,6 +1,10 @@
 """The checkpoints of runs that earlier releases began."""
 
+import zlib
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 VERSION = 2  # of a run's entries. Checkpoints that have none are of version 1
 
@@ -29,6 +33,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         "command": None if model is None else {"model": model, "augment": augment},
         "settings": settings,
         "data": data_state(state),
+        "knew_only_labels": "torch" in state["optimizer"],
         "structure": None,
         "attributes": attributes,
         "probe": {"outputs": None},
@@ -62,6 +67,23 @@ def _module_attributes(stored: dict[str, Any]) -> dict[str, Any]:
         part: {"asked": first, "changed": {n: v for n, v in reached[part].items() if first.get(n) != v}}
         for part, first in asked.items()
     }
+
+
+def has_same_labels(checkpoint: Mapping[str, Any], splits: list[Any]) -> bool:
+    """Return whether version 1 would have known a module's Dataset, or its tuple of arrays, by these splits.
+
+    It had only their shapes and all their labels to go by, so those are read this once.
+    """
+    if not checkpoint.get("knew_only_labels"):
+        return False
+    facts = []
+    for split in splits:
+        x, y = split.examples.stored, split.targets
+        kind = str(x.dtype) if x.dtype.names else f"{x.dtype} {x.shape[1:]}"
+        labels = np.asarray(y) if len(y.shape) == 1 else np.empty(0)
+        outline = len(y), f"x of {kind} and y of shape {y.shape[1:]}"
+        facts.append((outline, [] if labels.dtype.kind == "f" else labels.tolist()))
+    return checkpoint["data"]["fingerprint"][8:] == f"{zlib.crc32(repr(facts).encode()):08x}"
 
 
 def data_state(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastdist._comm.agreement import gather_json
 from fastdist._data.dataset import Dataset
+from fastdist._migrations.runs import has_same_labels
 from fastdist._training import attributes, checks
 from fastdist._training.errors import OtherRunError
 from fastdist._training.protocols import Call
@@ -49,8 +50,12 @@ def require_same_call(folder: RunFolder, saved: Mapping[str, Any], call: Call) -
 def same_data(folder: RunFolder, saved: Mapping[str, Any], data: Dataset) -> Dataset:
     """Return the data with the run's encoding and split, if it has the run's examples."""
     data, stored = resumed_data(data, saved["data"], folder.group)
-    if data.fingerprint != stored["fingerprint"]:
-        refuse(folder, [f"{setting('data')} holds other examples or labels, or is read otherwise"])
+    splits = [data.train] if data.test is None else [data.train, data.test]
+    is_same = data.fingerprint == stored["fingerprint"]
+    is_same = is_same or folder.group.rank > 0 or has_same_labels(saved, splits)
+    refuse(
+        folder, [] if is_same else [f"{setting('data')} holds other examples or labels, or is read otherwise"]
+    )
     return data
 
 
