@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from bench import adapter, averages, bandwidth, boosting, collectives, hosts, kernels, training
+from bench import adapter, averages, bandwidth, boosting, collectives, hosts, kernels, networks, training
 from bench.markdown import render, render_targets
 from bench.options import PEERS, Options
 from bench.processes import ROOT, RunError, foreign_cpu_seconds, usable_cores
@@ -27,6 +27,7 @@ SUITES: dict[str, ModuleType] = {
     "boosting": boosting,
     "hosts": hosts,
     "torch": adapter,
+    "networks": networks,
     "driver": bandwidth,
 }
 CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -70,6 +71,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", type=shape, metavar="N,C,...", help="batch-norm shapes in place of the usual")
     add("--layouts", nargs="+", choices=["first", "last"], help="where the channels lie; default: both")
     add("--models", nargs="+", choices=["mlp", "cnn", "resnet"], help="for training; default: all")
+    add(
+        "--networks",
+        nargs="+",
+        choices=networks.NETWORKS,
+        metavar="NAME",
+        help="such as ResNet-18; default: all",
+    )
     add("--data", metavar="PATH", help="Fashion-MNIST's IDX files; default: Debian's dataset-fashion-mnist")
     add(
         "--tables",

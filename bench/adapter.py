@@ -19,7 +19,7 @@ SAME_BITS, ANY_BITS = "fd.fit's training step", "fd.fit's training step with rep
 BOUNDS = {
     CONVERTED: dict(zip(NETWORKS, (0.9, 0.95, 0.95), strict=True)),
     FUSED: dict(zip(NETWORKS, (1.15, 1.0, 1.15), strict=True)),
-    SAME_BITS: dict.fromkeys(NETWORKS[1:], 0.9),
+    SAME_BITS: dict(zip(NETWORKS, (1.0, 0.9, 0.9), strict=True)),
     ANY_BITS: dict.fromkeys(NETWORKS[1:], 1.0),
 }
 

@@ -18,6 +18,7 @@ class Options:
     shapes: list[list[int]] = field(default_factory=list)  # each is N, C, then any further axes
     layouts: list[str] = field(default_factory=lambda: ["first", "last"])
     models: list[str] = field(default_factory=lambda: ["mlp", "cnn", "resnet"])
+    networks: list[str] = field(default_factory=list)
     data: str | None = None
     tables: str | None = None
     targets: list[str] = field(default_factory=list)  # each is NAME=COLUMN, as are the dates

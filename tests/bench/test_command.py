@@ -1,17 +1,20 @@
 import json
 import math
 import os
+import pkgutil
+import shutil
 import sys
 
 import pytest
 
 from bench import __main__ as command
-from bench import averages, processes
+from bench import averages, networks, processes
 from bench.cases import Case, inputs_for
 from bench.contenders import with_numpy
 from bench.options import Options
 from bench.report import Report
 from bench.timing import DisagreementError, check_agreement
+from tests.support.launch import launch
 
 ONE_SHAPE = ["kernels", "--quick", "--sections", "float32", "--shapes", "3,5,7", "--threads", "1"]
 
@@ -91,10 +94,37 @@ def test_the_inputs_expose_a_backward_pass_that_ignores_the_statistics():
         check_agreement({"whole": with_numpy.backward(inputs).call()[:1], "shortcut": [shortcut]}, 2e-2)
 
 
-def test_the_resnets_have_their_known_numbers_of_parameters():
+def test_the_averaged_variables_are_those_of_resnet50():
     shapes = averages.resnet50_shapes()
     assert (len(shapes), sum(map(math.prod, shapes))) == (161, 25_557_032)
-    pytest.importorskip("torch")
-    from bench.contenders.resnet import resnet18
 
-    assert sum(parameter.numel() for parameter in resnet18().parameters()) == 11_689_512
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("ResNet-18", 11_689_512),
+        ("ResNet-50", 25_557_032),
+        ("MobileNetV2", 3_504_872),
+        ("ConvNeXt-T", 28_589_128),
+        ("DenseNet-121", 7_978_856),
+        ("EfficientNet-B0", 5_288_548),
+        ("LeNet-5", 61_706),
+        ("ResNeXt-50", 25_028_904),
+        ("SqueezeNet", 1_248_424),
+        ("ViT-Ti", 5_717_416),
+    ],
+)
+def test_a_published_network_has_its_known_number_of_parameters(name, parameters):
+    torch = pytest.importorskip("torch")
+    network = networks.NETWORKS[name]
+    with torch.device("meta"):
+        module = pkgutil.resolve_name(f"bench.contenders.{network.builder}")(network.classes)
+    assert sum(parameter.numel() for parameter in module.parameters()) == parameters
+
+
+def test_the_command_finds_the_installed_package_behind_a_clones_sources(tmp_path):
+    for folder in ("bench", "fastdist"):
+        ignored = shutil.ignore_patterns("*.so", "__pycache__", "results")
+        shutil.copytree(processes.ROOT / folder, tmp_path / folder, ignore=ignored)
+    job = launch(None, "-m", "bench", *ONE_SHAPE, "--peers", "numpy", "--chart", "chart.svg", cwd=tmp_path)
+    assert job.returncode == 0 and "3×5×7 first" in job.stdout, job.stderr
