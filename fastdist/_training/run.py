@@ -1,9 +1,10 @@
 """One training run: its loop, and all that it must remember to be resumed."""
 
+import contextlib
 import copy
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -142,7 +143,8 @@ class Run:
                 "metrics are computed on the validation set, but there is none. Pass validation."
             )
         if self.settings.metrics and test is not None and not self.is_over:
-            self._own_metrics(self.learner.evaluate(test, keep_outputs=True))
+            with self._attributes_kept():
+                self._own_metrics(self.learner.evaluate(test, keep_outputs=True))
 
     # The stored form.
 
@@ -244,13 +246,21 @@ class Run:
         if then is None:
             return []
         tolerance = _ROUNDING if self._is_precise and saved["probe"]["is_precise"] else _COARSE_ROUNDING
-        before = self._adapter.attributes_of(self._call.network)
-        found = resuming.sample_of(self.learner.probe())
-        is_same = resuming.are_close(then, found, tolerance)
-        # Outputs that are drawn from a generator of the user's own say nothing.
-        is_same = is_same or found != resuming.sample_of(self.learner.probe())
-        self._adapter.set_attributes(self._call.network, before)
+        with self._attributes_kept():
+            found = resuming.sample_of(self.learner.probe())
+            is_same = resuming.are_close(then, found, tolerance)
+            # Outputs that are drawn from a generator of the user's own say nothing.
+            is_same = is_same or not resuming.are_close(found, resuming.sample_of(self.learner.probe()), 0)
         return [] if is_same else ["the network's code gives other outputs for the saved weights than it did"]
+
+    @contextlib.contextmanager
+    def _attributes_kept(self) -> Iterator[None]:
+        """Undo what a block does to the layers' attributes: when a run saves or resumes must not matter."""
+        network = self._call.network
+        before = self._adapter.attributes_of(network)
+        yield
+        if attributes.changes(before, self._adapter.attributes_of(network)):
+            self._adapter.set_attributes(network, before)
 
     @property
     def _is_precise(self) -> bool:
@@ -279,10 +289,8 @@ class Run:
 
     def _is_sound(self) -> bool:
         """Return whether the state is finite, and not so large that the network overflows. A collective."""
-        before = self._adapter.attributes_of(self._call.network)
-        outputs = self.learner.probe()
-        if attributes.changes(before, self._adapter.attributes_of(self._call.network)):
-            self._adapter.set_attributes(self._call.network, before)  # when a run saves must not matter
+        with self._attributes_kept():
+            outputs = self.learner.probe()
         self._probe = resuming.sample_of(outputs)
         largest = outputs.reshape(len(outputs), -1).max(axis=1)  # masked logits may be -inf
         is_sound = bool(np.isfinite(largest).all()) and self.learner.is_finite()
