@@ -84,12 +84,13 @@ SIGNATURES = {
     "resume=False, checkpoint_every=None, device='cpu', comm='auto', reproducible=True, weights=None",
     "fd.load_model": "path, network=None",
     "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), dates=(), "
-    "missing=(), weights=None, features='rich', "
-    "task=None, encoding='utf-8', header=True, decimal=None, image_size=None, dtype='float32', comm='auto'",
+    "date_format=(), first_year=None, missing=(), groups=None, weights=None, features='rich', task=None, "
+    "encoding='utf-8', header=None, separator=None, quoting=None, decimal=None, totals=None, sheet=None, "
+    "image_size=None, dtype='float32', comm='auto'",
     "fd.Data": "",
     "fd.Model": "",
-    **{f"model.{name}": "x" for name in ("predict", "predict_proba")},
-    "model.evaluate": "x, y",
+    **{f"model.{name}": "x, *, as_is=False" for name in ("predict", "predict_proba")},
+    "model.evaluate": "x, y, *, as_is=False",
     **{f"model.{name}": "path" for name in ("save", "export_onnx")},
     **{f"nn.{name}": "" for name in ("GlobalAveragePool", "Flatten", "ReLU", "Layer")},
     "nn.Sequential": "*layers",

@@ -31,8 +31,6 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     code = "\n".join(BLOCK.findall(page.read_text()))
     if "import torch" in code:
         pytest.importorskip("torch")
-    if ".csv" in code:
-        pytest.importorskip("duckdb")
     monkeypatch.chdir(tmp_path)
     if page.name == "tutorial.md":
         follow_the_commands(page)

@@ -25,7 +25,8 @@ PARTS = [
     "_backend",
     "_comm",
 ]
-PARTS += ["_config", "_ops", "_distribute", "_averages", "nn", "_checkpoint", "_data", "_training", "_cli"]
+PARTS += ["_config", "_ops", "_distribute", "_averages", "nn", "_checkpoint", "_data"]
+PARTS += ["_migrations.run_tables", "_migrations.run_data", "_training", "_cli"]
 PARTS += ["torch", "__init__", "__main__"]
 
 
@@ -38,14 +39,19 @@ def imported_names(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def part_named(module):
+    names = [*module.split(".")[1:], "__init__"]
+    return next((name for name in (".".join(names[:2]), names[0]) if name in PARTS), "__init__")
+
+
 def imported_parts(path):
-    for first, second, *_ in (f"{name}.__init__".split(".") for name in imported_names(path)):
-        if first == "fastdist":
-            yield second if second in PARTS else "__init__"
+    return (part_named(name) for name in imported_names(path) if name.split(".")[0] == "fastdist")
 
 
 def part_of(path):
-    return path.relative_to(ROOT / "fastdist").parts[0].removesuffix(".py")
+    part = part_named(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    assert part != "__init__" or path == ROOT / "fastdist/__init__.py", f"{path} is in none of PARTS"
+    return part
 
 
 def test_imports_go_one_way():
@@ -61,7 +67,7 @@ def test_imports_go_one_way():
 def test_importing_and_using_one_process_loads_no_heavy_package():
     code = (
         "import sys, fastdist as fd; fd.moments([[1.0]], comm='auto'); fd.MultiWorkerMirroredStrategy();"
-        "optional = 'mpi4py torch cupy matplotlib ml_dtypes duckdb h5py PIL onnx'.split();"
+        "optional = 'mpi4py torch cupy matplotlib ml_dtypes pyarrow h5py PIL onnx'.split();"
         "print(sorted(set(optional) & set(sys.modules)))"
     )
     job = launch(None, "-c", code)

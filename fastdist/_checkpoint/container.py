@@ -17,7 +17,7 @@ from fastdist._checkpoint.errors import CheckpointError
 from fastdist._files import reason, replacing
 
 CHECKPOINT, MODEL = "fastdist checkpoint", "fastdist model"
-FORMAT_VERSIONS = {CHECKPOINT: 3, MODEL: 3}  # the latest; all earlier ones are read
+FORMAT_VERSIONS = {CHECKPOINT: 3, MODEL: 4}  # the latest; all earlier ones are read
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",

@@ -29,8 +29,8 @@ _LESS_MEMORY = "Start fewer ranks on each host or, in training, lower --batch-si
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command on every rank of the launch, and return the exit status."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
-            stream.reconfigure(errors="backslashreplace")  # a path need not be text in any encoding
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for a path that is no text, and for R² in ASCII
     with StopSignals() as signals, _ending_at_interrupt(), spelled_by(_as_flag), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(
             escaped(f"fastdist: warning: {message}"), file=sys.stderr

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._random import Draws
-from fastdist._training.checks import NAME
 from fastdist._training.errors import SettingError
 from fastdist._training.protocols import Transform
 
@@ -48,5 +47,4 @@ def augmentation(names: Sequence[str], example_shape: tuple[int, ...]) -> Transf
             x = AUGMENTATIONS[name](x, random)
         return x
 
-    vars(transform)[NAME] = " ".join(names)
     return transform

@@ -13,8 +13,8 @@ import numpy as np
 
 from fastdist import nn
 from fastdist._random import set_seed
+from fastdist._training.adapters import adapter_of
 from fastdist._training.errors import SettingError
-from fastdist._training.frameworks import framework_of
 from fastdist._training.memory import COPIES_OF_WEIGHTS, shortage
 
 Shape = tuple[int, ...]
@@ -125,7 +125,7 @@ def build_network(
         where = f"line {lines[-1]} of {file}" if lines else name
         raise SettingError(f"{where} raised {type(error).__name__}: {error}") from error
     try:
-        framework_of(network)
+        adapter_of(network)
     except TypeError:
         raise SettingError(
             f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer or a "

@@ -11,8 +11,12 @@ from fastdist._arguments import real
 from fastdist._cli.augment import AUGMENTATIONS
 from fastdist._cli.networks import NETWORKS
 from fastdist._cli.train import LEARNING_RATE
+from fastdist._data.reading import QUOTINGS, SEPARATORS
 from fastdist._training.errors import SettingError
 from fastdist._training.layers import OPTIMIZERS
+from fastdist._training.spreadsheets import TABLE_SUFFIXES
+
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
 class UsageError(SettingError):
@@ -63,33 +67,61 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     evaluate.add_argument(
         "data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one"
     )
-    predict.add_argument("--out", type=_path, metavar="FILE", required=True, help="a .csv, or else an .npy")
+    predict.add_argument(
+        "--out", type=_path, metavar="FILE", required=True, help="a .csv, a .tsv, a .parquet or an .npy"
+    )
     predict.add_argument("--probabilities", action="store_true", help="write each class's probability")
     predict.add_argument(
-        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="of a table: copy to the CSV"
+        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="of a table: copy to --out"
     )
     export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
     for user in (predict, evaluate):
         _add_file_options(user)
         user.add_argument(
+            "--as-is", action="store_true", help="accept data that is unlike training's, as in other units"
+        )
+        user.add_argument(
             "--network", type=_function, metavar="FILE.py:FUNCTION", help="for a model with your own layers"
         )
+    _add_totals(evaluate)
+    evaluate.add_argument(
+        "--ignore", **_LIST, metavar="FOLDER", help="of pictures: folders that are no class"
+    )
     command("info", "Show the configuration and, under a launcher, check the ranks.")
 
     options = parser.parse_args(argv)
     if options.command == "train" and options.resume and options.out is None:
         train.error("--resume needs --out, the folder of the run to continue")
-    if options.command == "predict" and options.keep and options.out.suffix.lower() != ".csv":
-        predict.error("--keep needs an --out that ends in .csv")
+    if options.command == "predict":
+        suffix = options.out.suffix.lower()
+        if suffix not in (*TABLE_SUFFIXES, ".npy", ""):
+            predict.error(f"--out ends in {suffix}, but must end in {', '.join(TABLE_SUFFIXES)} or .npy")
+        if options.keep and suffix not in TABLE_SUFFIXES:
+            predict.error("--keep needs an --out that ends in .csv, .tsv or .parquet")
     return options
 
 
 def _add_file_options(parser: _Parser) -> None:
     add = parser.add_argument
     add("--encoding", default="utf-8", metavar="NAME", help="of a CSV, such as cp1252 (default: %(default)s)")
-    add("--no-header", dest="header", action="store_false", help="name a table's columns 1, 2 and so on")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's first line names its columns; without one, they are 1, 2 and so on",
+    )
+    add("--separator", choices=SEPARATORS, help="of a CSV (default: as its first lines show)")
+    add("--quoting", choices=QUOTINGS, help="of a CSV (default: as its first lines show)")
     add(
         "--decimal", choices=(",", "."), metavar=",|.", help="the decimal mark (default: as the numbers show)"
+    )
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first visible one that has cells)")
+
+
+def _add_totals(parser: _Parser) -> None:
+    parser.add_argument(
+        "--totals",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's last row holds totals, and is left out (default: as it looks)",
     )
 
 
@@ -110,17 +142,23 @@ def _add_train_options(parser: _Parser) -> None:
         metavar="PATH",
         help="(default: the data's test split, or else a fifth of it)",
     )
-    lists: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    columns: dict[str, Any] = {**lists, "metavar": "COLUMN"}
+    columns: dict[str, Any] = {**_LIST, "metavar": "COLUMN"}
     add("--target", **columns, help="of a table: what to predict")
-    add("--ignore", **columns, help="of a table: what not to learn from")
+    add("--ignore", **columns, help="columns not to learn from, or folders of pictures that are no class")
     add("--categories", **columns, help="of a table: columns of categories, whatever they look like")
     add("--numbers", **columns, help="of a table: columns of numbers, whatever they look like")
     add("--dates", **columns, help="of a table: columns of dates or times to learn from")
+    add("--date-format", **_LIST, metavar="FORMAT", help="of --dates, for strptime, such as %%d/%%m/%%y")
+    add("--first-year", type=count, metavar="YEAR", help="of the hundred that a date's two digits stand for")
+    add(
+        "--groups",
+        metavar="COLUMN",
+        help="of a table: each value's rows stay on one side of every split (default: a key, as customer_id)",
+    )
     add(
         "--features",
         choices=("rich", "plain"),
-        help="of a table: rich spreads numbers over bins (default: rich, but plain for your own --model)",
+        help="of a table: rich spreads numbers over bins (default: rich)",
     )
     add(
         "--weights",
@@ -129,11 +167,12 @@ def _add_train_options(parser: _Parser) -> None:
     )
     add(
         "--missing",
-        **lists,
+        **_LIST,
         metavar="TEXT",
         help="of a table: what stands for a missing value; among text, it replaces NA and the like",
     )
     _add_file_options(parser)
+    _add_totals(parser)
     add(
         "--image-size",
         type=count,
@@ -151,16 +190,16 @@ def _add_train_options(parser: _Parser) -> None:
     )
     add(
         "--augment",
-        **lists,
+        **_LIST,
         choices=AUGMENTATIONS,
         help="pictures are mirrored, or moved a little, at random",
     )
     add(
         "--epochs",
         type=_epochs,
-        default=10,
         metavar="N|auto",
-        help="in all, across resumes; auto ends when a held-out tenth stops improving (default: 10)",
+        help="in all, across resumes; auto ends when a held-out tenth stops improving "
+        "(default: auto for a table without --schedule, and otherwise 10)",
     )
     add("--max-steps", type=count, metavar="N", help="stop at this step if --epochs has not been reached")
     add("--batch-size", type=count, default=256, metavar="N", help="over all ranks (default: %(default)s)")

@@ -90,8 +90,7 @@ def _new_folder(parent: Path, group: Group) -> Iterator[Path]:
 def _data(options: Namespace, folder: RunFolder, group: Group) -> Data:
     stored = folder.saved["data"] if folder.saved else None
     arguments = {name: getattr(options, name) for name in _READING}
-    usual = "rich" if options.model in NETWORKS else "plain"
-    arguments["features"] = options.features or (stored["features"] if stored else None) or usual
+    arguments["features"] = options.features or (stored["features"] if stored else None) or "rich"
     form = NETWORKS[options.model].takes if options.model in NETWORKS else None
     dataset = load_for_run(options.data, group, stored, form=form, **arguments)
     shape = dataset.inputs.shape

@@ -1,5 +1,6 @@
 """`fastdist predict`, `evaluate` and `export`: what is done with a trained model."""
 
+import dataclasses
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from fastdist._files import MissingPackageError, replacing
 from fastdist._training import inference, scores
 from fastdist._training.errors import RunError, SettingError, writing
 from fastdist._training.model_file import Trained, assemble, read_model
-from fastdist._training.spreadsheets import write_predictions
+from fastdist._training.spreadsheets import TABLE_SUFFIXES, write_predictions
 from fastdist._wording import escaped
 
 _ERRORS = (SettingError, RunError, CheckpointError, DataError, MissingPackageError)
@@ -33,12 +34,13 @@ def predict(options: Namespace, group: Group) -> None:
         _refuse_to_overwrite(options.out, options.model, options.data)
     examples, identifiers, notes = read_examples(options.data, trained.inputs, reading, group, options.keep)
     results = inference.predictions(trained, examples, group, probabilities=options.probabilities)
-    with failing_together(group, RunError), writing(options.out):
+    suffix = options.out.suffix.lower()
+    with failing_together(group, RunError, MissingPackageError), writing(options.out):
         if group.rank == 0:
             options.out.parent.mkdir(parents=True, exist_ok=True)
             with replacing(options.out) as staged:
-                if options.out.suffix.lower() == ".csv":
-                    write_predictions(staged, trained.targets, results, identifiers)
+                if suffix in TABLE_SUFFIXES:
+                    write_predictions(staged, suffix, trained.targets, results, identifiers)
                 else:
                     _write_npy(staged, trained, results, options.probabilities)
             kind = "labels" if isinstance(trained.targets, Classes) else "predictions"
@@ -85,7 +87,9 @@ def _say(line: str) -> None:
 
 
 def _reading(options: Namespace) -> Reading:
-    return Reading(encoding=options.encoding, header=options.header, decimal=options.decimal)
+    """Each of the command's flags for reading is named after its option."""
+    names = {each.name for each in dataclasses.fields(Reading)}
+    return Reading(**{name: value for name, value in vars(options).items() if name in names})
 
 
 def _model(options: Namespace) -> Trained:

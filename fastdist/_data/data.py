@@ -61,20 +61,28 @@ def load_data(
     categories: Names = (),
     numbers: Names = (),
     dates: Names = (),
+    date_format: Names = (),
+    first_year: int | None = None,
     missing: Names = (),
+    groups: str | None = None,
     weights: str | None = None,
     features: str = "rich",
     task: str | None = None,
     encoding: str = "utf-8",
-    header: bool = True,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: str | None = None,
     decimal: str | None = None,
+    totals: bool | None = None,
+    sheet: str | None = None,
     image_size: int | None = None,
     dtype: str = "float32",
     comm: Any = "auto",
 ) -> Data:
     """Read a table, pictures or arrays, and learn their encoding from the training examples. A collective.
 
-    What may be a mistake gets a warning at once. `fit` prints how the data was read.
+    Data that can be read in two ways is a ValueError, which names the argument for each. `fit` prints how
+    the data was read.
 
     Parameters
     ----------
@@ -86,13 +94,20 @@ def load_data(
     test : path or table, optional
         The test split. The default is the source's own, or else a fixed fifth of it.
     ignore : str or list of str
-        Columns not to learn from.
+        Columns not to learn from, or folders of pictures that are no class.
     categories, numbers : str or list of str
         Columns to read so, whatever they look like.
     dates : str or list of str
         Columns of dates or times, each of which gives its days since 1970, its weekday and its hour.
+    date_format : str or list of str
+        Formats of `datetime.strptime`, such as ``"%d/%m/%y"``. Each column takes the first that fits it.
+    first_year : int, optional
+        The first of the hundred years that a date's two digits may stand for.
     missing : str or list of str
         What stands for a missing value, such as ``"-999"``. Among text, it replaces ``NA`` and the like.
+    groups : str, optional
+        A column whose rows of one value stay on one side of every split. It is no input. The default is any
+        key, such as ``customer_id``.
     weights : str, optional
         The column with each row's weight in the loss, or ``"balanced"`` to weigh all classes alike.
     features : {"rich", "plain"}
@@ -102,10 +117,19 @@ def load_data(
         The default follows the targets.
     encoding : str
         Of a CSV.
-    header : bool
-        Without one, the columns are named ``"1"``, ``"2"`` and so on.
+    header : bool, optional
+        Without one, the columns are named ``"1"``, ``"2"`` and so on. The default is the first line, unless
+        that looks like a row.
+    separator : {"comma", "semicolon", "tab", "bar", "space"}, optional
+        Of a CSV. The default is what its first lines show.
+    quoting : {"double", "backslash", "single", "none"}, optional
+        Of a CSV: ``"`` is doubled within a cell, or follows a backslash; ``'`` is the quote; or none is.
     decimal : {".", ","}, optional
         The decimal mark. The default is whichever the numbers show.
+    totals : bool, optional
+        Whether a table's last row holds totals, and is left out. The default is what it looks like.
+    sheet : str, optional
+        Of a workbook. The default is the first visible one that has cells.
     image_size : int, optional
         Pictures become squares of this side. The default is their usual size, up to 64.
     dtype : {"float32", "float64"}

@@ -3,20 +3,21 @@
 import math
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
-from fastdist._data import weights
+from fastdist._data import splits, weights
+from fastdist._data.columns.encoding import TableInputs
+from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.errors import DataError
-from fastdist._data.examples import Examples, Scaling, Survey, held_out_rows
+from fastdist._data.examples import Examples, Survey
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import LazyRows
 from fastdist._data.records import TensorInputs
-from fastdist._data.tables.encoding import TableInputs
 from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
 from fastdist._from_json import require
 from fastdist._wording import setting
@@ -50,10 +51,12 @@ class Dataset:
     checksums: str  # of the targets and the examples
     source: str | None = None  # None for arrays that were given to `fit`
     notes: tuple[str, ...] = ()
-    former_rules: bool = False  # see _migrations
-    features: str | None = None  # of a table: "rich" or "plain"
     held_out: Split | None = None  # of the training examples, to choose the epoch
     trained_on: list[int] | None = None  # the `identity` of the examples from which the training ones came
+    origin: Origin | None = None  # these two are None unless the data was loaded
+    decisions: Decisions | None = None
+    kin: splits.Kin | None = None  # of a table's training rows
+    held_out_rows: splits.Rows | None = None  # the places of `held_out` among the training examples
 
     @property
     def fingerprint(self) -> str:
@@ -68,9 +71,11 @@ class Dataset:
         """Return what a run stores of its data, so that resuming guesses nothing again."""
         return {
             "fingerprint": self.fingerprint,
-            "features": self.features,
+            "features": self.decisions and self.decisions.options["features"],
             "inputs": self.inputs.as_json(),
-            "former_rules": self.former_rules,
+            "targets": self.targets.as_json() if self.decisions else None,
+            "decisions": self.decisions and dict(vars(self.decisions)),
+            "held_out_rows": self.held_out_rows,
         }
 
     def log(self) -> list[str]:
@@ -93,7 +98,8 @@ class Dataset:
                 f"{setting('test')})"
             )
         if isinstance(self.inputs, ArrayInputs) and self.inputs.scaling.means:
-            lines.append("Its columns differ in their units, so each is standardised")
+            parts = "columns" if len(self.inputs.shape) == 1 else "channels"
+            lines.append(f"Its {parts} differ in their units, so each is standardised")
         return lines + notes
 
     def weighted(self, given: Any) -> "Dataset":
@@ -119,39 +125,41 @@ class Dataset:
             raise DataError(
                 f"{setting('epochs', 'auto')} needs at least three training examples. Give a number."
             )
-        classes = self.train.targets if isinstance(self.targets, Classes) else None
-        train, held = map(self.train.only, held_out_rows(len(self.train), classes, 10))
+        rows = self.held_out_rows
+        if rows is None:
+            classes = self.train.targets if isinstance(self.targets, Classes) else None
+            kin = self.kin if self.is_table else splits.copies_of_examples(self.train.examples)
+            rows = splits.held_out_rows(len(self.train), classes, 10, kin)[1]
+        train, held = self.train.only(np.delete(np.arange(len(self.train)), rows)), self.train.only(rows)
+        if len(train) < 2:
+            raise DataError(
+                f"{setting('epochs', 'auto')} sets aside whole groups, and too few are left. Give a number."
+            )
         if not all(split.weights is None or split.weights.any() for split in (train, held)):
             raise DataError(
                 f"{setting('epochs', 'auto')} sets aside a tenth of the examples, but it or the rest has "
                 "only weights of 0. Remove such examples, or give a number of epochs."
             )
-        return replace(self, train=train, held_out=held)
+        return replace(self, train=train, held_out=held, held_out_rows=rows)
 
     def presented_as(self, form: str | None) -> "Dataset":
-        """Give the examples the shape of "images" or of "signals", which have one scale."""
+        """Give arrays the shape of "images" or of "signals"."""
         if form is None:
             return self
-        if isinstance(self.inputs, TableInputs):
-            raise DataError(f"{self.source} is a table, but this --model takes {form}. Use --model mlp.")
-        assert self.test is not None
+        assert self.test is not None and isinstance(self.inputs, ArrayInputs)
         first = self.train.examples.as_images() if form == "images" else self.train.examples.as_signals()
         train, test = (
             replace(s, examples=replace(s.examples, shape=first.shape)) for s in (self.train, self.test)
         )
-        scaling = Scaling(self.inputs.scaling.low, self.inputs.scaling.high)
-        return replace(
-            self, train=train, test=test, inputs=replace(self.inputs, shape=first.shape, scaling=scaling)
-        )
+        return replace(self, train=train, test=test, inputs=replace(self.inputs, shape=first.shape))
 
-    def encoded_as(self, fields: dict[str, Any] | None) -> "Dataset":
-        """Keep the encoding of a resumed run. Format 1 recorded none, and had one scale for all."""
-        if isinstance(self.inputs, TableInputs):  # its rows are encoded already, and fingerprinted so
-            return self
-        if fields is not None:
-            return replace(self, inputs=inputs_from_json(fields))
-        scaling = Scaling(self.inputs.scaling.low, self.inputs.scaling.high)
-        return replace(self, inputs=replace(self.inputs, scaling=scaling))
+
+class Stored(NamedTuple):
+    """What a run has stored, by which its data is read again."""
+
+    inputs: Inputs | None  # arrays can do without
+    targets: Targets
+    decisions: Decisions
 
 
 def inputs_from_json(fields: dict[str, Any]) -> Inputs:

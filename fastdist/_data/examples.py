@@ -13,8 +13,8 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._core import permutation
 from fastdist._data.errors import DataError
-from fastdist._data.formats import release_pages
 from fastdist._data.lazy import LazyRows, is_lazy
+from fastdist._data.readers.npy import release_pages
 from fastdist._from_json import require
 
 _MOST_COLOURS = 4
@@ -24,7 +24,7 @@ _MOST_AXES, _MOST_VALUES = 30, 1 << 28  # of one example, in a stored encoding
 
 @dataclass(frozen=True)
 class Scaling:
-    """Takes the training set's smallest value to 0 and its largest to 1, or else standardises each column."""
+    """Takes the least training value to 0 and the largest to 1, or standardises each column or channel."""
 
     low: float
     high: float
@@ -33,9 +33,9 @@ class Scaling:
 
     def apply(self, values: NDArray[Any], dtype: str) -> NDArray[Any]:
         if self.means is not None:
-            return (
-                (values.reshape(len(values), len(self.means)) - np.array(self.means)) / self.deviations
-            ).astype(dtype)
+            return ((values.reshape(-1, len(self.means)) - np.array(self.means)) / self.deviations).astype(
+                dtype
+            )
         # Where the subtraction is exact, float32 gives the bits that rounding from float64 would.
         exact = np.can_cast(values.dtype, np.float32) and (self.low == 0 or values.dtype.kind != "f")
         work = np.dtype(dtype if exact else np.float64)
@@ -176,7 +176,8 @@ class Examples:
                 release_pages(self.stored)
         lows, highs, checksums = group.all_reduce(blocks).T  # each row is zero on all members but one
         low, high = float(lows.min(initial=np.inf)), float(highs.max(initial=-np.inf))
-        return Survey(low, high, zlib.crc32(checksums.tobytes()))
+        # Adding zero turns -0.0 into 0.0, as the sum over several ranks does.
+        return Survey(low + 0.0, high + 0.0, zlib.crc32(checksums.tobytes()))
 
     def _block_rows(self) -> int:
         return max(1, _BLOCK_VALUES // math.prod(self.shape))
@@ -201,22 +202,6 @@ def require_shape(shape: tuple[int, ...], name: str) -> None:
     """Check the stored shape of an example or of its targets."""
     fits = len(shape) <= _MOST_AXES and min(shape, default=1) > 0 and math.prod(shape) <= _MOST_VALUES
     require(fits, f"{name} must have 1 to {_MOST_VALUES:,} values, along at most {_MOST_AXES} axes")
-
-
-def held_out_rows(
-    count: int, classes: NDArray[np.int64] | None = None, parts: int = 5
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the rows to train on, and one of so many parts to hold out. Every seed has the same part.
-
-    If it takes all of a class, it gives one example back, unless that would leave it none.
-    """
-    order, size = permutation(count, 0, 0), max(1, count // parts)
-    kept, held = order[size:], order[:size]
-    if classes is not None:
-        present, firsts = np.unique(classes[held], return_index=True)
-        if len(firsts := firsts[~np.isin(present, classes[kept])]) < size:
-            kept, held = np.concatenate([kept, held[firsts]]), np.delete(held, firsts)
-    return np.sort(kept), np.sort(held)
 
 
 def numbers_in(batch: NDArray[Any]) -> NDArray[Any]:

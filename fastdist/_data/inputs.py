@@ -13,6 +13,7 @@ from fastdist._from_json import require, typed
 
 _SAMPLED_VALUES, _BLOCKS = 1 << 22, 16
 _FEWEST_PIXELS = 16
+_MOST_CHANNELS = 24  # a longer last axis is a picture's width
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,14 @@ class ArrayInputs:
     depth: int | None = None  # the bits of the pictures that it was trained on
 
     @classmethod
-    def learned(cls, examples: Examples, survey: Survey, dtype: str | None) -> "ArrayInputs":
+    def learned(
+        cls, examples: Examples, survey: Survey, dtype: str | None, form: str | None = None
+    ) -> "ArrayInputs":
+        """Learn the scaling, for a network that takes `form`."""
         scaling = Scaling(survey.low, survey.high)
-        if dtype is not None and len(examples.shape) == 1:
-            scaling = _by_column_if_needed(examples, scaling)
+        columns = _columns_with_units(examples, form) if dtype else 0
+        if columns:
+            scaling = _by_column_if_needed(examples, scaling, columns)
         return cls(examples.shape, examples.stored.shape[1:], scaling, dtype)
 
     @classmethod
@@ -40,10 +45,10 @@ class ArrayInputs:
         require(self.dtype in (None, "float32", "float64"), "inputs.dtype is neither float32 nor float64")
         require(self.depth in (None, 8, 16), "inputs.depth is neither 8 nor 16")
         require(self.scaling.low <= self.scaling.high, "inputs.scaling has its low above its high")
-        require_moments(self.scaling.means, self.scaling.deviations, self.shape, "inputs.scaling")
-        require(
-            self.scaling.means is None or len(self.shape) == 1, "inputs.scaling has means, but no columns"
-        )
+        columns = len(self.scaling.means or ())
+        fits = columns in (0, self.shape[-1] if self.shape else 1, *self.stored_shape[-1:])
+        require(fits, "inputs.scaling has means, but neither for its columns nor for its channels")
+        require_moments(self.scaling.means, self.scaling.deviations, (columns,), "inputs.scaling")
         return self
 
     def as_json(self) -> dict[str, Any]:
@@ -71,19 +76,46 @@ class ArrayInputs:
             )
         return None
 
+    def is_rescaled(self, examples: Examples, survey: Survey) -> bool:
+        """Whether examples that have a `units_warning` are in other units, and not just dark or extreme."""
+        if self.scaling.means is None:
+            are_within = self.scaling.low <= survey.low and survey.high <= self.scaling.high
+            return examples.stored.dtype.kind == "f" or not are_within
+        sample = self.batch(examples, examples.sample(1000)).reshape(-1, len(self.scaling.means))
+        return len(sample) >= 20 and bool((np.abs(np.median(sample, axis=0)) > 3).any())
 
-def _by_column_if_needed(examples: Examples, shared: Scaling) -> Scaling:
-    """Pixels share a unit: each spans much of the range, or is nearly always background. Columns may not."""
-    rows = examples.sample(max(32, _SAMPLED_VALUES // examples.shape[0]))
-    first, found = examples.batch(rows[:1], shared, "float64")[0], []  # from 0 to 1, so nothing overflows
+
+def _columns_with_units(examples: Examples, form: str | None) -> int:
+    """Return the number of columns or channels that may each have a unit, or 0 if all values share one."""
+    shape = examples.stored.shape[1:]
+    if len(examples.shape) == 1:
+        return 0 if form else examples.shape[0]
+    if examples.known_shape or (examples.stored.dtype == np.uint8 and form != "signals"):  # pixels
+        return 0
+    if len(shape) == 2:  # signals, or grey images
+        are_signals = form == "signals" or (form is None and shape[1] < min(shape[0], _MOST_CHANNELS + 1))
+        return shape[1] if are_signals and shape[1] > 1 else 0
+    return examples.shape[2] if len(shape) == 3 and 1 < examples.shape[2] <= _MOST_CHANNELS else 0
+
+
+def _by_column_if_needed(examples: Examples, shared: Scaling, columns: int) -> Scaling:
+    """Values in one unit each span much of the range, or are nearly always background, as pixels are."""
+    size = math.prod(examples.shape)
+    rows = examples.sample(max(32, _SAMPLED_VALUES // size))
+    count, found = len(rows) * size // columns, []
+    first = examples.batch(rows[:1], shared, "float64").reshape(-1, columns)[0]
     for block in np.array_split(rows, min(len(rows), _BLOCKS)):
-        values = examples.batch(block, shared, "float64") - first
+        # From 0 to 1, so nothing overflows.
+        values = examples.batch(block, shared, "float64").reshape(-1, columns) - first
         found.append((total(values), total(np.square(values)), values.min(axis=0), values.max(axis=0)))
     sums, squares, lows, highs = zip(*found, strict=True)
-    shift, spans = sum(sums) / len(rows), np.max(highs, axis=0) - np.min(lows, axis=0)
-    means, deviations = first + shift, np.sqrt(sum(squares) / len(rows) - shift * shift)
-    background = np.minimum(means, 1 - means) <= spans / 20
-    if len(spans) >= _FEWEST_PIXELS and ((spans >= 1 / 8) | (spans == 0) | background).all():
+    shift, spans = sum(sums) / count, np.max(highs, axis=0) - np.min(lows, axis=0)
+    means, deviations = first + shift, np.sqrt(sum(squares) / count - shift * shift)
+    are_channels = size > columns
+    are_alike = (spans >= 1 / 8) | (spans == 0)
+    if not are_channels:
+        are_alike |= np.minimum(means, 1 - means) <= spans / 20
+    if (are_channels or columns >= _FEWEST_PIXELS) and are_alike.all():
         return shared
     whole = (shared.high - shared.low) or 1
     means = shared.low + means * whole

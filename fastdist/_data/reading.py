@@ -1,6 +1,8 @@
 """What the user has said about reading the data, and what reading it has to tell the user."""
 
+import datetime
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,8 +13,11 @@ from fastdist._arguments import choice, flag, integer
 from fastdist._data.errors import DataError
 from fastdist._wording import setting
 
-_LISTS = ("target", "ignore", "categories", "numbers", "dates", "missing")
-_FOR_TABLES = (*_LISTS, "encoding", "header", "decimal")
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
+QUOTINGS = ("double", "backslash", "single", "none")
+_LISTS = ("target", "ignore", "categories", "numbers", "dates", "date_format", "missing")
+_FOR_FILES = ("encoding", "header", "separator", "quoting", "sheet")
+_FOR_TABLES = (*_LISTS, *_FOR_FILES, "groups", "first_year", "decimal", "totals")
 
 
 @dataclass
@@ -25,34 +30,60 @@ class Reading:
     categories: Sequence[str] = ()
     numbers: Sequence[str] = ()
     dates: Sequence[str] = ()
+    date_format: Sequence[str] = ()
+    first_year: int | None = None
     missing: Sequence[str] = ()
+    groups: str | None = None
     weights: str | None = None
     features: str = "rich"
     task: str | None = None
     encoding: str = "utf-8"
-    header: bool = True
+    header: bool | None = None
+    separator: str | None = None
+    quoting: str | None = None
     decimal: str | None = None
+    totals: bool | None = None
+    sheet: str | None = None
     image_size: int | None = None
     dtype: str = "float32"
+    as_shown: bool = True  # otherwise a sheet's errors are empty, and so are merged cells but for the first
     as_is: bool = False  # for a trained model: accept examples that are unlike training's
-    # To resume a run of an earlier release: see _migrations.
-    former_rules: bool = False
-    recorded: dict[str, Any] | None = None  # the encoding in its checkpoint
 
     def __post_init__(self) -> None:
         for name in _LISTS:
             setattr(self, name, _texts(name, getattr(self, name)))
         choice("task", self.task, (None, "classification", "regression"))
         choice("features", self.features, ("rich", "plain"))
-        if not isinstance(self.weights, str | None):
-            raise TypeError("weights must be a column's name or 'balanced'. Give an array of them to fd.fit.")
         choice("decimal", self.decimal, (None, ".", ","))
+        choice("quoting", self.quoting, (None, *QUOTINGS))
+        if self.separator in SEPARATORS.values():
+            self.separator = next(name for name, mark in SEPARATORS.items() if mark == self.separator)
+        choice("separator", self.separator, (None, *SEPARATORS))
         if isinstance(self.dtype, np.dtype | type):
             self.dtype = np.dtype(self.dtype).name
         choice("dtype", self.dtype, ("float32", "float64"))
-        self.header = flag("header", self.header)
+        self._check_names()
+        for name in ("header", "totals", "as_is"):
+            if getattr(self, name) is not None:
+                setattr(self, name, flag(name, getattr(self, name)))
         if self.image_size is not None:
             self.image_size = integer("image_size", self.image_size, 1)
+        if self.first_year is not None:
+            self.first_year = integer("first_year", self.first_year, 1000, 9000)
+
+    def _check_names(self) -> None:
+        if not isinstance(self.weights, str | None):
+            raise TypeError("weights must be a column's name or 'balanced'. Give an array of them to fd.fit.")
+        if not isinstance(self.groups, str | int | None):
+            raise TypeError(f"groups is a {type(self.groups).__name__}, but must be one column's name.")
+        self.groups = None if self.groups is None else str(self.groups)
+        if not isinstance(self.sheet, str | None):
+            raise TypeError(f"sheet is {self.sheet!r}, but must be a sheet's name.")
+        for form in self.date_format:
+            if not is_date_format(form):
+                raise DataError(
+                    f"{setting('date_format', [form])} is no format of strptime. Give one such as '%d/%m/%y'."
+                )
         try:
             "".encode(self.encoding)
         except (LookupError, TypeError, ValueError):
@@ -61,18 +92,38 @@ class Reading:
                 "latin-1 or utf-16."
             ) from None
 
-    def require_no_table_flags(self, name: str) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """Return the options as plain values. Of the test data, it says only whether there is any."""
+        options = {name: list(value) if name in _LISTS else value for name, value in vars(self).items()}
+        return options | {"test": self.test is not None}
+
+    def require_no_table_flags(self, name: str, *but: str) -> None:
         for each in fields(self):
-            if each.name in _FOR_TABLES and (value := getattr(self, each.name)) != each.default:
+            value = getattr(self, each.name)
+            is_given = value != each.default and (each.name, value) != ("header", True)
+            if is_given and each.name in _FOR_TABLES and each.name not in but:
                 given = setting(each.name, False if value is False else None)
                 raise DataError(f"{given} is for a table, which {name} is not. Leave it out.")
 
 
+def is_date_format(form: str) -> bool:
+    """Whether `strptime` reads what `strftime` writes in this format."""
+    if "%" not in form or len(form) > 100:
+        return False
+    try:
+        datetime.datetime.strptime(datetime.datetime(2001, 2, 3, tzinfo=datetime.UTC).strftime(form), form)
+    except (ValueError, re.error):
+        return False
+    return True
+
+
 def _texts(name: str, value: Any) -> tuple[str, ...]:
     """One name stands for a list of one, and a number for its text."""
-    alone = isinstance(value, str | int | float)
-    items = () if value is None else [value] if alone else value
-    if not hasattr(items, "__iter__") or np.ndim(items := list(items)) != 1:
+    if value is None:
+        return ()
+    items = [value] if isinstance(value, str | int | float) else value
+    items = list(items) if hasattr(items, "__iter__") else None
+    if items is None or np.ndim(items) != 1:
         raise TypeError(f"{name} is {value!r}, but must be a text or a list of them.")
     if len(items) > len(set(items)) and name == "target":
         raise DataError(f"{setting(name)} names a column twice, or holds values. Name each column once.")

@@ -55,15 +55,24 @@ class Host:
                 item.fill(arrays[key], (place - turn) % size, size)
         return {key: arrays[key] if isinstance(item, Pending) else item for key, item in planned.items()}
 
-    def once(self, read: Callable[[], tuple[Arrays, Any]]) -> tuple[Arrays, Any]:
-        """For a reader with threads of its own: the first rank reads, and all get its arrays and its JSON."""
-        arrays: Arrays = {}
-        facts = None
+    def first(self, find: Callable[[], Any]) -> Any:
+        """Let the first rank call `find`, and give all its JSON."""
+        found = None
         with failing_together(self._group, *READ_ERRORS):
             if self._group.rank == self._ranks[0]:
-                arrays, facts = read()
-        forms = {key: (array.shape, array.dtype.str) for key, array in arrays.items()}
-        forms, facts = gather_json(self._group, (forms, facts))[self._ranks[0]]
+                found = find()
+        return gather_json(self._group, found)[self._ranks[0]]
+
+    def once(self, read: Callable[[], tuple[Arrays, Any]]) -> tuple[Arrays, Any]:
+        """For what cannot be divided: the first rank reads, and all get its arrays and its JSON."""
+        arrays: Arrays = {}
+
+        def forms_and_facts() -> Any:
+            found, facts = read()
+            arrays.update(found)
+            return {key: (array.shape, array.dtype.str) for key, array in arrays.items()}, facts
+
+        forms, facts = self.first(forms_and_facts)
 
         def planned(key: str, shape: list[int], dtype: str) -> NDArray[Any] | Pending:
             def fill(array: NDArray[Any], *_: int) -> None:

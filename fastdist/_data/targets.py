@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _migrations
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, host_array, require_shape
@@ -24,7 +23,8 @@ _LABELS = {
     "u": list[int],
     "f": list[float],
 }  # in JSON, by their dtype's kind
-_FEW = 20  # so many different numbers may well be classes
+FEW_NUMBERS = 20  # so many different whole numbers are classes
+_MOST_CODES = 100  # in a table, more whole numbers with gaps are measurements
 _REGRESSION = " For values, use --task regression, or in Python loss=nn.mean_squared_error."
 
 
@@ -88,10 +88,10 @@ class Values:
     deviations: list[float] | None = None
 
     @classmethod
-    def learned(cls, values: NDArray[Any], names: list[str], former_rules: bool) -> "Values":
+    def learned(cls, values: NDArray[Any], names: list[str]) -> "Values":
         columns = values.reshape(len(values), -1).astype(np.float64)
         with np.errstate(all="ignore"):
-            means, deviations = (_migrations.former_moments if former_rules else mean_and_deviation)(columns)
+            means, deviations = mean_and_deviation(columns)
         if (bad := np.flatnonzero(~np.isfinite(deviations) | (np.ptp(columns, axis=0) == 0))).size:
             raise DataError(
                 f"the target {names[bad[0]]} is constant, or beyond float64's range. It cannot be learned."
@@ -179,40 +179,53 @@ def _text_array(texts: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.array(texts, str if fits else object)
 
 
-def are_measurements(y: NDArray[Any]) -> bool:
-    """Whether it is clear that they are: they have fractions and many values, and are no probabilities."""
-    if y.dtype.kind != "f" or y.ndim not in (1, 2) or y.size == 0:
+def are_measurements(y: NDArray[Any], name: str) -> bool:
+    """Whether an array's targets are values. Those that are not must be labels. If both may be, ask."""
+    if y.dtype.kind not in "iuf" or y.ndim not in (1, 2) or y.size == 0:
         return False
     some = y[:: max(1, y.size // _BLOCK_VALUES)]
-    with np.errstate(all="ignore"):
-        soft = (
-            y.ndim == 2 and y.shape[1] > 1 and (some >= 0).all() and np.allclose(some.sum(axis=1), 1, 0, 1e-2)
-        )
-    return (
-        not soft
-        and bool((np.mod(some[np.isfinite(some)], 1) != 0).any())
-        and len(np.unique(some)) > min(_FEW, len(y) / 2)
+    is_one_each = y.size == max(y.shape)
+    if y.dtype.kind == "f" and (np.floor(some) < some).any():
+        with np.errstate(all="ignore"):
+            are_soft_labels = (
+                not is_one_each and (some >= 0).all() and np.allclose(some.sum(axis=1), 1, 0, 1e-2)
+            )
+        return not are_soft_labels and len(np.unique(some)) > min(FEW_NUMBERS, len(y) / 2)
+    if not is_one_each:
+        return len(np.unique(some)) > FEW_NUMBERS  # which one-hot rows have not
+    ordered = np.sort(y, axis=None)
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return bool(np.isfinite(distinct).all()) and not whole_numbers_are_classes(distinct, y.size, name)
+
+
+def whole_numbers_are_classes(
+    distinct: NDArray[Any], examples: int, name: str, in_table: bool = False
+) -> bool:
+    """Decide by their distinct values, in order. If they may be classes or measurements, ask."""
+    if len(distinct) <= FEW_NUMBERS:
+        return True
+    low, high = int(distinct[0]), int(distinct[-1])
+    count_without_gaps = low in (0, 1) and high - low + 1 == len(distinct)
+    if count_without_gaps and not in_table:
+        return True
+    if examples < 10 * len(distinct) or (in_table and not count_without_gaps and len(distinct) > _MOST_CODES):
+        return False
+    raise DataError(
+        f"{name} has {len(distinct):,} whole numbers from {low} to {high}. Pass "
+        f"{setting('task', 'classification')} if they are codes for classes, or "
+        f"{setting('task', 'regression')} if they are measurements."
     )
 
 
-def look_like_measurements(classes: NDArray[Any], examples: int) -> bool:
-    """Many whole numbers, of which each is rare or which have gaps."""
-    if classes.dtype.kind not in "iuf" or len(classes) <= _FEW:
-        return False
-    return examples < 10 * len(classes) or classes[0] not in (0, 1) or int(classes[-1]) > 1.1 * len(classes)
-
-
-def task_warning(
-    classes: NDArray[Any], examples: int, name: str, *, many_are_usual: bool = False
-) -> list[str]:
-    """Warn if labels that were not asked for as classes may be something else."""
-    are_numbers = classes.dtype.kind in "iuf"
-    hint = f" If they are measurements, pass {setting('task', 'regression')}." * are_numbers
-    if len(classes) == examples > 4:
-        return [f"the labels of {name} are all different, like identifiers, so none can be learned.{hint}"]
-    if look_like_measurements(classes, examples) if many_are_usual else are_numbers and len(classes) > _FEW:
-        return [f"{name} is taken as {len(classes):,} classes, from {classes[0]:g} to {classes[-1]:g}.{hint}"]
-    return []
+def require_repeats(classes: Classes, examples: int, name: str) -> None:
+    """Ask about labels of which none occurs twice."""
+    if len(classes.labels) == examples > 4:
+        are_numbers = classes.labels.dtype.kind in "iuf"
+        other = f"{setting('task', 'regression')} if they are measurements" if are_numbers else ""
+        raise DataError(
+            f"the labels of {name} are all different, like identifiers, so none can be learned. Pass "
+            f"{other or 'another target'}, or {setting('task', 'classification')} to train all the same."
+        )
 
 
 def as_values(y: Any, name: str, examples: Examples) -> NDArray[Any]:

@@ -8,21 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._comm import Group
-from fastdist._data import images
+from fastdist._data.columns.base import Shift
+from fastdist._data.columns.encoding import TableInputs
+from fastdist._data.columns.notation import Notation
+from fastdist._data.columns.parsing import Parser
 from fastdist._data.dataset import Inputs, Split
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
+from fastdist._data.from_table import read_for_scoring, remarks_on
+from fastdist._data.inputs import ArrayInputs
 from fastdist._data.loading import read_once
+from fastdist._data.readers import pictures
+from fastdist._data.readers.arrays import Wanted, read_arrays
+from fastdist._data.readers.frames import table_of
+from fastdist._data.readers.tables import is_table, read_table
 from fastdist._data.reading import Log, Reading, is_path, name_of
 from fastdist._data.sharing import Arrays
-from fastdist._data.sources import Wanted, read_arrays
-from fastdist._data.tables.encoding import TableInputs
-from fastdist._data.tables.files import is_table, open_table
-from fastdist._data.tables.labels import class_numbers
-from fastdist._data.tables.splits import read_for_scoring
-from fastdist._data.tables.table import table_of
+from fastdist._data.table_targets import class_numbers
 from fastdist._data.targets import Classes, Targets
 from fastdist._wording import setting, warn
+
+_MOST_SHIFTS = 5  # that get a warning
 
 
 class Unlabelled(NamedTuple):
@@ -37,34 +43,42 @@ def read_examples(
     """Read examples to predict for, and the columns of a table to `keep`. A collective."""
     name = _check(x, inputs, reading)
     if isinstance(inputs, TableInputs):
-        kept = {}
-
-        def read(log: Log) -> tuple[Arrays, None]:
-            with open_table(x, name, reading, log.warnings) as table:
-                log.notes += table.notes
-                for column in (table.column(each, f"to {setting('keep')}") for each in keep):
-                    kept[column.name] = column.cells().by_row()
-                return {"x": inputs.encode(table, log.warnings)}, None
-
-        arrays, _, log = read_once(x, group, read)
-        return Unlabelled(Examples.as_given(arrays["x"], name), kept, _told(log, group))
+        return _read_rows(x, name, inputs, reading, group, keep)
     if keep:
         raise DataError(f"{setting('keep')} is for a table, which {name} is not. Leave it out.")
-    wanted = images.Format(inputs.shape, inputs.depth)
+    wanted = pictures.Format(inputs.shape, inputs.depth)
+    identifiers, notes = {}, []
     if is_path(x):
-        arrays, notes, files, _ = read_arrays(Path(x), group, Wanted("predict", wanted))
-        (x,) = arrays.values()
-        return Unlabelled(inputs.examples(x, name), {"file": files} if files else {}, notes)
-    items = [x] if images.is_picture(x) else x
-    takes_pictures = len(inputs.shape) == 3 and inputs.shape[2] in (1, 3)
-    if (
-        takes_pictures
-        and isinstance(items, list | tuple)
-        and all(is_path(i) or images.is_picture(i) for i in items)
-    ):
-        pending = images.read_pictures(name, items, wanted)
-        pending.fill(x := np.empty(pending.shape, pending.dtype), 0, 1)
-    return Unlabelled(inputs.examples(x, name), {}, [])
+        found = read_arrays(Path(x), group, Wanted("predict", wanted))
+        (x,), notes = found.arrays.values(), found.notes
+        identifiers = {"file": found.files} if found.files else {}
+    elif len(inputs.shape) == 3 and inputs.shape[2] in (1, 3):
+        items = [x] if pictures.is_picture(x) else x
+        if isinstance(items, list | tuple) and all(is_path(i) or pictures.is_picture(i) for i in items):
+            pending = pictures.read_pictures(name, items, wanted)
+            x = np.empty(pending.shape, pending.dtype)
+            pending.fill(x, 0, 1)
+    examples = inputs.examples(x, name)
+    _require_training_units(inputs, examples, reading, group)
+    return Unlabelled(examples, identifiers, notes)
+
+
+def _read_rows(
+    x: Any, name: str, inputs: TableInputs, reading: Reading, group: Group, keep: Sequence[str]
+) -> Unlabelled:
+    kept = {}
+
+    def read(log: Log) -> tuple[Arrays, None]:
+        table = read_table(x, name, reading)
+        log.notes += table.notes
+        for column in (table.column(each, f"to {setting('keep')}") for each in keep):
+            kept[column.name] = column.cells().by_row()
+        matrix, shifts = inputs.encode(Parser(table, inputs.missing, reading.decimal))
+        _report(shifts, reading, log)
+        return {"x": matrix}, None
+
+    arrays, _, notes = read_once(x, group, read)
+    return Unlabelled(Examples.as_given(arrays["x"], name), kept, notes)
 
 
 def read_split(
@@ -73,14 +87,20 @@ def read_split(
     """Read the test split if there is one, and otherwise everything; with the log's notes. A collective."""
     name = _check(path, inputs, reading)
     if isinstance(inputs, TableInputs):
-        arrays, _, log = read_once(
-            path, group, lambda log: (read_for_scoring(path, name, inputs, targets, reading, log), None)
-        )
-        examples = Examples.as_given(arrays["x"], name).only(arrays["rows"])
-        return Split(examples, arrays["y"]), _told(log, group)
-    found = read_arrays(path, group, Wanted("score", images.Format(inputs.shape, inputs.depth)))
+
+        def read(log: Log) -> tuple[Arrays, None]:
+            arrays, table, shifts = read_for_scoring(path, name, inputs, targets, reading)
+            log.notes += remarks_on(table, len(arrays["rows"]))
+            _report(shifts, reading, log)
+            return arrays, None
+
+        arrays, _, notes = read_once(path, group, read)
+        return Split(Examples.as_given(arrays["x"], name).only(arrays["rows"]), arrays["y"]), notes
+    wanted = Wanted("score", pictures.Format(inputs.shape, inputs.depth), reading.ignore)
+    found = read_arrays(path, group, wanted)
     (x_name, x), (y_name, y) = found.arrays.items()
     examples = inputs.examples(x, x_name)
+    _require_training_units(inputs, examples, reading, group)
     return Split(examples, targets.encode(y, y_name, examples)), found.notes
 
 
@@ -90,8 +110,9 @@ def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -
         labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
         if labels.shape == (len(examples),):
             table = table_of("y", [targets.name], [labels])
-            numbers = class_numbers(table, table.columns[0], targets, inputs.missing)
-            if (absent := np.flatnonzero(numbers < 0)).size:
+            numbers = class_numbers(Parser(table, inputs.missing), table.columns[0], targets, Notation())
+            absent = np.flatnonzero(numbers < 0)
+            if absent.size:
                 raise DataError(f"y[{absent[0]}] is missing. Give it a label, or remove the example.")
             return numbers
     return targets.encode(y, "y", examples)
@@ -107,11 +128,28 @@ def _check(x: Any, inputs: Inputs, reading: Reading) -> str:
     elif is_path(x) and is_table(x):
         raise DataError(f"{name} is a table, but the model was trained on arrays. Pass an .npy or an .npz.")
     else:
-        reading.require_no_table_flags(name)
+        reading.require_no_table_flags(name, "ignore")
     return name
 
 
-def _told(log: Log, group: Group) -> list[str]:
-    for warning in log.warnings if group.rank == 0 else ():
-        warn(warning, stacklevel=5)
-    return log.notes
+def _report(shifts: list[Shift], reading: Reading, log: Log) -> None:
+    for shift in shifts:
+        if shift.grave and not reading.as_is:
+            raise _unlike_training(shift.description)
+    log.warnings += [f"{shift.description}." for shift in shifts if not shift.grave][:_MOST_SHIFTS]
+
+
+def _require_training_units(inputs: ArrayInputs, examples: Examples, reading: Reading, group: Group) -> None:
+    """Refuse NaN and infinity too, as the survey does. A collective."""
+    survey = examples.survey(group)
+    difference = inputs.units_warning(examples, survey)
+    if difference is None or reading.as_is:
+        return
+    if inputs.is_rescaled(examples, survey):
+        raise _unlike_training(difference.removesuffix("."))
+    if group.rank == 0:
+        warn(difference, stacklevel=5)
+
+
+def _unlike_training(description: str) -> DataError:
+    return DataError(f"{description}. If the data is right, pass {setting('as_is', True)}.")

@@ -6,9 +6,39 @@ from typing import Any, TypeAlias
 Fields: TypeAlias = dict[str, Any]
 
 
+_SCALE = ("mean", "deviation", "edges", "centres", "flags_missing")
+_USUAL_RARE_SHARE = 0.1  # format 3 listed the rare categories, but did not count their rows
+
+
 def input_fields(fields: Fields) -> Fields:
     """Upgrade an encoding. Before format 3, every picture was cut to 8 bits."""
-    return {"missing": [], **fields} if fields["kind"] == "table" else {"depth": 8, **fields}
+    if fields["kind"] != "table":
+        return {"depth": 8, **fields}
+    if "features" not in fields:
+        return fields
+    others = {name: value for name, value in fields.items() if name != "features"}
+    return {"missing": [], **others, "columns": _columns(fields["features"]), "target_notations": []}
+
+
+def _columns(features: list[Fields]) -> list[Fields]:
+    """Before format 4, all kinds of column had the same fields, and each part of a date stood alone."""
+    columns: list[Fields] = []
+    for feature in map(dict, features):
+        name, scale = feature["name"], {key: feature[key] for key in _SCALE if key in feature}
+        if feature.get("categories") is not None:
+            share = _USUAL_RARE_SHARE if feature.get("rare") else 0.0
+            columns.append(
+                {"kind": "category", "name": name, "categories": feature["categories"], "rare_share": share}
+            )
+        elif feature.get("part") is None:
+            columns.append({"kind": "number", "name": name, "scale": scale, "notation": {}})
+        else:
+            if not columns or (columns[-1]["kind"], columns[-1]["name"]) != ("date", name):
+                columns.append(
+                    {"kind": "date", "name": name, "parts": [], "format": feature.get("date_format")}
+                )
+            columns[-1]["parts"].append({"name": feature["part"], "scale": scale})
+    return columns
 
 
 def model_fields(fields: Fields, weights: Mapping[str, Any]) -> Fields:

@@ -92,5 +92,6 @@ def data_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
         "fingerprint": checkpoint["settings"]["data"],
         "features": checkpoint.get("features", "plain"),
         "inputs": checkpoint.get("inputs"),
+        "is_auto": checkpoint["settings"].get("epochs") == "auto",
         "former_rules": checkpoint.get("former_rules", True),
     }

@@ -15,8 +15,6 @@ from fastdist._training.errors import SettingError
 from fastdist._training.protocols import Call, Description
 from fastdist._wording import setting
 
-NAME = "_fastdist_name"  # of a network or a transform that was chosen by name, for the log and the checkpoint
-
 
 def check_functions(loss: Any, transform: Any, collate: Any) -> None:
     if not callable(loss):

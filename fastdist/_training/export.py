@@ -7,28 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from fastdist._data.columns.encoding import TableInputs
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.moments import needs_float64
 from fastdist._data.records import Part, TensorInputs
-from fastdist._data.tables.dates import DAY
-from fastdist._data.tables.encoding import LARGEST, Feature, TableInputs
-from fastdist._data.tables.numbers import numbers_among
-from fastdist._data.tables.table import MISSING
 from fastdist._data.targets import Classes, Targets
 from fastdist._files import needed, replacing
+from fastdist._training.adapters import adapter_of
 from fastdist._training.errors import SettingError, writing
-from fastdist._training.frameworks import framework_of
 from fastdist._training.model_file import Trained
 from fastdist._wording import listed
 from fastdist.nn._description import OwnLayerError, describe
 
 onnx = needed("onnx", "onnx", "Exporting a model")
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 3}, 8  # what runtimes have read since 2022
+_TEXT_OPSET, _TEXT_IR_VERSION = 20, 9  # the first that can trim a string
 _OUTPUTS = ("label", "probabilities", "prediction")
 _REMARKS = {
     "float64": "These inputs are float64, because float32 cannot tell their values apart",
     "dates": "These inputs are dates, as float64 seconds since 1970",
-    "strings": "Strings must be trimmed, and spelled as in training, in these inputs",
+    "units": "These inputs are bare numbers, in the unit that training had",
+    "strings": "These inputs are strings, spelled as in training or in lower, upper or title case",
     "renamed": "These inputs are not named after their columns",
 }
 Shape = tuple[int, ...]
@@ -41,6 +40,7 @@ class Graph:
         self._prefix = "/"  # of its own names, which no input's may start with
         while any(name.startswith(self._prefix) for name in inputs):
             self._prefix += "_"
+        self._taken = {"", *_OUTPUTS, *inputs}
         self.remarks: dict[str, list[str]] = defaultdict(list)  # the inputs that each of _REMARKS is about
         self.opsets, self.ir_version = dict(_OPSETS), _IR_VERSION
         self.nodes: list[Any] = []
@@ -57,6 +57,30 @@ class Graph:
         )
         return self.nodes[-1].output[0]
 
+    def cast(self, value: str, dtype: Any) -> str:
+        return self("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def trimmed(self, strings: str) -> str:
+        """Return a column of strings without the spaces around each."""
+        self.opsets[""], self.ir_version = _TEXT_OPSET, _TEXT_IR_VERSION
+        # Splitting no times only trims. A word in front keeps the result a column if all are empty.
+        padded = self("Concat", np.array(["a"], object), self("Reshape", strings, [-1]), axis=0)
+        split = self("StringSplit", padded, maxsplit=0)
+        self.nodes[-1].output.append(f"{split}/counts")
+        return self("Reshape", self("Slice", split, [1], [np.iinfo(np.int64).max], [0]), [-1, 1])
+
+    def column(self, name: str, dtype: Any, remark: str | None = None) -> str:
+        """Declare the input for a table's column, and return it as a matrix of one column."""
+        own = name
+        if name in ("", *_OUTPUTS):
+            while own in self._taken:
+                own += "_input"
+            self._taken.add(own)
+            self.remarks["renamed"].append(f"{own} for {name}")
+        if remark:
+            self.remarks[remark].append(own)
+        return self("Reshape", self.input(own, dtype, ()), [-1, 1])
+
     def input(self, name: str, dtype: Any, shape: Shape) -> str:
         self.inputs.append(_declared(name, dtype, shape))
         return name
@@ -67,6 +91,9 @@ class Graph:
 
     def embed(self, model: Any, shape: Shape, inputs: list[str]) -> tuple[str, Shape]:
         """Add another model's graph, whose output has that shape. Its versions hold for the whole."""
+        version = next(opset.version for opset in model.opset_import if opset.domain == "")
+        if version < self.opsets[""] == _TEXT_OPSET:
+            model = onnx.version_converter.convert_version(model, _TEXT_OPSET)
         inner = onnx.compose.add_prefix(model, f"{self._prefix}module/").graph
         for name, declared in zip(inputs, inner.input, strict=True):
             self.nodes.append(onnx.helper.make_node("Identity", [name], [declared.name]))
@@ -91,15 +118,16 @@ def _declared(name: str, dtype: Any, shape: Shape) -> Any:
 def export(trained: Trained, path: Path) -> dict[str, str]:
     """Write the graph, and return what its user must know of its inputs."""
     inputs = trained.inputs
-    exported = framework_of(trained.network).onnx_model(trained.network, inputs)
+    exported = adapter_of(trained.network).onnx_model(trained.network, inputs)
     if isinstance(inputs, TableInputs):
-        graph = Graph([feature.name for feature in inputs.features])
-        xs = [_encoded_table(graph, inputs)]
+        graph = Graph([column.name for column in inputs.columns])
+        xs = [inputs.onnx(graph)]
     elif isinstance(inputs, TensorInputs):
         graph = Graph([])
         xs = [_tensor(graph, part) for part in inputs.parts]
     else:
-        xs = [_encoded(graph := Graph([]), inputs)]
+        graph = Graph([])
+        xs = [_encoded(graph, inputs)]
     _decode(graph, trained.targets, *graph.embed(*exported, xs) if exported else _layers(graph, trained, *xs))
     remarks = {key: f"{_REMARKS[key]}: {listed(names)}" for key, names in graph.remarks.items()}
     body = onnx.helper.make_graph(
@@ -146,87 +174,11 @@ def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
     x = graph.input("x", dtype := _precision(graph, "x", offset, scale), inputs.stored_shape)
     if inputs.examples(np.empty((0, *inputs.stored_shape)), "x").channels_first:
         x = graph("Transpose", x, perm=[0, 2, 3, 1])
-    x = graph(
-        "Div",
-        graph("Sub", graph("Reshape", x, [-1, *inputs.shape]), np.array(offset, dtype)),
-        np.array(scale, dtype),
-    )
-    return x if dtype is np.float32 else graph("Cast", x, to=onnx.TensorProto.FLOAT)
-
-
-def _encoded_table(graph: Graph, inputs: TableInputs) -> str:
-    parts, columns = [], dict[str, str]()
-    taken = {"", *_OUTPUTS, *(feature.name for feature in inputs.features)}
-    for feature in inputs.features:
-        if feature.name not in columns:  # the parts of a date share an input
-            name = feature.name
-            while name in taken and feature.name in ("", *_OUTPUTS):
-                name += "_input"
-            if name != feature.name:
-                graph.remarks["renamed"].append(f"{name} for {feature.name}")
-            columns[feature.name] = _column(graph, name, feature, inputs.missing)
-        x = columns[feature.name]
-        parts += (
-            [_categories(graph, x, feature, inputs.missing)]
-            if feature.categories
-            else _numbers(graph, x, feature)
-        )
-    return graph("Concat", *parts, axis=1)
-
-
-def _column(graph: Graph, name: str, feature: Feature, missing: list[str]) -> str:
-    """Declare a column's input, and return it as a matrix of one column, of strings or of float64."""
-    if feature.categories or feature.part:
-        graph.remarks["dates" if feature.part else "strings"].append(name)
-        return graph("Reshape", graph.input(name, np.float64 if feature.part else object, ()), [-1, 1])
-    dtype = _precision(graph, name, feature.mean, feature.deviation)
-    x = graph("Reshape", graph.input(name, dtype, ()), [-1, 1])
-    for number in numbers_among(missing):
-        x = graph("Where", graph("Equal", x, dtype(number)), dtype(np.nan), x)
-    return graph("Cast", x, to=onnx.TensorProto.DOUBLE)
-
-
-def _categories(graph: Graph, x: str, feature: Feature, missing: list[str]) -> str:
-    texts = feature.categories or []
-    spellings = {"": (*MISSING, *missing), "true": ("True", "TRUE", "1"), "false": ("False", "FALSE", "0")}
-    places = {key: place for place, text in enumerate(texts) for key in spellings.get(text, ())}
-    places |= {text: place for place, text in enumerate([*texts, *(feature.rare or ())])}
-    table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": -1}
-    matches = graph("Equal", graph("LabelEncoder", x, domain="ai.onnx.ml", **table), np.arange(len(texts)))
-    return graph("Cast", matches, to=onnx.TensorProto.FLOAT)
-
-
-def _numbers(graph: Graph, x: str, feature: Feature) -> list[str]:
-    """Return the inputs that _kernels/core/expand.pxi computes."""
-
-    def narrow(value: str) -> str:
-        return graph("Cast", value, to=onnx.TensorProto.FLOAT)
-
-    absent = graph("IsNaN", narrow(x))
-    x = _date_part(graph, x, feature.part) if feature.part else x
-    wide = graph("Div", graph("Sub", x, np.float64(feature.mean)), np.float64(feature.deviation))
-    z = narrow(wide := graph("Clip", wide, np.float64(-LARGEST), np.float64(LARGEST)))
-    if feature.edges:
-        lows, slopes, centres = feature.bins()[:, : len(feature.edges)].astype(np.float32)
-        square = graph("Add", graph("Div", graph("Mul", wide, wide), np.float64(9)), np.float64(1))
-        parts = [narrow(graph("Div", wide, graph("Sqrt", square)))]
-        if len(lows) > 1:
-            ramps = graph("Mul", graph("Sub", z, lows[1:]), slopes[1:])
-            parts.append(graph("Clip", ramps, np.float32(0), np.float32(1)))
-        z = graph("Sub", graph("Concat", *parts, axis=1), centres)
-    return [graph("Where", absent, np.float32(0), z), *([narrow(absent)] if feature.flags_missing else [])]
-
-
-def _date_part(graph: Graph, seconds: str, part: str) -> str:
-    """As `dates.part_of`."""
-    elapsed = graph("Div", seconds, np.float64(DAY))
-    if part == "days":
-        return elapsed
-    days = graph("Floor", elapsed)
-    if part == "hour":
-        return graph("Div", graph("Sub", seconds, graph("Mul", days, np.float64(DAY))), np.float64(3600))
-    days = graph("Add", days, np.float64(3))
-    return graph("Sub", days, graph("Mul", graph("Floor", graph("Div", days, np.float64(7))), np.float64(7)))
+    x = graph("Reshape", x, [-1, np.size(offset)] if scaling.means else [-1, *inputs.shape])
+    x = graph("Div", graph("Sub", x, np.array(offset, dtype)), np.array(scale, dtype))
+    if scaling.means and len(inputs.shape) > 1:
+        x = graph("Reshape", x, [-1, *inputs.shape])
+    return x if dtype is np.float32 else graph.cast(x, np.float32)
 
 
 def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:

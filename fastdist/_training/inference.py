@@ -19,11 +19,6 @@ from fastdist._training.model_file import Trained
 from fastdist._wording import warn
 
 
-def _check(trained: Trained, examples: Examples, group: Group) -> None:
-    if (warning := trained.inputs.units_warning(examples, examples.survey(group))) and group.rank == 0:
-        warn(warning, stacklevel=4)
-
-
 def predictions(
     trained: Trained, examples: Examples, group: Group, *, probabilities: bool = False
 ) -> NDArray[Any]:
@@ -31,8 +26,6 @@ def predictions(
     targets = trained.targets
     if probabilities and not isinstance(targets, Classes):
         raise SettingError("This model predicts values, not classes, so it has no probabilities.")
-
-    _check(trained, examples, group)
 
     def kept(outputs: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(targets, Classes):
@@ -70,7 +63,6 @@ def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) 
     examples = split.examples
     if len(examples) == 0:
         raise DataError(f"{examples.name} has no examples, so there is nothing to score.")
-    _check(trained, examples, group)
     if trained.trained_on == examples.identity() and group.rank == 0:
         warn(
             f"{examples.name} is the data that the model was trained on, so training rows are among these "

@@ -29,6 +29,8 @@ class Model:
     methods communicates. A model of a table takes a file's path, a DataFrame, a dict of columns or a list of
     dicts. A model of pictures also takes a path, a folder, or a list of paths or of Pillow's images.
 
+    Examples that are clearly unlike training's, as in other units, are a ValueError unless ``as_is=True``.
+
     Examples
     --------
     >>> x = np.linspace(-1, 1, 100).reshape(100, 1)
@@ -73,16 +75,17 @@ class Model:
         """The metrics of each epoch: the lines of ``metrics.jsonl``."""
         return self._trained.history
 
-    def predict(self, x: Any) -> NDArray[Any]:
+    def predict(self, x: Any, *, as_is: bool = False) -> NDArray[Any]:
         """Return each example's label or, if the model does not classify, its predicted values."""
-        found, targets = inference.predictions(self._trained, self._examples(x), ALONE), self._trained.targets
+        found = inference.predictions(self._trained, self._examples(x, as_is), ALONE)
+        targets = self._trained.targets
         return targets.decode(found) if isinstance(targets, Classes) else found
 
-    def predict_proba(self, x: Any) -> NDArray[Any]:
+    def predict_proba(self, x: Any, *, as_is: bool = False) -> NDArray[Any]:
         """Return each example's probabilities, with a column for each of `classes`."""
-        return inference.predictions(self._trained, self._examples(x), ALONE, probabilities=True)
+        return inference.predictions(self._trained, self._examples(x, as_is), ALONE, probabilities=True)
 
-    def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
+    def evaluate(self, x: Any, y: Any, *, as_is: bool = False) -> dict[str, Any]:
         """Return the ``loss`` on these examples, and further scores.
 
         A classifier has ``accuracy``; ``baseline_accuracy``, that of always guessing the commonest of `y`;
@@ -91,7 +94,7 @@ class Model:
         are the true classes. A model of the squared error has ``rmse``, ``mae`` and ``r2``; with a row of
         targets also ``rmse_by_target``, ``mae_by_target`` and ``r2_by_target``.
         """
-        trained, examples = self._trained, self._examples(x)
+        trained, examples = self._trained, self._examples(x, as_is)
         split = Split(examples, encode_given(y, examples, trained.inputs, trained.targets))
         return inference.evaluation(trained, split, ALONE, _MOST_CONFUSED_CLASSES)
 
@@ -111,8 +114,8 @@ class Model:
         if wide := export(self._trained, Path(path)).get("float64"):
             warn(wide, stacklevel=2)
 
-    def _examples(self, x: Any) -> Examples:
-        return read_examples(x, self._trained.inputs, Reading(), ALONE).examples
+    def _examples(self, x: Any, as_is: bool) -> Examples:
+        return read_examples(x, self._trained.inputs, Reading(as_is=as_is), ALONE).examples
 
 
 def model_of(trained: Trained) -> Model:

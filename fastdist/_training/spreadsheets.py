@@ -1,4 +1,4 @@
-"""Predictions as CSV files, in which text stays text."""
+"""Predictions as tables. In a CSV, text stays text."""
 
 import csv
 import math
@@ -12,25 +12,45 @@ from numpy.typing import NDArray
 
 from fastdist._data.dataset import Split
 from fastdist._data.targets import Classes, Targets
+from fastdist._files import needed
 from fastdist._training.scores import Evaluation
 
 Columns: TypeAlias = list[tuple[str, Iterable[Any]]]
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+# Numbers, and signs that nothing follows, start like a formula but are none.
+_HARMLESS = re.compile(r"[-+][\d.]+(e[-+]?\d+)?|[-+]+")
+
 
 def write_predictions(
-    path: Path, targets: Targets, results: NDArray[Any], identifiers: dict[str, Iterable[str]]
+    path: Path, suffix: str, targets: Targets, results: NDArray[Any], identifiers: dict[str, Iterable[str]]
 ) -> None:
     """Write values, classes' numbers or rows of probabilities, after the columns that identify them."""
-    columns: Columns = [(name, map(_as_text, cells)) for name, cells in identifiers.items()]
-    if not isinstance(targets, Classes):
+    is_text = suffix != ".parquet"
+    columns: Columns = [
+        (name, map(_as_text, cells) if is_text else cells) for name, cells in identifiers.items()
+    ]
+    if isinstance(targets, Classes):
+        numbers = results if results.ndim == 1 else results.argmax(axis=1)
+        columns.append((targets.name, _labels(targets, numbers) if is_text else targets.decode(numbers)))
+        if results.ndim > 1:
+            columns += zip((f"p({name})" for name in targets.texts()), results.T, strict=True)
+    else:
         values = results.reshape(len(results), math.prod(results.shape[1:])).T
         columns += zip(targets.names or [f"prediction{n}" for n in range(len(values))], values, strict=True)
-    elif results.ndim == 1:
-        columns.append((targets.name, _labels(targets, results)))
+    if is_text:
+        _write(path, columns, "\t" if suffix == ".tsv" else ",")
     else:
-        columns.append((targets.name, _labels(targets, results.argmax(axis=1))))
-        columns += zip((f"p({name})" for name in targets.texts()), results.T, strict=True)
-    _write(path, columns)
+        _write_parquet(path, columns)
+
+
+def _write_parquet(path: Path, columns: Columns) -> None:
+    pa = needed("pyarrow", "pyarrow", "Writing Parquet")
+    from pyarrow import parquet
+
+    table = pa.table([pa.array(cells) for _, cells in columns], [name for name, _ in columns])
+    with path.open("wb") as file:
+        parquet.write_table(table, file)
 
 
 def write_test_rows(path: Path, targets: Targets, test: Split, found: Evaluation) -> None:
@@ -57,15 +77,15 @@ def _labels(classes: Classes, numbers: NDArray[np.int64]) -> NDArray[np.object_]
     return np.array([*map(_as_text, classes.texts()), ""], object)[numbers]
 
 
-def _write(path: Path, columns: Columns) -> None:
+def _write(path: Path, columns: Columns, separator: str = ",") -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file)
+        writer = csv.writer(file, delimiter=separator)
         writer.writerow(_as_text(name) for name, _ in columns)
         writer.writerows(zip(*(cells for _, cells in columns), strict=True))
 
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    if not cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) or re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell):
+    if not cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) or _HARMLESS.fullmatch(cell):
         return cell
     return f"'{cell}"

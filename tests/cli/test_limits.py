@@ -113,11 +113,9 @@ def test_an_unreadable_folder(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
-def test_a_tables_path_must_be_utf_8(tmp_path, capsys):
-    pytest.importorskip("duckdb")
-    (path := tmp_path / os.fsdecode(b"caf\xe9.csv")).write_text("a,y\n1,2\n")
-    assert run_here("train", "--data", path, "--target", "y", "--out", tmp_path / "run") == 1
-    assert "path must be UTF-8" in one_line(capsys)
+def test_a_tables_path_need_not_be_utf_8(tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.csv")).write_text("a,y\n" + "1,2\n3,4\n" * 5)
+    assert run_here("train", "--data", path, "--target", "y", "--epochs", 1, "--out", tmp_path / "run") == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

@@ -87,7 +87,7 @@ def test_ranks_share_the_examples_and_keep_their_order(tmp_path, model):
     ids=["shape", "no batch axis", "nan", "huge"],
 )
 def test_unusable_examples_are_refused(tmp_path, capsys, model, examples, message):
-    assert run_here(*command_for(model, examples, tmp_path)) == 1
+    assert run_here(*command_for(model, examples, tmp_path), "--as-is") == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "labels.npy").exists()
 
@@ -100,12 +100,16 @@ def test_mixed_up_files_are_refused(tmp_path, capsys, model):
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), X)
 
 
-def test_examples_in_other_units_get_a_warning_with_both_ranges(tmp_path, capsys, model):
+def test_examples_in_other_units_are_a_question_with_both_ranges(tmp_path, capsys, model):
     largest = DATA["x_train"].max()
-    for examples in (X, X / 255, X * 255.0):
-        assert run_here(*command_for(model, examples, tmp_path)) == 0
+    for examples in (X / 255, X * 255.0):
+        assert run_here(*command_for(model, examples, tmp_path)) == 1
         ranges = f"to {examples.max():g}, but the model was trained on values from 0 to {largest}"
-        assert (ranges in capsys.readouterr().err) == (examples is not X)
+        message = capsys.readouterr().err
+        assert ranges in message and "--as-is" in message and not (tmp_path / "labels.npy").exists()
+    assert run_here(*command_for(model, X / 255, tmp_path), "--as-is") == 0
+    assert run_here(*command_for(model, X // 100, tmp_path)) == 0  # bytes that are only dark
+    assert "warning" in capsys.readouterr().err
 
 
 def test_a_csv_is_text_that_a_spreadsheet_will_not_run(tmp_path):

@@ -105,17 +105,18 @@ def test_a_column_of_weights_is_no_input(table, tmp_path, capsys):
     assert f"the column 'x' has {X[row]} in row {row + 1}, but every weight" in capsys.readouterr().err
 
 
-def test_a_resumed_run_keeps_its_features_and_a_users_function_gets_plain_ones(table, tmp_path, capsys):
+def test_a_resumed_run_keeps_its_features_and_a_users_function_gets_rich_ones(table, tmp_path, capsys):
     for words in (["--features", "plain", "--max-steps", 1], ["--max-steps", 2]):
         assert train(table, tmp_path / "run", "price", "--resume", *words) == 0
         assert arrays_in(tmp_path / "run")["layers.1.weight"].shape == (1, 512)
     assert train(table, tmp_path / "run", "price", "--resume", "--features", "rich") == 1
     assert "is read otherwise" in capsys.readouterr().err
-    (tmp_path / "mine.py").write_text("from fastdist import nn\ndef make(*_):\n    return nn.Dense(1, 1)\n")
-    assert (
-        train(table, tmp_path / "own", "price", "--model", f"{tmp_path}/mine.py:make", "--epochs", "auto")
-        == 0
+    (tmp_path / "mine.py").write_text(
+        "from fastdist import nn\nmake = lambda shape, n: nn.Dense(*shape, n)\n"
     )
+    words = "--model", f"{tmp_path}/mine.py:make", "--learning-rate", 0.1, "--epochs", "auto"
+    assert train(table, tmp_path / "own", "price", *words) == 0
+    assert arrays_in(tmp_path / "own")["weight"].shape[0] > 1
     assert (
         "The held-out loss stopped improving. The model has the averaged weights of"
         in capsys.readouterr().out

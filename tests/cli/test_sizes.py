@@ -10,19 +10,16 @@ import pytest
 import fastdist as fd
 from fastdist import nn
 from fastdist._checkpoint import container
-from fastdist._data.tables import files
 from tests.cli.commands import run_here
 from tests.io.files import clean_arrays, text_of, write_pictures
 from tests.support.launch import launch
 from tests.support.memory import needs_rlimits, room_for  # noqa: F401
 
-pytest.importorskip("duckdb")
-
 
 def run_capped(function, megabytes, folder, *arguments):
     """In a process of its own, with two minutes and so much more address space than importing takes."""
     code = (
-        f"import os, duckdb, tests.cli.test_sizes as t; os.chdir({str(folder)!r})\n"
+        f"import os, tests.cli.test_sizes as t; os.chdir({str(folder)!r})\n"
         f"with t.room_for({megabytes} << 20): t.{function.__name__}(*{arguments})"
     )
     job = launch(None, "-c", code, env={"MALLOC_ARENA_MAX": "1"})
@@ -100,9 +97,7 @@ def test_one_long_label_takes_no_more_memory(tmp_path, rows):
 
 
 def read_wide_tables(narrow):
-    """Each query takes time for every column, so their number must not grow as well."""
-    queries, fetch, calls = [], files._Queries._fetch, []
-    files._Queries._fetch = lambda *given: queries.append(1) or fetch(*given)
+    calls = []
 
     def count(*_):
         calls[-1] += 1
@@ -118,7 +113,7 @@ def read_wide_tables(narrow):
         data = fd.load_data("a.csv", "y")
         sys.setprofile(None)
         assert data.example_shape[0] > width
-    assert len(queries) <= 12 and calls[2] < 11 * calls[1]
+    assert calls[2] < 11 * calls[1]
 
 
 @needs_rlimits
@@ -131,7 +126,7 @@ def test_escape_characters_never_reach_the_terminal(tmp_path, capsys, monkeypatc
     pytest.importorskip("PIL")
     name = "a\x1b[2J\x07\n\u202eb"
     (folder := tmp_path / name).mkdir()
-    cells = [name, name.upper(), "c"] * 10
+    cells = [name, f"{name}2", "c"] * 10
     (table := folder / "t.csv").write_text(text_of({name: cells, f"x{name}": cells, "z": [1, 2] * 15}))
     pictures, model = write_pictures(folder / "pictures", clean_arrays()), folder / "run/model.safetensors"
     (pictures / "train/0").rename(pictures / "train" / name)
@@ -146,7 +141,8 @@ def test_escape_characters_never_reach_the_terminal(tmp_path, capsys, monkeypatc
     assert run_here("evaluate", model, table) == 1
     output = "".join(capsys.readouterr())
     assert output.count(r"a\x1b[2J\x07\n\u202eb") > 10 and output.replace("\n", "").isprintable()
-    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    table = table.rename(table.with_suffix(".parquet"))
     for read in (lambda: fd.load_model(model), lambda: fd.load_data(pictures), lambda: fd.load_data(table)):
         with pytest.raises((fd.CheckpointError, ValueError, ImportError), match=r"a\\x1b") as caught:
             read()

@@ -36,15 +36,8 @@ def test_raw_columns_give_a_good_model(tmp_path, load, epochs):
     assert metrics["ema_test_accuracy"] >= 0.95
 
 
-def test_whole_numbers_that_look_like_measurements_get_a_warning_that_names_the_flag(
-    tmp_path_factory, capsys
-):
-    x, y = datasets.load_diabetes(return_X_y=True)
-    train_on(tmp_path_factory.mktemp("classes"), x, y, "--epochs", 1)
-    assert capsys.readouterr().err.endswith(
-        "214 classes, from 25 to 346. If they are measurements, pass --task regression.\n"
-    )
-    assert train_on(tmp_path_factory.mktemp("values"), x, y, "--task", "regression")["ema_test_r2"] > 0.4
+def test_whole_numbers_that_seldom_repeat_are_measurements(tmp_path, capsys):
+    assert train_on(tmp_path, *datasets.load_diabetes(return_X_y=True))["ema_test_r2"] > 0.4
     assert capsys.readouterr().err == ""
 
 
@@ -63,9 +56,11 @@ def test_regression_on_a_small_table_matches_scikit_learns_network(tmp_path):
     assert np.mean(gaps) < 0.03
 
 
-def test_labels_that_are_all_different_get_a_warning(tmp_path, capsys):
-    train_on(tmp_path, np.eye(10), np.array([f"id{n}" for n in range(10)]), "--epochs", 1)
-    assert "all different, like identifiers" in capsys.readouterr().err
+def test_labels_that_are_all_different_are_a_question(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=np.eye(10), y_train=[f"id{n}" for n in range(10)])
+    with pytest.raises(ValueError, match="all different, like identifiers.* task='classification'"):
+        fd.load_data(tmp_path / "a.npz")
+    assert fd.load_data(tmp_path / "a.npz", task="classification").outputs == 10
 
 
 def test_the_version_and_the_models_are_shown(capsys):

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from fastdist._comm import ALONE
-from fastdist._data import formats
 from fastdist._data.errors import DataError
-from fastdist._data.formats import npz_members, read_npy
+from fastdist._data.readers import npy as formats
+from fastdist._data.readers.npy import npz_members, read_npy
 from fastdist._data.sharing import Host
 from tests.io.files import IDX_CODES, idx_bytes
 

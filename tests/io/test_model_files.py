@@ -43,12 +43,15 @@ def models(tmp_path_factory):
     )
     np.savez(folder / "rows.npz", x_train=ROWS, y_train=np.arange(8) % 2)
     fd.fit(nn.Dense(2, 2), fd.load_data(folder / "rows.npz"), epochs=1).save(folder / "rows")
+    older = ROOT / "tests/released/format_3/classes/model.safetensors"
+    row = {"x": [0], "year": [1950], "size": [9], "rooms": [1], "town": ["Ayr"], "ticked": [1], "price": [9]}
     data = fd.load_data(TABLE, "y", dates="day")
     fd.fit(nn.Dense(*data.example_shape, 1), data, epochs=1).save(folder / "table")
     cases = {
         "images": (folder / "images", IMAGES),
         "rows": (folder / "rows", ROWS),
         "table": (folder / "table", {name: cells[:9] for name, cells in TABLE.items()}),
+        "format 3": (older, row),
         "format 1": (first / "model.safetensors", np.load(first / "data.npz")["x_train"][:4]),
     }
     return {
@@ -97,10 +100,16 @@ BLOCK = ("network", "layers", 0, "body", "layers")
         ("images", ("targets", "labels"), ["a", "a"], "a label twice"),
         ("images", ("targets", "labels"), [*"abc"], r"shape \(2,\), and its targets \(3,\)"),
         ("images", ("inputs", "shape"), [10**5, 10**5, 1], "1 to 268,435,456 values"),
-        ("rows", ("inputs", "scaling", "means"), [0], "a mean and a positive deviation for each"),
-        ("table", ("inputs", "features", 0, "edges", 0), 9, "rising edges"),
-        ("table", ("inputs", "features", 0, "mean"), "0", r"features\[0\].mean is '0', which is no finite"),
-        ("table", ("inputs", "features", -1, "categories"), ["a"], "must be in_features"),
+        ("rows", ("inputs", "scaling", "means"), [0], "neither for its columns nor for its channels"),
+        ("rows", ("inputs", "scaling", "deviations"), [1], "a mean and a positive deviation for each"),
+        ("table", ("inputs", "columns", 0, "scale", "edges", 0), 9, "rising edges"),
+        (
+            "table",
+            ("inputs", "columns", 0, "scale", "mean"),
+            "0",
+            r"columns\[0\].scale.mean is '0', which is no finite",
+        ),
+        ("table", ("inputs", "columns", -1, "categories"), ["a"], "must be in_features"),
         ("table", ("history",), ..., "it has no 'history'"),
     ],
 )
@@ -194,7 +203,7 @@ def test_any_change_to_a_field_gives_a_model_or_a_message(models, capped, tmp_pa
 
 @needs_rlimits
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["images", "rows", "table", "format 1"])
+@pytest.mark.parametrize("name", ["images", "rows", "table", "format 1", "format 3"])
 def test_so_does_each_odd_value_in_each_place_and_the_model_exports(models, capped, tmp_path, name):
     pytest.importorskip("onnx")
     for place, value in itertools.product(places_in(models[name][1]), [..., [], [1], {}, *SCALARS]):

@@ -123,7 +123,7 @@ def test_a_picture_outside_the_classes_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "name", "package"),
-    [("h5py", "data.h5", "h5py"), ("duckdb", "data.csv", "duckdb"), ("PIL.Image", "", "pillow")],
+    [("h5py", "data.h5", "h5py"), ("pyarrow", "data.parquet", "pyarrow"), ("PIL.Image", "", "pillow")],
 )
 def test_a_missing_reader_is_named_with_its_install_command(tmp_path, monkeypatch, module, name, package):
     write_pictures(tmp_path, ARRAYS)

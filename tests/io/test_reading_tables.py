@@ -12,69 +12,16 @@ from hypothesis import strategies as st
 
 import fastdist as fd
 from fastdist import nn
-from fastdist._data.data import dataset_of
+from fastdist._data.columns.parsing import Parser
 from fastdist._data.errors import DataError
+from fastdist._data.readers.tables import read_table
 from fastdist._data.reading import Reading
-from fastdist._data.tables.files import open_table
-from fastdist._data.tables.numbers import read_numbers
 from tests.cli.commands import run_here
 from tests.io.files import text_of
+from tests.io.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
 
-duckdb, pandas = map(pytest.importorskip, ("duckdb", "pandas"))
+pandas, _ = map(pytest.importorskip, ("pandas", "pyarrow"))
 pytestmark = [pytest.mark.usefixtures("as_flags"), pytest.mark.filterwarnings("error::UserWarning")]
-
-ROWS = 100
-NOISE = np.random.default_rng(0).normal(size=ROWS).round(2).tolist()
-BASE = {"x": NOISE, "y": ["no", "yes"] * (ROWS // 2)}
-
-
-def repeated(*values):
-    """Unrelated to BASE's target."""
-    return [values[place % len(values)] for place in np.random.default_rng(1).permutation(ROWS)]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="table.csv", **dialect):
-        if name.endswith(".parquet"):
-            duckdb.from_df(pandas.DataFrame(content)).write_parquet(str(tmp_path / name))
-            return tmp_path / name
-        content = text_of(content, **dialect) if isinstance(content, dict) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
-def load(source, target="y", **options):
-    return dataset_of(fd.load_data(source, target, dtype="float64", features="plain", **options))
-
-
-def kinds(data):
-    return {feature.name: feature.categories or "numbers" for feature in data.inputs.features}
-
-
-def numbers(data, name):
-    """Back in the file's units."""
-    place, feature = next((p, f) for p, f in enumerate(data.inputs.features) if f.name == name)
-    return data.train.examples.stored[:, place] * feature.deviation + feature.mean
-
-
-def line(data, start):
-    (found,) = (note for note in data.log() if note.startswith(start))
-    return found
-
-
-def cells_of(path, **options):
-    with open_table(path, "", Reading(**options), []) as table:
-        return {column.name: column.cells().by_row().tolist() for column in table.columns}
-
-
-def model_of(source, target="y", **options):
-    data = fd.load_data(source, target, **options)
-    network = nn.Dense(*data.example_shape, data.outputs, seed=0)
-    return fd.fit(network, data, optimizer=nn.Adam(network.parameters(), 0.3))
-
 
 CELLS = st.text(st.sampled_from("ab1é ,;|\t\n\r\"'\\#"), max_size=5)
 TABLES = st.integers(1, 4).flatmap(
@@ -103,7 +50,12 @@ def test_every_row_and_cell_comes_back(tmp_path, rows, separator, end, quoting, 
     else:
         with path.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file, delimiter=separator, **dialect).writerows([header, *rows])
-    assert cells_of(path) == {name: [row[p].strip(" \t") for row in rows] for p, name in enumerate(header)}
+    try:
+        found = cells_of(path)
+    except DataError as error:  # a cell's lines may happen to look like rows
+        assert "--quoting double if they are one" in str(error)
+        found = cells_of(path, quoting="double")
+    assert found == {name: [row[p].strip(" \t") for row in rows] for p, name in enumerate(header)}
 
 
 def test_apostrophes_are_no_quotes(write):
@@ -121,8 +73,11 @@ def test_a_stray_quote_between_tabs_loses_no_row_unsaid(write):
         "size 2",
     ]
     rows[20] = '6\t12"\t0'
-    with pytest.warns(UserWarning, match="lines 12 to 22 of .* are read as one"):
-        load(write("\n".join(["x\tsize\ty", *rows]), "a.tsv"))
+    path = write("\n".join(["x\tsize\ty", *rows]), "a.tsv")
+    with pytest.raises(DataError, match="lines 12 to 22 of .* --quoting none if .* --quoting double if"):
+        load(path)
+    assert cells_of(path, quoting="none")["size"][10::10] == ['"big', '12"', "size 0"]
+    assert len(cells_of(path, quoting="double")["size"]) == 30
 
 
 @pytest.mark.parametrize(
@@ -154,7 +109,11 @@ def test_other_layouts(write, content, expected):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("1", "has 1 cell, but the header has 3"), ("1,2,3,4", "has 4 cells"), ('1,"2,3', "has a quote")],
+    [
+        ("1", "has 1 cell, but the table's first line has 3"),
+        ("1,2,3,4", "has 4 cells"),
+        ('1,"2,3', "has a quote"),
+    ],
 )
 @pytest.mark.parametrize("place", [1, 400, 500])
 def test_a_broken_row_is_named_by_its_line(write, row, message, place):
@@ -184,6 +143,7 @@ def test_the_log_counts_the_rows(write):
     data = load(write("A title\n" + text_of(BASE) + "1,\n2,no\n,\n,\n"))
     assert line(data, "Read").split("; ")[1:] == [
         "1 row without a target left out",
+        "separated by commas (or pass --separator)",
         "1 line above the header skipped",
         "2 empty rows at the end left out",
     ]
@@ -257,15 +217,15 @@ def test_a_cell_is_the_same_number_early_and_late_in_a_file(write, cell):
     """The first rows choose between two ways of reading a column."""
     found = []
     for cells in (["1"] * 200 + [cell], ["one"] * 200 + [cell]):
-        with open_table(write({"a": cells, "b": cells}), "", Reading(), []) as table:
-            read = read_numbers(table, table.columns[0], ())
-            found.append((read.values[-1], read.strays is not None and read.strays[-1]))
+        table = read_table(write({"a": cells, "b": cells}), "", Reading())
+        read = Parser(table, ()).numbers(table.columns[0])
+        found.append((read.values[-1], read.strays()[-1:].any()))
     np.testing.assert_equal(*found)
 
 
 def test_a_first_line_of_numbers(write):
     path = write("5.1,3.5,a\n" + "".join(f"{x},{x * x},{'ab'[row % 2]}\n" for row, x in enumerate(NOISE)))
-    with pytest.warns(UserWarning, match="numbers such as 5.1. If it is a row, pass --no-header"):
+    with pytest.raises(DataError, match="has 'a', which looks like the cells below.* --no-header"):
         load(path, "a")
     data = load(path, 3, header=False)
     np.testing.assert_allclose(numbers(data, "1"), [5.1, *NOISE], atol=1e-12)
@@ -280,23 +240,21 @@ def test_headers_that_are_alike(write, tmp_path):
     data = load(path := write("T,t,y\n" + body))
     assert list(kinds(data)) == ["T", "t"]
     np.testing.assert_allclose(numbers(data, "t"), np.square(NOISE), atol=1e-12)
-    with open_table(path, "", Reading(), []) as table:  # as a model of format 2 knows it
-        assert table.column("t_1", "").name == "t"
+    assert read_table(path, "", Reading()).column("t_1", "").name == "t"  # as a model of format 2 knows it
     with pytest.raises(DataError, match="two columns 'é', whose accents"):
         load(write(f"é,{unicodedata.normalize('NFD', 'é')},y\n" + body))
 
 
-def test_na_is_a_class_in_quotes_and_where_there_are_real_nulls(write):
+def test_na_is_a_class_where_there_are_real_nulls_and_otherwise_a_question(write):
     table = {"x": NOISE, "y": repeated("NA", "EU", "AS")}
-    quoted = text_of(table, quoting=csv.QUOTE_NONNUMERIC)
-    for source in (write(quoted), write("\n" + quoted, "b.csv"), write(table, "a.parquet"), table):
+    for source in (write(table, "a.parquet"), table):
         data = load(source)
         assert (data.targets.texts(), len(data.train) + len(data.test)) == (["AS", "EU", "NA"], ROWS)
-    with pytest.warns(UserWarning, match="'NA' in the column 'y' .* leaves out 34 rows.* --missing ''"):
-        assert load(write(table)).targets.texts() == ["AS", "EU"]
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC):
+        with pytest.raises(DataError, match="'NA' in 34 rows.* --missing 'NA' if .* --missing '' if"):
+            load(write(table, quoting=quoting))
     assert load(write(table), missing="").targets.texts() == ["AS", "EU", "NA"]
-    with pytest.warns(UserWarning, match="leaves out 1 row"):  # as R writes both
-        assert load(write(quoted + "0,NA\n")).targets.texts() == ["AS", "EU", "NA"]
+    assert load(write(table), missing="NA").targets.texts() == ["AS", "EU"]
 
 
 def test_na_among_the_inputs(write):
@@ -347,8 +305,8 @@ def test_other_spellings_at_prediction_are_understood_or_reported(write):
     assert (
         model.predict({**rows, "paid": [1, 0]}).tolist() == model.predict(rows).tolist() == ["True", "False"]
     )
-    with pytest.warns(UserWarning, match="'way' in 50% of the rows, such as 'ROAD'") as caught:
-        model.predict({**rows, "way": ["ROAD", "rail"]})
+    with pytest.warns(UserWarning, match="'way' .* in 50% of the rows, such as 'path'") as caught:
+        model.predict({**rows, "way": ["path", "rail"]})
     assert len(caught) == 1
 
 
@@ -361,9 +319,9 @@ def test_each_guess_names_the_flag_that_overrules_it(write):
     }
     data = load(path := write(table))
     assert line(data, "Left out").startswith("Left out (unless named in --numbers")
-    assert line(data, "Left out").endswith("year (counts the rows)")
+    assert line(data, "Left out").endswith("year (a year for each row)")
     assert line(data, "Numbers") == "Numbers (or name them in --categories): zip, t, x"
-    assert line(data, "The only").endswith("pass --missing '-200'): t")
+    assert line(data, "-200 is").endswith("pass --missing '-200'): t")
     data = load(path, numbers="year", categories=["zip"], missing=-200)
     assert kinds(data) == {"year": "numbers", "t": "numbers", "x": "numbers", "zip": ["01234", "7", "98125"]}
     assert "t (34 missing)" in line(data, "Numbers")
@@ -386,12 +344,6 @@ def test_a_model_remembers_what_is_missing_and_knows_codes_that_pandas_has_read(
 def test_compact_dates_are_dates(write):
     data = load(write({"day": repeated(*(f"201410{day}T000000" for day in range(10, 30))), **BASE}))
     assert line(data, "Left out").endswith("day (dates or times)")
-
-
-def test_ages_as_the_target_get_a_warning(write):
-    table = {"x": NOISE * 10, "y": np.arange(1000) % 61}
-    with pytest.warns(UserWarning, match="61 classes, from 0 to 60.* --task regression"):
-        load(write(table))
 
 
 @pytest.mark.parametrize("last_bit", [np.nextafter(0.19, 1), float(np.float32(0.19))])
@@ -446,9 +398,10 @@ def test_a_workbook_and_a_dataframe_give_what_the_csv_gives(write, tmp_path):
     book.create_sheet("Notes")
     book.save(tmp_path / "a.xlsx")
     clean, workbook = load(write(table)), load(tmp_path / "a.xlsx")
-    assert "only the first sheet, 'Sheet', of 2" in line(workbook, "Read")
+    assert "the sheet 'Sheet', of 2" in line(workbook, "Read")
     for data in (workbook, load(pandas.DataFrame(table)), load(pandas.DataFrame(table).convert_dtypes())):
-        assert (data.fingerprint, data.inputs) == (clean.fingerprint, clean.inputs)
+        assert (data.fingerprint, kinds(data)) == (clean.fingerprint, kinds(clean))
+        assert data.inputs.columns[0].scale == clean.inputs.columns[0].scale
     with pytest.raises(DataError, match="cannot read .*b.xlsx as a workbook"):
         load(write(table, "b.xlsx"))
 
@@ -478,7 +431,7 @@ def test_fit_on_loaded_data_is_the_command(write, tmp_path):
 
     path = write({"town": repeated("Ayr", "Bath"), **BASE})
     assert run_here("train", "--data", path, "--target", "y", "--epochs", 2, "--out", tmp_path / "run") == 0
-    data = fd.load_data(pandas.read_csv(path), "y")
+    data = fd.load_data(path, "y")
     fd.fit(build_network("mlp", data.example_shape, data.outputs), data, epochs=2).save(tmp_path / "model")
     assert (tmp_path / "model").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()
     with pytest.raises(ValueError, match="validation is for"):

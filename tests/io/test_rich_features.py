@@ -14,7 +14,6 @@ from fastdist._data.errors import DataError
 from tests.cli.commands import metrics_in, run_here
 from tests.io.files import text_of
 
-pytest.importorskip("duckdb")
 pytestmark = pytest.mark.usefixtures("as_flags")
 
 
@@ -45,8 +44,8 @@ def test_the_inputs_follow_their_formulas(dtype, tolerance):
     table = mixed_table()
     data, expected = load(table, dtype=dtype, ignore="seen"), []
     assert data.train.examples.stored.shape == (2000, 3)
-    for feature in data.inputs.features[:2]:
-        x = np.array(table[feature.name], float)
+    for column in data.inputs.columns[:2]:
+        x, feature = np.array(table[column.name], float), column.scale
         low, median, high = np.nanquantile(x, [0.1, 0.5, 0.9])
         assert_allclose([feature.mean, feature.deviation], [median, (high - low) / 2.563], 1e-2)
         z, edges = (x - feature.mean) / feature.deviation, feature.edges
@@ -58,7 +57,7 @@ def test_the_inputs_follow_their_formulas(dtype, tolerance):
     assert counts.min() < 5
     expected.append(np.array(table["town"])[:, None] == towns[counts >= 5])
     assert_allclose(inputs_of(data), np.hstack(expected), 0, tolerance)
-    skewed, rooms, _ = data.inputs.features
+    skewed, rooms = (column.scale for column in data.inputs.columns[:2])
     assert_allclose(np.array(rooms.edges) * rooms.deviation + rooms.mean, [1, 2, 3, 4, 5], 1e-6)
     shares = np.histogram((table["skewed"] - skewed.mean) / skewed.deviation, skewed.edges)[0] / 1800
     assert 17 <= len(shares) <= 35 and shares.max() < 1.1 / 17
@@ -70,7 +69,7 @@ def test_the_inputs_follow_their_formulas(dtype, tolerance):
 def test_small_and_wide_tables_get_fewer_bins(rows, columns, most):
     values = np.random.default_rng(0).normal(size=(columns + 1, rows))
     data = load({"y" if place == 0 else f"x{place}": column for place, column in enumerate(values)})
-    assert most / 2 <= len(data.inputs.features[0].edges) - 1 <= most
+    assert most / 2 <= len(data.inputs.columns[0].scale.edges) - 1 <= most
 
 
 def test_no_value_overflows_the_inputs():
@@ -82,16 +81,21 @@ def test_a_rare_category_is_no_unseen_one():
     table = mixed_table()
     data = fd.load_data(table, "y", test=table, ignore="seen")
     model = fd.fit(nn.Dense(*data.example_shape, 1), data, epochs=1)
-    row, rare = {"skewed": [1], "rooms": [1]}, dataset_of(data).inputs.features[-1].rare[0]
+    assert min(np.unique(table["town"], return_counts=True)[1]) == 1
     with warnings.catch_warnings(action="error"):
-        found = model.predict({**row, "town": [rare]})
+        model.predict(table)
     with pytest.warns(UserWarning, match="never had"):
-        assert model.predict({**row, "town": ["new"]}) == found
+        model.predict(table | {"town": ["new", "t1"] * 1000})
 
 
 def trained_score(tmp_path, table):
     (tmp_path / "a.csv").write_text(text_of(table))
-    assert run_here("train", "--data", tmp_path / "a.csv", "--target", "y", "--out", tmp_path / "run") == 0
+    assert (
+        run_here(
+            "train", "--data", tmp_path / "a.csv", "--target", "y", "--epochs", 10, "--out", tmp_path / "run"
+        )
+        == 0
+    )
     last = metrics_in(tmp_path / "run")[-1]
     return last.get("ema_test_accuracy", last.get("ema_test_r2"))
 
@@ -147,7 +151,7 @@ def test_dates_are_used_only_when_named_and_never_guessed():
     model = fd.fit(nn.Dense(*data.example_shape, 2), data, epochs=1)
     both = model.predict_proba({"when": ["05/06/2024", "2024-06-05", "2024-05-06"], "x": [1, 1, 1]})[:, 0]
     assert both[0] == both[1] != both[2]
-    with pytest.raises(DataError, match="'01/02/2024', and none shows whether the day or the month"):
+    with pytest.raises(DataError, match="'01/02/2024', and none shows the order of the day"):
         load({**table, "when": ["01/02/2024", "03/04/2024"] * 2}, dates="when")
     with pytest.raises(DataError, match="'when' of source is to hold dates, but row 3 has 'soon'"):
         load({**table, "when": ["2024-01-01", "2024-01-02", "soon", ""]}, dates="when")
@@ -177,7 +181,7 @@ def test_the_graph_holds_the_encoding(tmp_path, capsys, features):
     assert_allclose(
         run({**numbers, "town": np.array(table["town"]), "seen": seconds}), model.predict(table), 0, 1e-4
     )
-    assert "seconds since 1970: seen\n" in said and "Strings must be trimmed" in said and ": town\n" in said
+    assert "seconds since 1970: seen\n" in said and "are strings, spelled as" in said and ": town\n" in said
 
 
 @pytest.mark.parametrize("features", ["rich", "plain"])

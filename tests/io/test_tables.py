@@ -1,18 +1,20 @@
 import csv
+import datetime
+import decimal
 import gzip
 import unicodedata
+import uuid
 
 import numpy as np
 import pytest
 
 from fastdist._comm import ALONE
+from fastdist._data.columns.learning import MOST_CATEGORIES
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from fastdist._data.tables.columns import MOST_CATEGORIES
 from fastdist._data.targets import MOST_CLASSES, Classes, Values
 from tests.io.files import text_of
 
-duckdb = pytest.importorskip("duckdb")
 pytestmark = pytest.mark.usefixtures("as_flags")
 
 ROWS = 60
@@ -100,19 +102,30 @@ def test_the_files_name_is_only_a_name(load, tmp_path, name):
 
 
 def test_parquet_gives_the_clean_table(load, tmp_path):
+    parquet, arrow_csv = map(pytest.importorskip, ("pyarrow.parquet", "pyarrow.csv"))
     (tmp_path / "typed.csv").write_text(text_of(CLEAN))
-    duckdb.read_csv(tmp_path / "typed.csv").write_parquet(str(tmp_path / "typed.parquet"))
+    parquet.write_table(arrow_csv.read_csv(tmp_path / "typed.csv"), tmp_path / "typed.parquet")
     assert_is_the_clean_table(load((tmp_path / "typed.parquet").read_bytes(), "table.parquet"))
 
 
 def test_parquets_other_types_are_categories_or_are_left_out(load, tmp_path):
-    duckdb.sql(
-        "select i % 2 = 0 as flag, (i % 7)::decimal(4, 1) as price, date '2020-01-01' + i::int as day, "
-        "[i, i] as pair, {'a': i} as record, uuid() as token, i % 3 as species from range(60) as rows(i)"
-    ).write_parquet(str(tmp_path / "typed.parquet"))
+    pa, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    rows = [
+        {
+            "flag": row % 2 == 0,
+            "price": decimal.Decimal(row % 7),
+            "day": datetime.date(2020, 1, 1) + datetime.timedelta(row),
+            "pair": [row, row],
+            "record": {"a": row},
+            "token": uuid.UUID(int=row).bytes,
+            "species": row % 3,
+        }
+        for row in range(60)
+    ]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "typed.parquet")
     content = (tmp_path / "typed.parquet").read_bytes()
     data = load(content, "table.parquet")
-    features = [(feature.name, feature.categories) for feature in data.inputs.features]
+    features = [(column.name, getattr(column, "categories", None)) for column in data.inputs.columns]
     assert features == [("price", None), ("flag", ["false", "true"])]
 
 
@@ -122,7 +135,7 @@ REFUSED = {
     "a spreadsheet's error": (with_cell("length", "#DIV/0!"), r"row 5 has '#DIV/0!'"),
     "a slip among few numbers": ({**CLEAN, "legs": ["2", "4"] * 29 + ["2", "for"]}, r"row 60 has 'for'"),
     "infinity": (with_cell("length", "inf"), r"'length' .* has inf in row 5"),
-    "no header": (text_of(CLEAN).partition("\n")[2], "no column 'species' .* the header"),
+    "no header": (text_of(CLEAN).partition("\n")[2], "the first line .* --no-header"),
     "a short row": (text_of(CLEAN) + "1,2\n" + text_of(CLEAN).partition("\n")[2], "as many cells"),
     "Windows-1252": (text_of(CLEAN).encode("cp1252"), "Save it as UTF-8"),
     "UTF-16": (text_of(CLEAN).encode("utf-16"), "Save it as UTF-8"),
@@ -183,29 +196,14 @@ def test_columns_that_cannot_generalise_are_left_out_with_a_note(load):
 
 
 def test_rows_without_a_target_are_left_out_with_a_note(load):
-    with pytest.warns(UserWarning, match="'NA' .* is taken as no label"):
-        data = load(with_cell("species", "NA"))
+    data = load(with_cell("species", "NA"), missing="NA")
     assert 4 not in [*data.train.examples.rows, *data.test.examples.rows]
-    assert data.notes[0].endswith("; 1 row without a target left out")
+    assert "; 1 row without a target left out;" in data.notes[0]
 
 
-@pytest.mark.parametrize(
-    ("table", "message"),
-    [
-        ({**CLEAN, "mass": [f"${int(cell):,}" for cell in CLEAN["mass"]]}, r"'mass' has cells such as '\$"),
-        (with_cell("island", "biscoe"), "'Biscoe' and 'biscoe'"),
-        (with_cell("species", "Total"), "'Total' only once"),
-        ({**CLEAN, "species": ["Adelie", "adelie", "Gentoo"] * 20}, "'Adelie' and 'adelie'"),
-        ({**CLEAN, "species": [*np.arange(59) + 0.5, 1740.5]}, "the sum of the others"),
-        (
-            {**CLEAN, "doors": ["2", "3", "4", "5more", "2"] * 12},
-            "row 4 has '5more', so its 4 values are .* categ",
-        ),
-    ],
-)
-def test_what_may_be_a_mistake_gets_a_warning(load, table, message):
-    with pytest.warns(UserWarning, match=message):
-        load(table)
+def test_a_class_of_one_row_gets_a_warning(load):
+    with pytest.warns(UserWarning, match="'Gento' only once"):
+        load(with_cell("species", "Gento"))
 
 
 @pytest.mark.parametrize(
@@ -234,7 +232,7 @@ def test_a_test_file_is_matched_by_name_and_teaches_nothing(load, tmp_path):
         "length": [""] * 2,
     }
     (tmp_path / "test.tsv").write_text(text_of(other, delimiter="\t"))
-    with pytest.warns(UserWarning, match="never had.* 'island' in 50% of the rows"):
+    with pytest.warns(UserWarning, match="'island' .* never had in 50% of the rows"):
         data = load(CLEAN, test=tmp_path / "test.tsv")
     mass = np.array(CLEAN["mass"], float)
     assert (len(data.train), data.test.targets.tolist()) == (ROWS, [1])

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import fastdist as fd
 from fastdist import nn
-from fastdist._data.examples import held_out_rows
+from fastdist._data.splits import held_out_rows
 from fastdist._training import stopping
 from tests.io.test_across_ranks import own_folder
 from tests.support.launch import assert_check_passes, checks_in

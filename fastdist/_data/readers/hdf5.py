@@ -18,13 +18,10 @@ SUFFIXES = (".h5", ".hdf5", ".hdf")
 _DEEPEST_SOURCE = 20  # virtual data sets may form a circle
 
 
-def names_in(path: Path, follow_links: bool) -> list[str]:
+def names_in(path: Path) -> list[str]:
     """List the data sets, and the links that lead nowhere. Two paths to one, under one name, count once."""
     with _opened(path) as file:
         names: list[str] = []
-        if not follow_links:
-            file.visititems(lambda name, item: names.append(name) if hasattr(item, "dtype") else None)
-            return names
         groups, seen = [("", file)], {file["/"].id}
         for prefix, group in groups:  # which grows
             for name in group:

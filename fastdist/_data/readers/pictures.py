@@ -1,6 +1,7 @@
 """Pictures as pixels of one size, through Pillow."""
 
 import contextlib
+import struct
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,9 @@ from fastdist._wording import setting
 
 _GREYS = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _SAMPLED, _LONGEST_SIDE = 1000, 64  # for choosing a size
-_ORIENTATION = 0x0112
-# The names of the turns that put a picture upright, for that EXIF tag's values from 2.
-_TURN_NAMES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
-_TURNS = dict(enumerate(_TURN_NAMES.split(), 2))
+_BITS, _SAMPLES, _PLANAR = 258, 277, 284  # TIFF's tags
+# Pillow knows these by their names, but reads them with other programs, or not at all.
+_NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PDF", "WMF")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -38,6 +38,12 @@ class Format(NamedTuple):
 def is_picture(item: Any) -> bool:
     pillow = sys.modules.get("PIL.Image")  # nobody holds a picture without having imported it
     return pillow is not None and isinstance(item, pillow.Image)
+
+
+def readable_suffixes() -> list[str]:
+    image = needed("PIL.Image", "pillow", "Reading pictures")
+    formats = image.registered_extensions().items()
+    return sorted(suffix for suffix, name in formats if name in image.OPEN and name not in _NO_PICTURES)
 
 
 def format_for(files: Sequence[str], side: int | None, notes: list[str]) -> Format:
@@ -71,15 +77,19 @@ def _pixels(source: Any, wanted: Format) -> NDArray[Any]:
     with _opened(source) as picture:
         from PIL import Image
 
+        _refuse_deep_planes(picture)
         if is_path(source):
             picture.draft(None, (max(height, width),) * 2)  # a JPEG then decodes only as much as is needed
-        deep = _deep_values(source, picture, wanted.depth) if _is_deep(picture) else None
-        picture.load()  # which turns a TIFF by itself
-        turn = _TURNS.get(picture.getexif().get(_ORIENTATION))
+        else:
+            picture = picture.copy()  # the caller's is not to be turned
+        deep = None
+        if _is_deep(picture):
+            deep = _deep_values(source, picture, wanted.depth)
+        else:
+            _turn_upright(picture)
 
         def fitted(plane: Any) -> NDArray[Any]:
-            upright = plane.transpose(Image.Transpose[turn]) if turn else plane
-            return np.asarray(upright.resize((width, height), Image.Resampling.BILINEAR))
+            return np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR))
 
         if deep is not None and wanted.depth != 8:
             planes = np.atleast_3d(deep).astype(np.float32).transpose(2, 0, 1)
@@ -95,6 +105,23 @@ def _pixels(source: Any, wanted: Format) -> NDArray[Any]:
         return values * np.float32(257) if wanted.depth == 16 else values
 
 
+def _turn_upright(picture: Any) -> None:
+    """Load the picture, and turn it by its EXIF tag. A damaged block of tags is no reason to lose it."""
+    from PIL import ImageOps
+
+    picture.load()
+    # The pixels are turned before the tags are written back, which is what fails on most odd ones.
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, AttributeError, OSError, struct.error):
+        ImageOps.exif_transpose(picture, in_place=True)
+
+
+def _refuse_deep_planes(picture: Any) -> None:
+    """Pillow would take each byte of such a TIFF for a pixel."""
+    tags = getattr(picture, "tag_v2", {})
+    if tags.get(_PLANAR) == 2 and tags.get(_SAMPLES, 1) > 1 and np.max(tags.get(_BITS, 8)) > 8:
+        raise ValueError("it has colours of over 8 bits in separate planes, which Pillow misreads")
+
+
 def _is_deep(picture: Any) -> bool:
     return picture.mode[0] in "IF" or _deep_colour_layout(picture) is not None
 
@@ -108,10 +135,12 @@ def _deep_colour_layout(picture: Any) -> str | None:
 
 
 def _deep_values(source: Any, picture: Any, depth: int | None) -> NDArray[Any] | None:
-    """Return the values with all their bits, or None if Pillow's 8 bits are what is wanted."""
+    """Turn the picture upright. Return its values with all their bits, or None if 8 bits are wanted."""
     if picture.mode == "F" and depth == 8:
         raise ValueError("its values are floats of no known range, but the other pictures have 8 bits")
-    if (layout := _deep_colour_layout(picture)) is None:
+    layout = _deep_colour_layout(picture)
+    _turn_upright(picture)
+    if layout is None:
         return np.asarray(picture)
     if depth == 8 or not is_path(source):
         return None
@@ -122,6 +151,7 @@ def _deep_values(source: Any, picture: Any, depth: int | None) -> NDArray[Any] |
             tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
             for tile in twin.tile
         ]
+        _turn_upright(twin)
         values = np.asarray(picture) * 256.0 + np.asarray(twin)
     opacity = values[..., 3:] / 65535 if values.shape[2] == 4 else 1
     return values[..., :3] * opacity + 65535 * (1 - opacity)

@@ -1,0 +1,196 @@
+"""Columns of numbers."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._data.columns.base import FEW, Candidate, Encoding, Graph, LeftOut, Shift, Slot
+from fastdist._data.columns.notation import Notation, numbers_among, unit_key
+from fastdist._data.columns.parsing import SECONDS, Numbers, Parser
+from fastdist._data.columns.scale import Scale
+from fastdist._data.errors import DataError
+from fastdist._data.moments import equal_but_for_rounding, needs_float64
+from fastdist._data.readers.table import Cells, Column, text_of
+from fastdist._wording import setting
+
+_MOST_UNITS = 8  # with more, the words after the numbers are names
+_SAMPLED = 1000
+
+
+@dataclass(frozen=True)
+class NumberEncoding(Encoding):
+    KIND = "number"
+    scale: Scale
+    notation: Notation
+    span: list[float] | None = None  # the least and the largest training value
+
+    @classmethod
+    def recognise(cls, candidate: Candidate) -> tuple[Self, NDArray[np.float64]] | None:
+        name = candidate.column.name
+        numbers = numbers_in(candidate, setting("categories", [name]), setting("ignore", [name]))
+        if numbers is None:
+            return None
+        values = numbers.values
+        low, high = extremes(values)
+        if math.isnan(low):
+            raise LeftOut("empty")
+        if low == high or (not candidate.named and equal_but_for_rounding(low, high)):
+            is_ticked = ~np.isnan(values)
+            if is_ticked.all() or candidate.reading.features == "plain":
+                raise LeftOut("one value")
+            candidate.cells = Cells(["", text_of(low)], is_ticked.astype(np.intp))  # a tick box
+            return None
+        if low <= -9 and low == placeholder_in(values):
+            how = setting("missing", [f"{low:.0f}"])
+            candidate.guesses.append((f"{low:.0f} is taken as a number (if it means none, pass {how})", name))
+        return cls(name, Scale(), numbers.notation), values
+
+    def learned(self, content: NDArray[np.float64], training: NDArray[np.int64], bins: int | None) -> Self:
+        values = content[training]
+        low, high = extremes(values)
+        if not low < high:
+            raise LeftOut("one value")
+        return replace(self, scale=Scale.learned(values, bins, narrow=True), span=[low + 0.0, high + 0.0])
+
+    def read(self, parser: Parser, column: Column) -> NDArray[np.float64]:
+        return parser.numbers(column, self.notation).checked()
+
+    def stored(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> list[NDArray[Any]]:
+        return [self.scale.stored(content, narrow=True)]
+
+    def slots(self) -> list[Slot]:
+        return [self.scale.slot()]
+
+    def onnx(self, graph: Graph, missing: tuple[str, ...]) -> list[str]:
+        is_wide = needs_float64(self.scale.mean, self.scale.deviation)
+        dtype = np.float64 if is_wide else np.float32
+        x = graph.column(self.name, dtype, "float64" if is_wide else "units" if self.notation.unit else None)
+        for number in numbers_among(missing):
+            x = graph("Where", graph("Equal", x, dtype(number)), dtype(np.nan), x)
+        return self.scale.onnx(graph, graph.cast(x, np.float64))
+
+    def check(self, name: str) -> None:
+        self.scale.check(name)
+        self.notation.check(name)
+        if self.span is not None and len(self.span) != 2:
+            raise ValueError(f"{name} has a span that is no pair")
+
+    def summary(self, content: NDArray[np.float64]) -> tuple[str, str]:
+        missing = np.count_nonzero(np.isnan(content))
+        remarks = [f"in {self.notation.unit}"] * bool(self.notation.unit)
+        remarks += [f"{missing:,} missing"] * bool(missing)
+        title = f"Numbers (or name them in {setting('categories')})"
+        return title, f"{self.name} ({', '.join(remarks)})" if remarks else self.name
+
+    def shift(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> Shift | None:
+        sample = content[:: len(content) // _SAMPLED + 1]
+        sample = sample[~np.isnan(sample)]
+        if len(sample) == 0:
+            return None
+        median, mean, deviation = float(np.median(sample)), self.scale.mean, self.scale.deviation
+        # The sample's median comes closer to training's median than to its mean.
+        if abs(median - mean) <= deviation * 50 / math.sqrt(
+            min(len(sample), 250 if self.scale.edges else 100)
+        ):
+            return None
+        # A trend may lead beyond training's values, but not by a factor of five.
+        low, high = self.span or (-math.inf, math.inf)
+        is_rescaled = abs(median) > 5 * max(-low, high) or 0 < 5 * median < low
+        return Shift(
+            f"is about {median:g}, but in training it was {mean:g} ± {deviation:g}. Give it in the training "
+            "data's units",
+            grave=is_rescaled and len(sample) >= 20,
+        )
+
+
+def extremes(values: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the least and the largest value, which are NaN if all are missing."""
+    return float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+
+
+def numbers_in(candidate: Candidate, *fixes: str) -> Numbers | None:
+    """Return the column's numbers, or None if it is text. If it may be either, ask, naming the `fixes`."""
+    column, is_named = candidate.column, candidate.named == "numbers"
+    if candidate.named == "categories" or (column.kind == "boolean" and not is_named):
+        return None
+    numbers = candidate.parser.numbers(column, Notation(unit=SECONDS if column.tick else ""))
+    candidate.cells = numbers.cells
+    if numbers.cells is not None and numbers.strays().any():
+        numbers = _with_its_unit(numbers, column.name, is_named, fixes)
+        if not is_named and _is_text(numbers):
+            return None
+    numbers.checked(*fixes)
+    if numbers.notation.decimal == "," and np.nansum(numbers.values != np.floor(numbers.values)):
+        candidate.guesses.append((f"Decimal commas (or pass {setting('decimal', '.')})", column.name))
+    return numbers
+
+
+def _with_its_unit(numbers: Numbers, name: str, is_named: bool, fixes: tuple[str, ...]) -> Numbers:
+    """Find the unit of measurements such as `12.5 kg`. Labels such as `4G` and `5G` have none."""
+    cells, units = numbers.cells, numbers.units
+    assert cells is not None and units is not None
+    has_unit, counts = units.astype(bool), cells.counts()
+    kinds = Counter(unit_key(unit) for unit in units[has_unit])
+    values = numbers.values[~np.isnan(numbers.values)]
+    has_fractions, has_many = bool((values != np.floor(values)).any()), len(np.unique(values)) > FEW
+    are_measured = len(kinds) <= _MOST_UNITS and 10 * counts[has_unit].sum() > len(values)
+    if len(kinds) > 1:  # unlike the seats 12A and 12B
+        are_measured &= has_many and (has_fractions or not all(len(u) == 1 and u.isalpha() for u in kinds))
+    if not kinds or not (is_named or (are_measured and (has_many or has_fractions))):
+        return numbers
+
+    usual = kinds.most_common(1)[0][0]
+    numbers = numbers.in_unit(next(unit for unit in units[has_unit] if unit_key(unit) == usual))
+    if not is_named and _is_text(replace(numbers, units=np.where(has_unit, "", units))):
+        return numbers.in_unit("")
+    other, example = has_unit & numbers.strays(), cells.first(has_unit & ~numbers.strays())[1]
+    if other.any():
+        row, text = cells.first(other)
+        raise DataError(
+            f"{numbers.subject} mixes units: it has {example!r}, but row {row} has {text!r}. Write them in "
+            f"one unit, or pass {' or '.join(fixes)}."
+        )
+    bare = (units == "") & (cells.counts(np.flatnonzero(np.abs(numbers.values) > 0)) > 0)
+    if bare.any() and not is_named:
+        row, text = cells.first(bare)
+        raise DataError(
+            f"{numbers.subject} has {example!r}, but row {row} has {text!r}, without a unit. Pass "
+            f"{setting('numbers', [name])} if all are in {numbers.notation.unit!r}, or else "
+            f"{' or '.join(fixes)}."
+        )
+    return numbers
+
+
+def _is_text(numbers: Numbers) -> bool:
+    """Whether the strays are the column's own values, and no slips or words for a missing number."""
+    assert numbers.cells is not None
+    strays, counts = numbers.strays(), numbers.cells.counts()
+    if not strays.any():
+        return False
+    number_counts = numbers.cells.counts(np.flatnonzero(~np.isnan(numbers.values))) * ~strays
+    distinct, words, rows = np.count_nonzero(number_counts), np.count_nonzero(strays), counts[strays]
+    present = number_counts.sum() + rows.sum()
+    if distinct > FEW and words <= FEW and 3 * words <= distinct:
+        return False
+    if distinct + words <= FEW and rows.min() >= max(3, present / 50):  # as in 2, 3, 4, 5more
+        return True
+    return bool(10 * rows.sum() > present)
+
+
+def placeholder_in(values: NDArray[np.float64]) -> float | None:
+    """Return a number such as -999 that seems to stand for a missing one."""
+    for extreme in extremes(values):
+        if not extreme.is_integer() or abs(extreme) < 9:
+            continue
+        is_extreme = values == extreme
+        low, high = extremes(np.where(is_extreme, np.nan, values))
+        is_nines = abs(extreme) >= 99 and set(f"{abs(extreme):.0f}") == {"9"}
+        is_repeated = extreme < 0 and np.count_nonzero(is_extreme) >= 3
+        is_far = max(low - extreme, extreme - high) > high - low > 0
+        if (is_nines or is_repeated) and (is_far or extreme < 0 <= low):
+            return extreme
+    return None

@@ -1,0 +1,1 @@
+"""From bytes to arrays and to tables of cells. No reader decides what a column means."""

@@ -1,0 +1,44 @@
+"""The data of a resumed run, which keeps the encoding and the splits that its checkpoint holds."""
+
+from dataclasses import replace
+from typing import Any
+
+from fastdist._comm import Group
+from fastdist._data.dataset import Dataset, Stored, inputs_from_json
+from fastdist._data.decisions import Decisions, Origin
+from fastdist._data.loading import load_dataset
+from fastdist._data.reading import Reading
+from fastdist._data.targets import targets_from_json
+
+
+def load_as_stored(origin: Origin, state: dict[str, Any], group: Group) -> Dataset:
+    """Load the data by a data set's `state_dict`. A collective.
+
+    Under other options than the run's it is read afresh, and its fingerprint shows whether they matter.
+    """
+    stored = _stored(origin, state)
+    return adopting(
+        load_dataset(origin.source, group, form=origin.form, stored=stored, **origin.options), state
+    )
+
+
+def as_stored(data: Dataset, state: dict[str, Any], group: Group) -> Dataset:
+    """Load the data again if today's guesses have read it otherwise than the run did. A collective."""
+    is_alike = data.fingerprint == state["fingerprint"]
+    if is_alike or data.origin is None or _stored(data.origin, state) is None:
+        return adopting(data, state)
+    return load_as_stored(data.origin, state, group)
+
+
+def adopting(data: Dataset, state: dict[str, Any]) -> Dataset:
+    """Give the data the run's encoding, and the rows that choose its epoch."""
+    if data.fingerprint != state["fingerprint"] and data.origin is not None:
+        return data  # its own encoding must build the network, before the run can refuse it
+    return replace(data, inputs=inputs_from_json(state["inputs"]), held_out_rows=state["held_out_rows"])
+
+
+def _stored(origin: Origin, state: dict[str, Any]) -> Stored | None:
+    if state["decisions"] is None or state["decisions"]["options"] != Reading(**origin.options).state_dict():
+        return None
+    encodings = inputs_from_json(state["inputs"]), targets_from_json(state["targets"])
+    return Stored(*encodings, Decisions(**state["decisions"]))

@@ -1,0 +1,149 @@
+"""Which examples are held out. Kin, which are copies or the rows of one group, stay on one side."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdist._core import permutation
+from fastdist._data.examples import Examples, numbers_in
+from fastdist._data.readers.npy import release_pages
+
+Rows: TypeAlias = NDArray[np.int64]
+Kin: TypeAlias = NDArray[np.intp]  # a number for each row, which its kin share
+
+_COMBINATIONS_FOR_A_ROW = 100  # with fewer, rows are equal by chance
+_COMMON_SHARE, _COMMON_COUNT = (
+    0.01,
+    10,
+)  # a row with more copies than both is a usual value, such as all zeros
+_BLOCK_VALUES, _SAMPLED_VALUES = 1 << 18, 1 << 20
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def held_out_rows(
+    count: int, classes: NDArray[np.int64] | None = None, parts: int = 5, kin: Kin | None = None
+) -> tuple[Rows, Rows]:
+    """Return the rows to train on, and one of so many parts to hold out. Every seed has the same part.
+
+    If the part takes all of a class, it gives an example back with its kin, unless that would leave it none.
+    """
+    kin = np.arange(count) if kin is None else kin
+    # Each family draws the lot of its first row, so that a few copies leave the others' sides as they are.
+    _, firsts, families, sizes = np.unique(kin, return_index=True, return_inverse=True, return_counts=True)
+    order = permutation(count, 0, 0)
+    is_first = np.zeros(count, bool)
+    is_first[firsts] = True
+    drawn = families[order[is_first[order]]]
+    misses = np.abs(np.cumsum(sizes[drawn]) - max(1, count // parts))
+    is_held = np.zeros(len(sizes), bool)
+    is_held[drawn[: misses.argmin() + 1]] = True
+    if classes is not None:
+        held = order[is_held[families[order]]]
+        present, examples = np.unique(classes[held], return_index=True)
+        lost = ~np.isin(present, classes[~is_held[families]])
+        returned = np.unique(families[held[examples[lost]]])
+        if len(returned) < np.count_nonzero(is_held):
+            is_held[returned] = False
+    return np.flatnonzero(~is_held[families]), np.flatnonzero(is_held[families])
+
+
+def joined(*relations: Kin | None) -> Kin | None:
+    """Return the kin that the relations make, through any chain of rows. A negative number has none."""
+    given = [_numbered(relation) for relation in relations if relation is not None]
+    if len(given) < 2:
+        return given[0] if given else None
+    kin = np.arange(len(given[0]))
+    while True:
+        before = kin.copy()
+        for relation in given:
+            least = np.full(relation.max() + 1, len(kin))
+            np.minimum.at(least, relation, kin)
+            np.minimum.at(kin, kin.copy(), least[relation])
+            kin = np.minimum(kin, least[relation])
+        kin = kin[kin]
+        if np.array_equal(kin, before):
+            return kin
+
+
+def _numbered(codes: Kin) -> Kin:
+    return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
+
+
+def copies_among(digests: NDArray[np.uint64], columns: Iterable[NDArray[Any]]) -> Kin | None:
+    """Return the kin that copies make, or None if there are none that chance does not explain."""
+    ordered = np.sort(digests)
+    if (ordered[1:] != ordered[:-1]).all():
+        return None
+    _, kin, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    are_copies = (counts > 1) & (counts <= max(_COMMON_COUNT, _COMMON_SHARE * len(digests)))
+    if not are_copies.any() or not _allow_many_rows(columns, len(digests)):
+        return None
+    return _numbered(np.where(are_copies[kin], kin, -1))
+
+
+def _allow_many_rows(columns: Iterable[NDArray[Any]], rows: int) -> bool:
+    combinations = 1
+    for column in columns:
+        combinations *= len(np.unique(column))
+        if combinations >= _COMBINATIONS_FOR_A_ROW * rows:
+            return True
+    return False
+
+
+def digests_of_columns(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np.uint64]:
+    """Return a digest of each row."""
+    digests = np.zeros(rows, np.uint64)
+    for column in columns:
+        values = column + 0.0  # a float64, and no negative zero
+        values[np.isnan(values)] = np.nan
+        digests ^= values.astype(np.float64, copy=False).view(np.uint64)
+        _stir(digests)
+    return digests
+
+
+def copies_of_examples(examples: Examples) -> Kin | None:
+    """Find the copies in an array. Examples that are read only on demand are left alone."""
+    if not isinstance(examples.stored, np.ndarray):
+        return None
+    size = math.prod(examples.shape)
+    step, digests = max(1, _BLOCK_VALUES // size), []
+    for start in range(0, len(examples), step):
+        digests.append(digests_of_rows(numbers_in(examples.take(slice(start, start + step)))))
+        release_pages(examples.stored)
+
+    def columns() -> Iterable[NDArray[Any]]:
+        sample = numbers_in(examples.take(slice(max(32, _SAMPLED_VALUES // size))))
+        yield from sample.reshape(len(sample), -1).T
+
+    return copies_among(np.concatenate(digests), columns())
+
+
+def digests_of_rows(array: NDArray[Any]) -> NDArray[np.uint64]:
+    """Return a digest of each row's bytes."""
+    step, digests = max(1, _BLOCK_VALUES // math.prod(array.shape[1:])), [np.empty(0, np.uint64)]
+    for start in range(0, len(array), step):
+        block = array[start : start + step]
+        content = block.reshape(len(block), -1).view(np.uint8)
+        words = np.pad(content, [(0, 0), (0, -content.shape[1] % 8)]).view(np.uint64)
+        words += np.arange(words.shape[1], dtype=np.uint64) * _ODD
+        _stir(words)
+        _stir(words)
+        digests.append(words.sum(axis=1))
+    return np.concatenate(digests)
+
+
+def _stir(words: NDArray[np.uint64]) -> None:
+    words ^= words >> np.uint64(32)
+    words *= _ODD
+    words ^= words >> np.uint64(29)
+
+
+def copies_note(kin: Kin | None) -> list[str]:
+    """Return the log's line on copies, if there are any."""
+    if kin is None:
+        return []
+    count = len(kin) - len(np.unique(kin))
+    return [f"Copies of an earlier example, which stay on its side of every split: {count:,}"]

@@ -1,1 +1,0 @@
-"""Tables: from a file or a DataFrame to cells, from cells to numbers and categories, and on to a network."""
