@@ -124,7 +124,7 @@ def numbers_in(candidate: Candidate, *fixes: str) -> Numbers | None:
         if not is_named and _is_text(numbers):
             return None
     numbers.checked(*fixes)
-    if numbers.notation.decimal == "," and np.nansum(numbers.values != np.floor(numbers.values)):
+    if numbers.notation.decimal == "," and (np.floor(numbers.values) < numbers.values).any():
         candidate.guesses.append((f"Decimal commas (or pass {setting('decimal', '.')})", column.name))
     return numbers
 
