@@ -19,12 +19,21 @@ def show_config() -> None:
     fastdist: ...
     instruction set: ...
     """
+    print_facts(facts_of_config())
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    for name, value in facts.items():
+        print(f"{name}: {value or 'unknown'}")
+
+
+def facts_of_config() -> dict[str, str]:
     import importlib.metadata
 
     from threadpoolctl import threadpool_info
 
     blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    facts = {
+    return {
         "fastdist": importlib.metadata.version("fastdist"),
         "Python": platform.python_version(),
         "NumPy": np.__version__,
@@ -35,5 +44,3 @@ def show_config() -> None:
         ),
         **describe(),
     }
-    for name, value in facts.items():
-        print(f"{name}: {value or 'unknown'}")

@@ -6,9 +6,9 @@ from argparse import Namespace
 
 import numpy as np
 
-from fastdist._comm import Group
+from fastdist._comm import Group, startup
 from fastdist._comm.agreement import gather_json
-from fastdist._config import show_config
+from fastdist._config import facts_of_config, print_facts
 from fastdist._threads import get_num_threads
 from fastdist._training.errors import RunError
 
@@ -18,7 +18,10 @@ _CHECKED_LENGTHS = (1, 1 << 19)
 
 def info(options: Namespace, group: Group) -> None:
     if group.rank == 0:
-        show_config()
+        facts = facts_of_config()
+        if facts["MPI"] == "not started":
+            facts["MPI"] = f"not started; a job would load {startup.library_for_jobs()}"
+        print_facts(facts)
     if group.size > 1:
         _check_ranks(group)
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import logging
-import os
 import sys
 import threading
-import warnings
 from typing import Any
 
 from fastdist import _limits, _threads
@@ -18,6 +17,8 @@ ALONE = Communicator(None)
 
 _lock, _key_lock = threading.Lock(), threading.Lock()
 _world: Communicator | None = None
+_torch_world: Any = None  # as of the last call of `world`, in a launch that is not MPI's
+_is_torch_launch = False
 
 # From now, not from the first communicator: a program that starts MPI itself may raise in between.
 with contextlib.suppress(ValueError):  # world() reports a bad setting
@@ -29,19 +30,34 @@ def world() -> Communicator:
     """Return the communicator of every rank of the launch.
 
     Under ``mpirun`` or ``srun`` the first call starts MPI and is a collective. It also divides each host's
-    cores among its ranks, for the kernels and for BLAS. Without a launcher, under ``torchrun``, or with
-    ``FASTDIST_MPI=0``, the size is 1 and MPI is not loaded.
+    cores among its ranks, for the kernels and for BLAS. Under ``torchrun``, or else in a program that has
+    torch's default process group, it is those ranks. Without a launcher, or with ``FASTDIST_MPI=0``, the
+    size is 1 and MPI is not loaded.
 
     Examples
     --------
     >>> fd.world().size
     1
     """
-    global _world
+    global _world, _torch_world, _is_torch_launch
     if _world is None:
         with _lock:
+            _is_torch_launch = launcher.has_torch_peers()
             _world = _world or _join_launch()
-    return _world
+    if _world is not ALONE:
+        return _world
+    _torch_world = None
+    if _is_torch_launch or _has_torch_group():
+        # By name, as the adapter is built on this package.
+        _torch_world = importlib.import_module("fastdist.torch._groups").launch_group(_is_torch_launch)
+    return _torch_world or ALONE
+
+
+def _has_torch_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size() > 1 and launcher.switch("FASTDIST_MPI") is not False
 
 
 def resolve_group(comm: Any) -> Group:
@@ -73,14 +89,15 @@ def keep(group: Group) -> None:
 
 def launch_size() -> int:
     """That of `world()` if it has been called, and otherwise 1."""
-    return 1 if _world is None else _world.size
+    return (_torch_world or _world or ALONE).size
 
 
 def rank_on_host(group: Group) -> int:
     if isinstance(group, Communicator):
         launch = _world if _world is not None and _world.size > 1 else group
         return launch._connection.rank_on_host if launch.size > 1 else 0
-    return int(os.environ.get("LOCAL_RANK", "0"))
+    place = launcher.local_rank()
+    return group.rank if place is None else place
 
 
 def describe() -> dict[str, str]:
@@ -89,7 +106,9 @@ def describe() -> dict[str, str]:
     facts = {"MPI": "not started" if mpi is None else launcher.library_name(mpi)}
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         facts["MPI"] += f", thread level {thread_level.provided(mpi)}"
-    if _world is not None:
+    if _torch_world is not None:
+        facts["ranks"] = f"{_torch_world.size}, joined by torch.distributed"
+    elif _world is not None:
         facts["ranks"] = str(_world.size)
         facts["transport"] = _world._transport.name if _world.size > 1 else "none needed"
     return facts
@@ -116,12 +135,6 @@ def _join_launch() -> Communicator:
         communicator._is_world = True
     if communicator.size > 1:
         _threads.share_host(communicator._connection.cores)
-    elif launcher.under_torchrun() and os.environ.get("WORLD_SIZE", "1") != "1":
-        warnings.warn(
-            "fd.world() is this process alone, because torchrun is not an MPI launcher. Call "
-            "torch.distributed.init_process_group, and pass comm=fastdist.torch.communicator().",
-            stacklevel=3,
-        )
     if communicator.rank == 0 and not alone and not launcher.under_torchrun():
         _point_out_unused_cores(communicator)
     return communicator

@@ -41,6 +41,14 @@ def start_mpi() -> Any:
     return mpi
 
 
+def library_for_jobs() -> str:
+    """Name the MPI library that a job would load, for a process that will not start it itself."""
+    try:
+        return launcher.library_name(sys.modules.get("mpi4py.MPI") or _load())
+    except RuntimeError:
+        return "none that mpi4py can load; load your cluster's MPI module, or run `pip install mpich`"
+
+
 def _load() -> Any:
     try:
         import mpi4py

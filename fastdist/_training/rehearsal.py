@@ -1,33 +1,43 @@
-"""Trying the promise of the same bits on a user's own layers and transform, before a run relies on it.
+"""Trying a user's own layers and transform on a split batch, before a run relies on them.
 
 Copies of the network take one step on a few examples: whole, and then split among ranks that are threads.
+Code whose result then differs may only round otherwise, or draw its own noise, which costs the same bits.
+Or it mixes the examples, and would be another function on each number of ranks.
 """
 
 import contextlib
 import copy
+import functools
 import inspect
+import itertools
 import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdist import nn
 from fastdist._backend import Array
 from fastdist._comm import ALONE, Group
+from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import grains_of
 from fastdist._data.dataset import Dataset
 from fastdist._distribute.rendezvous import Meeting, ReplicaThreads, meet
 from fastdist._random import Draws
+from fastdist._training.errors import SettingError
 from fastdist._training.learner import LayerLearner
 from fastdist._training.protocols import Call, Transform
-from fastdist.nn._layer import named_layers, variables_of
+from fastdist._wording import setting
+from fastdist.nn._batch_norm import is_unsynchronized
+from fastdist.nn._layer import layers_in, named_layers, variables_of
 from fastdist.nn._plan import is_built_in
 
 _EXAMPLES, _RANKS = 5, 3  # one rank then has a single row, for which BLAS has other kernels
+_ROWS = [grains_of(_EXAMPLES, rank, _RANKS).rows for rank in range(_RANKS)]
 _MOST_PARAMETERS = 1 << 24  # the copies of a larger network would take too much time and memory
+_ROUNDING = {2: 3e-2, 4: 1e-4}  # of the largest value, for halves and for wider floats
 _WARNING = "This run will not give the same bits on another number of ranks: {}"
 _OF_TRANSFORM = (
     "transform gives an example another result when its batch is split. It gets only one rank's rows, so "
@@ -39,55 +49,145 @@ _OF_LAYER = (
 )
 _OF_GRADIENT = "a layer adds to the grad of {} by itself. Give its terms to nn.add_gradient."
 
-_Trace: TypeAlias = list[tuple[str, Any, Any]]  # for each call of the user's code: its name, input and result
+
+class _Fault(NamedTuple):
+    message: str
+    mixes: bool = False
+
+
+class _Record(NamedTuple):
+    """One call of a user's forward or backward."""
+
+    name: str
+    given: Any
+    result: Any
+    communicates: bool
+    may_mix: bool  # the user has asked for each rank's own statistics
 
 
 def find_irreproducible(call: Call, data: Dataset) -> str | None:
-    """Return a warning about the first of the user's code that depends on the split. It changes nothing."""
+    """Return a warning about the user's code that depends on the split. A collective that changes nothing.
+
+    On several ranks, code that mixes the examples of a batch is an error.
+    """
+    with failing_together(call.group, SettingError):
+        faults = _find_faults(call, data)
+        mixing = [fault.message for fault in faults if fault.mixes]
+        if mixing and call.group.size > 1:
+            raise SettingError(
+                f"Each rank has only a part of the batch, but the examples are mixed: {mixing[0]} To accept "
+                f"that each rank mixes its own, pass {setting('reproducible', False)}."
+            )
+    return _WARNING.format(faults[0].message) if faults else None
+
+
+def _find_faults(call: Call, data: Dataset) -> list[_Fault]:
     batch = np.arange(_EXAMPLES) * len(data.train) // _EXAMPLES
-    code = [call.transform, *(type(layer).forward for layer in named_layers(call.network).values())]
-    try:
-        with _generators_kept(code), np.errstate(all="ignore"):
-            transform = copy.deepcopy(call.transform)
-            fault = transform and _try_transform(transform, data.inputs.batch(data.train.examples, batch))
-            fault = fault or _try_layers(call._replace(transform=transform, loss=_loss), data, batch)
-    except Exception:  # it may need a larger batch, or a single rank. If it matters, the run will say so
-        return None
-    return _WARNING.format(fault) if fault else None
+    code = [call.transform, *(type(layer).forward for layer in layers_in(call.network))]
+    faults: list[_Fault] = []
+    # The code may need a larger batch, or a single rank. If that matters, the run will say so.
+    with contextlib.suppress(Exception), _generators_kept(code), np.errstate(all="ignore"):
+        if call.transform is not None:
+            faults += _try_transform(call.transform, data.inputs.batch(data.train.examples, batch), code)
+        call = call._replace(transform=copy.deepcopy(call.transform), loss=_loss)
+        for fault in _try_layers(call, data, batch, code):
+            faults.append(fault)  # one by one, as a later trial may raise
+    return faults
 
 
-def _try_transform(transform: Transform, x: Array) -> str | None:
-    splits = [slice(0, len(x)), *(grains_of(len(x), rank, _RANKS).rows for rank in range(_RANKS))]
-    whole, *parts = (transform(x[s].copy(), Draws(0, 0, s.start, s.stop - s.start)) for s in splits)
-    return None if _are_its_rows(parts, whole) else _OF_TRANSFORM
+def _try_transform(transform: Transform, x: Array, code: list[Any]) -> Iterator[_Fault]:
+    def apply(rows: Array, times: int = 1) -> Array:
+        with _generators_kept(code):
+            copied = copy.deepcopy(transform)
+            results = [copied(rows.copy(), Draws(0, 0, 0, len(rows))) for _ in range(times)]
+        return np.asarray(results[-1])
+
+    copied, splits = copy.deepcopy(transform), [slice(0, len(x)), *_ROWS]
+    with _generators_kept(code):
+        whole, *parts = (np.asarray(copied(x[s].copy(), Draws(0, 0, s.start, len(x[s])))) for s in splits)
+    if not _are_its_rows(parts, whole):
+        yield _Fault(_OF_TRANSFORM, _mixes(apply, x, whole, parts, communicates=False))
 
 
-def _try_layers(call: Call, data: Dataset, batch: Array) -> str | None:
+def _try_layers(call: Call, data: Dataset, batch: Array, code: list[Any]) -> Iterator[_Fault]:
     size = sum(math.prod(variable.shape) for variable in variables_of(call.network))
-    if size > _MOST_PARAMETERS or all(map(is_built_in, named_layers(call.network).values())):
-        return None
+    if size > _MOST_PARAMETERS or all(map(is_built_in, layers_in(call.network))):
+        return
     turn = threading.Lock()  # the code may not expect threads, so only one runs at a time
 
-    def on_rank(rank: int) -> _Trace:
+    def result_for(number: int, given: Array, times: int = 1) -> Array:
+        with _generators_kept(code):
+            return _step(call, data, batch, ALONE, {number: given}, {}, times)[0][number].result
+
+    def on_rank(rank: int) -> dict[int, _Record]:
         with turn:
-            return _step(call, data, batch, _ThreadRank(rank, turn))[0]
+            return _step(call, data, batch, _ThreadRank(rank, turn), {}, whole)[0]
 
-    whole, summed_by_rank = _step(call, data, batch, ALONE)
-    for (name, x, y), *calls in zip(whole, *ReplicaThreads(range(_RANKS)).run(on_rank), strict=False):
-        _, inputs, results = zip(*calls, strict=True)
-        if _are_its_rows(inputs, x) and not _are_its_rows(results, y):
-            return _OF_LAYER.format(name)
-    return _OF_GRADIENT.format(summed_by_rank[0]) if summed_by_rank else None
+    with _generators_kept(code):
+        whole, summed_by_rank = _step(call, data, batch, ALONE, {}, {})
+        of_ranks = ReplicaThreads(range(_RANKS)).run(on_rank)
+    for number, record in whole.items():
+        records = [each[number] for each in of_ranks if number in each]
+        results = [each.result for each in records]
+        has_same_input = _are_its_rows([each.given for each in records], record.given)
+        if has_same_input and not _are_its_rows(results, record.result):
+            apply = functools.partial(result_for, number)
+            mixes = _mixes(apply, record.given, record.result, results, records[0].communicates)
+            yield _Fault(_OF_LAYER.format(record.name), mixes and not record.may_mix)
+    if summed_by_rank:
+        yield _Fault(_OF_GRADIENT.format(summed_by_rank[0]))
 
 
-def _step(call: Call, data: Dataset, batch: Array, group: Group) -> tuple[_Trace, list[str]]:
-    network, trace = copy.deepcopy(call.network), _Trace()
+def _mixes(
+    apply: Callable[..., Array], x: Array, whole: Array, parts: list[Array], communicates: bool
+) -> bool:
+    """Return whether code whose `parts` do not make up its `whole` mixes examples.
 
-    def traced(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    `apply(x, times)` runs it so many times from its first state, and gives the last result.
+    """
+    if _are_close(np.concatenate(parts), whole) or not _is_by_example(x) or not _are_close(apply(x), whole):
+        return False
+    # Noise differs from call to call, or between equal examples. Without, nothing else explains the parts.
+    alike = apply(np.repeat(x[:1], len(x), axis=0))
+    if _are_close(apply(x, 2), whole) and _are_close(alike, np.repeat(alike[:1], len(alike), axis=0)):
+        return True
+    if communicates:  # as a batch norm inside does, which mixes the examples of all ranks alike
+        return False
+    for kept in (0, len(x) - 1):
+        others = (3 * x[::-1] + 1).astype(x.dtype) if x.dtype.kind == "f" else np.zeros_like(x)
+        others[kept] = x[kept]
+        if not _are_close(apply(others)[kept], whole[kept]):
+            return True
+    return False
+
+
+def _step(
+    call: Call,
+    data: Dataset,
+    batch: Array,
+    group: Group,
+    inputs: dict[int, Array],
+    whole: dict[int, _Record],
+    times: int = 1,
+) -> tuple[dict[int, _Record], list[str]]:
+    """Take a step with a copy of the network, and record each call of the user's code as it ends.
+
+    The calls are numbered as they begin, and `inputs` replace their own. One that is given its rows of the
+    `whole` batch's input also returns its rows of that result, so that its fault does not hide a later one.
+    """
+    network, records = copy.deepcopy(call.network), dict[int, _Record]()
+
+    def traced(method: Callable[..., Any], name: str, may_mix: bool) -> Callable[..., Any]:
         def traced_call(*args: Any, **options: Any) -> Any:
+            number, meetings = next(numbers), getattr(group, "meetings", 0)
+            if args:
+                args = (_replaced(args[0], inputs.get(number)), *args[1:])
             given = _snapshot(args[0] if args else None)
             result = method(*args, **options)
-            trace.append((name, given, _snapshot(result)))
+            communicates = getattr(group, "meetings", 0) > meetings
+            records[number] = _Record(name, given, _snapshot(result), communicates, may_mix)
+            if number in whole and np.array_equal(given, _rows_of(whole[number].given, group.rank)):
+                return _replaced(result, _rows_of(whole[number].result, group.rank))
             return result
 
         return traced_call
@@ -95,11 +195,35 @@ def _step(call: Call, data: Dataset, batch: Array, group: Group) -> tuple[_Trace
     for path, layer in named_layers(network).items():
         for name in () if is_built_in(layer) else ("forward", "backward"):
             where = f"{type(layer).__name__}.{name}{f' ({path})' if path else ''}"
-            vars(layer)[name] = traced(getattr(layer, name), where)
+            may_mix = any(map(is_unsynchronized, layers_in(layer)))
+            vars(layer)[name] = traced(getattr(layer, name), where, may_mix)
     call = call._replace(network=network, optimizer=nn.SGD(network.parameters(), 0.0), group=group)
     with contextlib.closing(LayerLearner(call, data)) as learner:
-        learner.step(batch, 0)
-        return trace, learner.summed_by_rank()
+        for _ in range(times):
+            numbers = itertools.count()
+            learner.step(batch, 0)
+        return records, learner.summed_by_rank()
+
+
+def _replaced(value: Any, other: Array) -> Any:
+    fits = other is not None and isinstance(value, np.ndarray) and value.shape == other.shape
+    return other.copy() if fits else value
+
+
+def _is_by_example(array: Array) -> bool:
+    return array is not None and array.shape[:1] == (_EXAMPLES,)
+
+
+def _rows_of(array: Array, rank: int) -> Array:
+    return array[_ROWS[rank]] if _is_by_example(array) else None
+
+
+def _are_close(found: Array, expected: Array) -> bool:
+    """Return whether two results differ by no more than rounding."""
+    tolerance = _ROUNDING.get(min(expected.itemsize, 4), 0.0) if expected.dtype.kind not in "biu" else 0.0
+    found, expected = found.astype(np.complex128), expected.astype(np.complex128)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
 def _snapshot(value: Any) -> Array:
@@ -138,8 +262,10 @@ class _ThreadRank(Group):
 
     def __init__(self, rank: int, turn: threading.Lock) -> None:
         self.rank, self.size, self._turn = rank, _RANKS, turn
+        self.meetings = 0
 
     def _gather(self, array: Array, what: str) -> Array:
+        self.meetings += 1
         self._turn.release()
         try:
             return meet(Meeting(what, None, np.concatenate, array)).copy()

@@ -312,5 +312,9 @@ class BatchNorm(BuiltIn):
             variance.set(xp.where(moved, squared, variance.value))
 
 
+def is_unsynchronized(layer: Layer) -> bool:
+    return isinstance(layer, BatchNorm) and not layer._synchronized
+
+
 def defers_updates(layer: Layer) -> bool:
     return isinstance(layer, BatchNorm) and layer._deferred

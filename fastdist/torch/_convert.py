@@ -12,21 +12,28 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastdist._arguments import flag
 from fastdist._wording import listed
 from fastdist.torch._fusion import fuse_relus, restore_relus, trace
-from fastdist.torch._groups import name_of, process_group_named
+from fastdist.torch._groups import has_several_ranks, name_of, process_group_named
 from fastdist.torch._module import SyncBatchNorm, make_fx_leaf
+from fastdist.torch._optimize import restore_layers
 from fastdist.torch._state import check_model
-from fastdist.torch._subclasses import BATCH_NORMS, NO_CALL, TORCH_CLASSES, has_own_forward, synchronized
+from fastdist.torch._subclasses import (
+    ALLOWING,
+    BATCH_NORMS,
+    NO_CALL,
+    TORCH_CLASSES,
+    has_own_forward,
+    synchronized,
+)
 from fastdist.torch._subclasses import _blank as _blank  # pickles of format 1 look for it here
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bool = False) -> _Model:
+def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bool | None = None) -> _Model:
     """Make every batch norm in `model` a `SyncBatchNorm`, in place.
 
-    Parameters, buffers, hooks and modes stay as they are, so an existing optimizer keeps working. A subclass
-    keeps its methods, its own ``forward`` too. A layer that cannot be synchronized, such as a lazy one, is
-    left alone with a warning.
+    Parameters, buffers, hooks and modes stay as they are, so an existing optimizer keeps working. A layer
+    stays an instance of its class, and a subclass keeps its methods, its own ``forward`` too.
 
     Parameters
     ----------
@@ -36,8 +43,9 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
     fuse : bool
         Move a ``torch.nn.ReLU`` into the batch norm before it, if they are neighbours in a ``Sequential``
         or the ReLU is a subclass's own. An ``Identity`` takes its place, and the state dict keeps its keys.
-    strict : bool
-        Raise `ValueError`, and change nothing, if a layer would be left alone.
+    strict : bool, optional
+        Whether a layer that cannot be synchronized, such as a lazy one, is a `ValueError` that changes
+        nothing. Otherwise it is left alone with a warning. The default is to be strict on several ranks.
 
     Returns
     -------
@@ -48,17 +56,18 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
     --------
     >>> import torch, fastdist.torch as fdt
     >>> model = fdt.convert(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8)))
-    >>> type(model[1])
-    <class 'fastdist.torch.SyncBatchNorm'>
+    >>> isinstance(model[1], fdt.SyncBatchNorm)
+    True
     """
     check_model(model)
-    name, fuse, strict = name_of(comm), flag("fuse", fuse), flag("strict", strict)
+    name, fuse = name_of(comm), flag("fuse", fuse)
+    strict = None if strict is None else flag("strict", strict)
     if type(model) in TORCH_CLASSES:
         model = copy.copy(model)
     left: dict[str, list[str]] = {}
     chosen: list[tuple[str, Any]] = []
     for path, module in model.named_modules():
-        if obstacle := _obstacle(module, strict):
+        if obstacle := _obstacle(module, bool(strict)):
             left.setdefault(f"{type(module).__name__} {obstacle}", []).append(path)
         elif isinstance(module, _BatchNorm):
             chosen.append((path, module))
@@ -67,6 +76,8 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
         raise ValueError(
             " ".join(["strict is True, but model has layers that would be left out.", *complaints])
         )
+    if strict is None and complaints and has_several_ranks(name):
+        raise ValueError(" ".join(["model has layers that would be left out.", *complaints, ALLOWING]))
     if not chosen and not left:
         complaints.append(
             f"convert found no batch norm in this {type(model).__name__}, so nothing is synchronized. "
@@ -78,13 +89,14 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
     for path, module in chosen:
         _synchronize(module, name)
         module._layer = f"SyncBatchNorm {path!r}" if path else "SyncBatchNorm"
+        module._may_stay_apart = strict is False
     if fuse:
         fuse_relus(model)
     return model
 
 
 def revert(model: _Model) -> _Model:
-    """Undo `convert`, in place: for folding into convolutions, quantizing or scripting.
+    """Undo `convert` and `optimize`, in place: for folding into convolutions, quantizing or scripting.
 
     Each layer gets its class back, and each fused ReLU its place. Tensors, hooks and modes stay. A
     `SyncBatchNorm` with no record of an earlier class, such as one made by hand, stays with a warning.
@@ -118,6 +130,7 @@ def revert(model: _Model) -> _Model:
             "the model with torch's layers, and load this one's state dict into it.",
             stacklevel=2,
         )
+    restore_layers(model)
     restore_relus(model)
     for path, layer in layers.items():
         if path not in unknown:
@@ -139,14 +152,14 @@ def _synchronize(module: Any, comm: str) -> None:
 
 def _can_restore(layer: Any) -> bool:
     """Not if something else, such as a parametrization or FSDP, has changed its class since."""
-    return hasattr(layer, "_original") and type(layer) is synchronized(layer._original)
+    return hasattr(layer, "_original") and type(layer) in (SyncBatchNorm, synchronized(layer._original))
 
 
 def _restore(layer: Any) -> None:
     layer.__class__ = layer._original
     if "_own_comm" in vars(layer):
         layer.process_group = process_group_named(layer._own_comm)
-    for name in ("_original", "_own_comm", "_comm", "_layer", "__module__"):
+    for name in ("_original", "_own_comm", "_comm", "_layer", "_may_stay_apart", "__module__"):
         vars(layer).pop(name, None)
 
 
@@ -166,7 +179,7 @@ def _obstacle(module: nn.Module, strict: bool) -> str | None:
         return "is parametrized; convert first, then register the parametrization"
     if "forward" in vars(module):
         return "has its own forward, set on the instance; convert first, then wrap it"
-    # Otherwise the first training step warns. Only `strict` is worth running the user's code ahead of it.
+    # Otherwise the first training step tells. Only `strict` is worth running the user's code ahead of it.
     if strict and has_own_forward(type(module)) and (graph := trace(module, True)) is not None:
         return None if any(node.target in BATCH_NORMS for node in graph.nodes) else NO_CALL
     return None

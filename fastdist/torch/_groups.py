@@ -1,20 +1,19 @@
 """What `comm=` means here, and names for groups."""
 
-import os
 import uuid
-import warnings
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastdist._comm import ALONE, Group, keep, resolve_group, world
+from fastdist._backend import CPU, backend_named
+from fastdist._comm import ALONE, Group, keep, launch_size, launcher, rank_on_host, resolve_group, world
 from fastdist.torch._join import announce_joins
-from fastdist.torch._process_group import TorchGroup
+from fastdist.torch._process_group import TorchGroup, group_from_environment
 
 _HAS_PROCESS_GROUPS = dist.is_available()
-_UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 _wrappers: weakref.WeakKeyDictionary[Any, TorchGroup] = weakref.WeakKeyDictionary()
 _named: dict[str, Group] = {"alone": ALONE}
@@ -101,6 +100,39 @@ def sending(group: Group, *tensors: Tensor) -> Group:
     return group
 
 
+def choose_gpu(group: Group, device: str) -> int | None:
+    """Make the rank's GPU the current one, and that from which `group` sends. Call it before any message.
+
+    Return its number, or None if `device` is the CPU.
+    """
+    backend = backend_named(device, rank_on_host(group))
+    if backend is CPU:
+        return None
+    index = int(backend.name.removeprefix("gpu:"))
+    torch.cuda.set_device(index)
+    if isinstance(group, TorchGroup):
+        group.gpu = index
+    return index
+
+
+def launch_group(has_environment: bool) -> Group:
+    """Return what `fd.world()` is for torch's ranks, which have a default group or its variables."""
+    default = dist.group.WORLD
+    # NCCL alone would need a GPU to be chosen first.
+    if default is not None and (not has_environment or "cpu" in dist.get_backend_config(default)):
+        return _wrapper(default)
+    return group_from_environment()
+
+
+def has_several_ranks(name: str) -> bool:
+    """Return whether the group of this name has, or will have. That neither starts MPI nor communicates."""
+    if name != "auto":
+        return name in _named and _named[name].size > 1
+    if _HAS_PROCESS_GROUPS and dist.group.WORLD is not None:
+        return dist.get_world_size() > 1
+    return launcher.has_peers() or launcher.has_torch_peers() or launch_size() > 1
+
+
 def process_group_named(name: str) -> Any:
     """None, which means the default to torch, unless it names a process group that still exists."""
     group = _named.get(name)
@@ -108,16 +140,14 @@ def process_group_named(name: str) -> Any:
 
 
 def _wrapper(group: Any) -> TorchGroup:
-    return _wrappers.get(group) or _wrappers.setdefault(group, TorchGroup(group))
+    if group not in _wrappers:
+        _wrappers.setdefault(group, TorchGroup(group))
+        if launcher.has_torch_peers():
+            launcher.claim_rank()
+    return _wrappers[group]
 
 
 def _default_group() -> Group:
     if _HAS_PROCESS_GROUPS and (default := dist.group.WORLD) is not None:
         return _wrapper(default)
-    if _UNDER_TORCHRUN:
-        warnings.warn(
-            "torchrun started several ranks, but torch has no default process group, so comm='auto' does "
-            "not reach the others. Call torch.distributed.init_process_group() first, or pass comm=None.",
-            stacklevel=1,
-        )
     return world()

@@ -56,6 +56,7 @@ class SyncBatchNorm(_BatchNorm):
 
     _layer = "SyncBatchNorm"  # what the ranks must agree that they are in
     _relu = False
+    _may_stay_apart = False  # whether `convert` was told to accept a subclass that it cannot synchronize
     _fused = ""  # if `convert` took that ReLU from another place, what that place knows this layer by
 
     def __init__(

@@ -12,10 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from fastdist.torch._functional import Settings, batch_norm
+from fastdist.torch._groups import has_several_ranks
 from fastdist.torch._module import SyncBatchNorm
 
 TORCH_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_CALL = "does not call torch.nn.functional.batch_norm on its channels; make it call that or super().forward"
+ALLOWING = "To let each rank keep its own statistics there, pass strict=False to convert."
 
 # The parameters of the functions that a subclass may end in.
 BATCH_NORMS: dict[Any, tuple[str, ...]] = {
@@ -39,13 +41,15 @@ def has_own_forward(kind: type[nn.Module]) -> bool:
 
 @functools.cache
 def synchronized(subclass: Any) -> type[nn.Module]:
-    if subclass in TORCH_CLASSES:
+    if subclass is nn.SyncBatchNorm:
         return SyncBatchNorm
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (subclass,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__, "_original": subclass}
+    if subclass in TORCH_CLASSES:  # code that freezes or initialises batch norms looks for these classes
+        return type(f"Sync{subclass.__name__}", (SyncBatchNorm, subclass), members)
     base: type = SyncBatchNorm
     if issubclass(subclass, nn.SyncBatchNorm):  # ours must come before its forward
         base = type("SyncBatchNorm", (SyncBatchNorm, nn.SyncBatchNorm), {})
@@ -70,7 +74,10 @@ def _redirecting(own: Callable[..., Any]) -> Callable[..., Any]:
         with redirection:
             result = own(self, *args, **kwargs)
         if not redirection.calls:
-            warnings.warn(f"Not synchronized: {self._layer}. Its forward {NO_CALL}.", stacklevel=1)
+            complaint = f"Not synchronized: {self._layer}. Its forward {NO_CALL}."
+            if self.training and not self._may_stay_apart and has_several_ranks(self._comm):
+                raise RuntimeError(f"{complaint} {ALLOWING}")
+            warnings.warn(complaint, stacklevel=1)
         return result
 
     return forward

@@ -1,15 +1,19 @@
 """Which ranks of a process group share a host, and the transport that follows from that."""
 
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from fastdist import _threads
+from fastdist._backend import cpu
 from fastdist._comm import launcher
+from fastdist._comm.errors import Deadline, naming
 from fastdist._comm.memory import shared_zeros
 from fastdist._comm.shared import SharedMemory, window_bytes
 from fastdist._comm.transport import Transport
@@ -28,7 +32,6 @@ class Connection:
 
 def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> Connection:
     """A collective. Nothing in the result keeps `group` alive, or its threads would outlast it."""
-    wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
     backends, me, everyone = dist.get_backend_config(group), group.rank(), list(range(group.size()))
     device = "cpu" if "cpu" in backends else "cuda"
     borrowed = C10d(weakref.proxy(group), device, me, everyone, timeout, poll)
@@ -39,9 +42,39 @@ def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> 
     store = dist.distributed_c10d._get_process_group_store(group)
     messages = borrowed.over_new_connection(store, everyone, what)
     assert messages is not None
+    return _choose_transport(messages, store, timeout, what, poll)
 
-    mine = _host.host_name() if wanted else None, sorted(_threads.usable_cores())
-    names, cores = zip(*messages.gather_json(mine, what), strict=True)
+
+def connect_through(store: Any, me: int, size: int, timeout: float, what: str) -> Connection:
+    """Do as `connect` for ranks that have no process group, but only a store of their own."""
+    keys = [f"here/{rank}" for rank in range(size)]
+
+    def late() -> str:
+        return naming("rank", [rank for rank, key in enumerate(keys) if not store.check([key])])
+
+    # gloo would wait for a late rank too, but without naming it, and without letting Ctrl-C through.
+    store.set(keys[me], "")
+    deadline = Deadline(what, timeout, f"rank {me}", late)
+    while not store.check(keys):
+        time.sleep(min(0.002 + deadline.check() / 10, 0.1))
+    gloo = dist.ProcessGroupGloo(store, me, size, timedelta(seconds=max(timeout, 60)))
+    messages = C10d(gloo, "cpu", me, list(range(size)), timeout, _do_nothing)
+    return _choose_transport(messages, store, timeout, what, _do_nothing)
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _choose_transport(
+    messages: C10d, store: Any, timeout: float, what: str, poll: Callable[[], None]
+) -> Connection:
+    me, everyone = messages.rank, list(range(messages.size))
+    wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
+    mine = _host.host_name() if wanted else None, sorted(_threads.usable_cores()), cpu.fuses_multiply_add()
+    names, cores, fusing = zip(*messages.gather_json(mine, what), strict=True)
+    if not all(fusing):
+        cpu.use_baseline()
     distinct = list(dict.fromkeys(names))
     if None in names or len(distinct) == len(names):
         return Connection(messages, messages)

@@ -14,6 +14,7 @@ class SyncBatchNormPlugin:
     """Converts the model for the length of ``Trainer.fit``, in place of ``sync_batchnorm=True``.
 
     A model that already has a `SyncBatchNorm`, as after ``convert(model, fuse=True)``, stays converted.
+    `strict` is as for `convert`.
 
     Examples
     --------
@@ -23,10 +24,13 @@ class SyncBatchNormPlugin:
 
     _reverts = False
 
+    def __init__(self, *, strict: bool | None = None) -> None:
+        self._strict = strict
+
     def apply(self, model: _nn.Module) -> _nn.Module:
         """Lightning calls this before it wraps the model."""
         self._reverts = not any(isinstance(module, _module.SyncBatchNorm) for module in model.modules())
-        return _convert.convert(model)
+        return _convert.convert(model, strict=self._strict)
 
     def revert(self, model: _nn.Module) -> _nn.Module:
         """Lightning calls this when training ends."""

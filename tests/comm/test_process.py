@@ -290,10 +290,3 @@ def test_the_mpi4py_example_learns_its_scale_and_offset():
     job = launch(3, ROOT / "examples" / "mpi4py_batch_norm.py")
     assert (job.returncode, job.stderr) == (0, "")
     assert job.stdout == "100 rows on 3 ranks: gamma [3. 3. 3. 3.], beta [-1. -1. -1. -1.]\n"
-
-
-def test_under_torchrun_the_world_says_that_it_is_alone():
-    env = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"}
-    job = launch(None, "-c", "import fastdist as fd; print(fd.world().size)", env=env)
-    assert job.stdout == "1\n"
-    assert "fastdist.torch.communicator()" in job.stderr

@@ -64,7 +64,10 @@ def check_the_plugin_serves_both_of_lightnings_names_and_keeps_a_converted_model
 
     plugin, model = SyncBatchNormPlugin(), fdt.convert(nn.Sequential(nn.BatchNorm1d(2), nn.ReLU()), fuse=True)
     assert isinstance(plugin, pytorch_lightning.plugins.LayerSync)
-    assert [type(layer) for layer in plugin.revert(plugin.apply(model))] == [fdt.SyncBatchNorm, FusedReLU]
+    assert [type(layer) for layer in plugin.revert(plugin.apply(model))] == [
+        type(fdt.convert(nn.BatchNorm1d(2))),
+        FusedReLU,
+    ]
 
 
 def seen_by_lightning(loader, epochs=2, checkpoint=None, **options):
@@ -117,7 +120,7 @@ def check_sharding_a_second_time_is_an_error_with_the_fix():
         assert seen_by_lightning(loader, use_distributed_sampler=False) == batches_of(0) + batches_of(1)
 
 
-def check_lightning_resumes_a_plain_loader_after_an_epoch_or_warns():
+def check_lightning_resumes_a_plain_loader_after_an_epoch_or_refuses():
     def fit(epochs, checkpoint=None, workers=0):
         loader = DataLoader(torch.arange(12), batch_sampler=parts(), num_workers=workers)
         return seen_by_lightning(loader, epochs, checkpoint, use_distributed_sampler=False)
@@ -126,5 +129,5 @@ def check_lightning_resumes_a_plain_loader_after_an_epoch_or_warns():
         fit(1)
         first = shutil.copy("checkpoints/epoch=0-step=3.ckpt", f"{fdt.communicator().rank}.ckpt")
         assert fit(3, first) == batches_of(1) + batches_of(2)
-        with pytest.warns(UserWarning, match="resumes at epoch 1, but .* epoch 0's order"):
+        with pytest.raises(RuntimeError, match="resumes at epoch 1, but .* epoch 0's order"):
             fit(2, first, workers=1)

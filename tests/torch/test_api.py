@@ -25,7 +25,7 @@ SIGNATURES = {
     "average_gradients": "(model, comm='auto')",
     "broadcast_state": "(model, comm='auto')",
     "communicator": "(group=None)",
-    "convert": "(model, comm='auto', *, fuse=False, strict=False)",
+    "convert": "(model, comm='auto', *, fuse=False, strict=None)",
     "global_mean": "(per_example_losses, comm='auto', *, weights=None)",
     "optimize": "(model)",
     "revert": "(model)",

@@ -13,6 +13,8 @@ import fastdist.torch as fdt
 from fastdist.torch import _groups
 from tests.torch.support import NormAct, WrittenOut, assert_same, cnn, normal, pair, saved_and_loaded, step
 
+SYNC_1D, SYNC_2D = (type(fdt.convert(kind(1))) for kind in (nn.BatchNorm1d, nn.BatchNorm2d))
+
 
 class AlwaysEval(nn.BatchNorm1d):
     def train(self, mode=True):
@@ -25,7 +27,7 @@ class BatchNormalization(nn.Module):
 
 def test_a_converted_model_trains_as_before():
     ours, theirs = pair(cnn())
-    assert [type(ours[i]) for i in (1, 5, 9)] == [fdt.SyncBatchNorm] * 3
+    assert all(isinstance(ours[i], fdt.SyncBatchNorm) for i in (1, 5, 9))
     for seed, training in enumerate([True, True, False]):
         x = normal(4, 2, 8, 8, seed=seed)
         assert_same(step(ours.train(training), x), step(theirs.train(training), x))
@@ -42,7 +44,7 @@ def test_tensors_hooks_modes_and_sharing_survive():
     assert all(after[name] is before[name] for name in before)
     assert model[0] is model[1][0]
     assert not model[0].training
-    assert [type(model[i]) for i in (0, 2, 3)] == [fdt.SyncBatchNorm, fdt.SyncBatchNorm, nn.InstanceNorm1d]
+    assert [type(model[i]) for i in (0, 2, 3)] == [SYNC_1D, fdt.SyncBatchNorm, nn.InstanceNorm1d]
     model(torch.ones(2, 3, 4))
     assert calls == [1, 1]
 
@@ -50,7 +52,7 @@ def test_tensors_hooks_modes_and_sharing_survive():
 def test_a_bare_layer_gives_a_new_module_over_the_same_tensors():
     layer = nn.BatchNorm2d(3)
     converted = fdt.convert(layer)
-    assert (type(layer), type(converted)) == (nn.BatchNorm2d, fdt.SyncBatchNorm)
+    assert (type(layer), type(converted)) == (nn.BatchNorm2d, SYNC_2D)
     assert converted.weight is layer.weight
 
 
@@ -66,7 +68,7 @@ def test_state_dicts_load_both_ways():
 def test_copies_work(duplicate, comm):
     ours, theirs = pair(cnn(), comm)
     twin = duplicate(ours)
-    assert type(twin[1]) is fdt.SyncBatchNorm
+    assert type(twin[1]) is SYNC_2D
     assert_same(step(twin, normal(4, 2, 8, 8)), step(theirs, normal(4, 2, 8, 8)))
     assert ours[1].num_batches_tracked == 0
 
@@ -129,7 +131,7 @@ def test_what_could_change_behaviour_is_left_with_a_warning(make, reason):
     assert type(model["plain"]) is nn.BatchNorm1d
     with pytest.warns(UserWarning, match=f"Not synchronized: odd.*{reason}"):
         fdt.convert(model, fuse=True)
-    assert (type(model["odd"]), type(model["plain"])) == (kind, fdt.SyncBatchNorm)
+    assert (type(model["odd"]), type(model["plain"])) == (kind, SYNC_1D)
 
 
 def test_finding_no_batch_norm_is_a_warning():
@@ -171,7 +173,7 @@ def test_bad_arguments_change_nothing():
     assert type(model[1]) is nn.BatchNorm2d
 
 
-def test_torchrun_without_a_process_group_warns(monkeypatch):
-    monkeypatch.setattr(_groups, "_UNDER_TORCHRUN", True)
-    with pytest.warns(UserWarning, match="init_process_group"):
-        fdt.SyncBatchNorm(3)(normal(4, 3))
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d])
+def test_code_that_looks_for_torchs_classes_still_finds_a_layer(kind):
+    model = saved_and_loaded(fdt.convert(nn.Sequential(kind(3))))
+    assert isinstance(model[0], kind) and isinstance(model[0], fdt.SyncBatchNorm)

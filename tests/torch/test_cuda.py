@@ -2,6 +2,8 @@
 
 import copy
 import sys
+import types
+from unittest import mock
 
 import pytest
 
@@ -11,6 +13,9 @@ import torch
 from torch import nn
 
 import fastdist.torch as fdt
+from fastdist.torch import _groups
+from fastdist.torch._messages import C10d
+from fastdist.torch._process_group import TorchGroup
 from tests.cuda import emulator, gpus
 from tests.torch.support import assert_same, cnn, normal, pair, randomized, step
 from tests.torch.test_module import TOLERANCES
@@ -23,6 +28,28 @@ def cuda():
         pytest.skip("this torch has no CUDA device")
 
 
+class FirstMessage(BaseException):
+    pass
+
+
+@pytest.fixture
+def nccl_rank(monkeypatch):
+    """Rank 0 of two in a group that has only NCCL, on a host with two GPUs, up to its first message."""
+    events, group = [], mock.Mock(bound_device_id=None, rank=lambda: 0)
+
+    def send(messages, *_):
+        events.append(("sends from", torch.device(messages._device).index))
+        raise FirstMessage
+
+    monkeypatch.setattr(torch.distributed, "get_process_group_ranks", lambda _: [0, 1])
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: "cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: events.append(("current", index)))
+    monkeypatch.setattr(C10d, "_exchange", send)
+    group.size.return_value = 2
+    with emulator.installed():
+        yield types.SimpleNamespace(group=TorchGroup(group), events=events)
+
+
 @pytest.fixture
 def posing(monkeypatch):
     """Only fastdist asks these questions in Python, so torch goes on computing on the host."""
@@ -32,6 +59,17 @@ def posing(monkeypatch):
         monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
         yield cupy
+
+
+@pytest.mark.parametrize(
+    "variable", ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"]
+)
+def test_a_rank_chooses_its_gpu_by_any_launchers_local_rank(monkeypatch, nccl_rank, variable):
+    monkeypatch.setenv(variable, "1")
+    assert _groups.choose_gpu(nccl_rank.group, "gpu") == 1
+    with pytest.raises(FirstMessage):
+        nccl_rank.group.barrier()
+    assert nccl_rank.events == [("current", 1), ("sends from", 1)]
 
 
 def test_a_step_takes_three_launches_a_layer_and_never_waits(posing):

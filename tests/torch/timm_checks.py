@@ -17,8 +17,15 @@ _STUBBED = ["", ".datasets", ".models", ".models.feature_extraction", ".ops", ".
 _STUBBED += [".transforms", ".transforms.functional"]
 
 
+class Frozen(nn.BatchNorm2d):
+    """Stands in for torchvision's FrozenBatchNorm2d."""
+
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+
 def import_timm():
-    stub = mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}))
+    stub = mock.MagicMock(FrozenBatchNorm2d=Frozen)
     sys.modules.update({f"torchvision{part}": stub for part in _STUBBED})
     import timm
 
@@ -69,6 +76,17 @@ def check_replacing_mobilenets_batch_norms_keeps_their_fused_relus():
         replace(ours)
         assert not any(isinstance(module, fdt.SyncBatchNorm) for module in ours.modules())
         assert_same(ours(x), model(x))
+
+
+def check_freezing_a_converted_resnet_stops_its_statistics():
+    theirs, x = create("resnet10t"), normal(2, 3, 32, 32)
+    import timm.utils
+
+    ours = fdt.convert(copy.deepcopy(theirs), fuse=True)
+    for model in (ours, theirs):
+        timm.utils.freeze(model)
+    assert_same(ours(x), theirs(x))
+    assert not any(buffer.any() for name, buffer in ours.named_buffers() if name.endswith("running_mean"))
 
 
 def check_resnet18():

@@ -1,6 +1,6 @@
-"""`fit` tries the promise of the same bits on users' code. Under mpirun, this is the rank."""
+"""`fit` tries the promise of the same bits on users' code. The checks run on every rank."""
 
-import itertools
+import sys
 import warnings
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.testing import assert_equal
 
 import fastdist as fd
 from fastdist import nn
-from tests.support.launch import launch
+from tests.support.launch import assert_check_passes, checks_in
 
 X = np.random.default_rng(0).normal(size=(40, 64)).astype("f")
 MATRIX = np.random.default_rng(1).normal(size=(64, 64)).astype("f")
@@ -106,16 +106,43 @@ def test_it_changes_no_state():
     assert_equal(state_after(True), state_after(False))
 
 
-def all_warnings():
-    return list(itertools.chain(warnings_of(), *(warnings_of(make()) for make, _ in FAULTS.values())))
+def noisy(x):
+    return x + np.random.standard_normal(x.shape).astype("f")  # noqa: NPY002
 
 
-def test_several_ranks_say_once_what_one_says():
-    job = launch(3, "-m", __name__)
-    assert [line for line in job.stdout.splitlines() if line.startswith("This run")] == all_warnings(), (
-        job.stderr
-    )
+MIXING = {
+    "the batch's mean": {"layer": Own(lambda _, x: x - x.mean(axis=0))},
+    "its length": {"layer": Own(lambda _, x: x / len(x))},
+    "in backward": {"layer": Own(backward=lambda _, dy: dy - dy.mean(axis=0))},
+    "with noise": {"layer": Own(lambda _, x: noisy(x - x.mean(axis=0)))},
+    "behind noise": {"layer": nn.Sequential(Own(lambda _, x: noisy(x)), Own(lambda _, x: x - x.max(axis=0)))},
+    "a transform": {"transform": lambda x, _: x - x.mean(axis=0)},
+    "mixup": {"transform": lambda x, random: x + random.uniform(1).astype("f") * x[::-1]},
+}
+HARMLESS = {
+    "one draw for the batch": {"layer": Own(lambda _, x: x * np.float32(np.random.rand()))},  # noqa: NPY002
+    "fresh noise": {"layer": Own(lambda _, x: x + np.random.default_rng().random(x.shape, "f"))},
+    "fixed noise": {"layer": Own(lambda _, x: x + np.random.default_rng(0).random(x.shape, "f"))},
+    "unsynchronized": {"layer": nn.BatchNorm(64, synchronized=False)},
+    "a noisy transform": {"transform": lambda x, _: noisy(x)},
+}
 
 
-if __name__ == "__main__":
-    print(*all_warnings(), sep="\n")
+def check_code_that_mixes_examples_is_refused():
+    for name, options in MIXING.items():
+        with pytest.raises(ValueError, match="part of the batch.*(Own|transform).*reproducible=False"):
+            warnings_of(**options)
+            pytest.fail(name)
+        assert warnings_of(**options, reproducible=False) == []
+
+
+def check_code_that_only_costs_the_same_bits_gets_one_warning():
+    others = {name: {"layer": make()} for name, (make, _) in FAULTS.items() if name not in MIXING}
+    for name, options in (others | HARMLESS).items():
+        assert len(warnings_of(**options)) == (fd.world().rank == 0), name
+    assert warnings_of() == []
+
+
+@pytest.mark.parametrize("name", checks_in(sys.modules[__name__]))
+def test_on_several_ranks(name):
+    assert_check_passes(sys.modules[__name__], name, 2)
