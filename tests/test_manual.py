@@ -63,7 +63,7 @@ def test_examples_are_short():
 
 
 def test_the_kernels_example_finds_its_data_s_moments():
-    job = launch(None, ROOT / "examples" / "kernels.py")
+    job = launch(None, ROOT / "examples" / "batch_norm_kernels.py")
     assert job.stdout == "moving mean 5.0, moving variance 4.0\n", job.stderr
 
 
