@@ -9,8 +9,10 @@ History: TypeAlias = Sequence[Mapping[str, Any]]
 
 HELD_OUT = "held_out_loss"  # of the averaged weights, on the examples that `epochs="auto"` sets aside
 MOST_EPOCHS = 1000
-# Both must pass without a gain. The steps are for small data, whose epochs may have only one.
-_PATIENT_EPOCHS, _PATIENT_STEPS = 5, 20
+# A run ends after so many steps without a gain, within these bounds on the epochs. An epoch of small data
+# may be one step, whose loss says little.
+PATIENT_STEPS = 100
+_FEWEST_PATIENT_EPOCHS, _MOST_PATIENT_EPOCHS = 5, 30
 _LEAST_GAIN = 1e-3  # of the first epoch's loss; on separable data the loss would fall for ever
 
 
@@ -18,7 +20,7 @@ def best_line(history: History) -> Mapping[str, Any]:
     return min(history, key=lambda line: line[HELD_OUT])
 
 
-def has_stalled(history: History) -> bool:
+def has_stalled(history: History, patient_steps: int = PATIENT_STEPS) -> bool:
     """Whether the held-out loss has stopped improving."""
     if not history:
         return False
@@ -26,8 +28,8 @@ def has_stalled(history: History) -> bool:
     for line in history:
         if line[HELD_OUT] < mark[HELD_OUT] - _LEAST_GAIN * abs(history[0][HELD_OUT]):
             mark = line
-    last = history[-1]
-    return last["epoch"] - mark["epoch"] >= _PATIENT_EPOCHS and last["step"] - mark["step"] >= _PATIENT_STEPS
+    epochs, steps = (history[-1][name] - mark[name] for name in ("epoch", "step"))
+    return epochs >= _MOST_PATIENT_EPOCHS or (epochs >= _FEWEST_PATIENT_EPOCHS and steps >= patient_steps)
 
 
 def advice(history: History) -> str | None:
