@@ -1,15 +1,21 @@
 """Keeping the ranks' copies of a model equal, in place of DistributedDataParallel."""
 
 import hashlib
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastdist._comm import Group, labelled
+from fastdist._comm import CollectiveError, Group, labelled
 from fastdist.torch._collectives import bytes_of
 from fastdist.torch._groups import group_of, sending
 from fastdist.torch._state import tensors_of
+
+# The ranks compare a sample of their weights after each of the first steps, and then now and then.
+_FIRST_CALLS, _CALLS_BETWEEN_COMPARISONS, _SAMPLED_VALUES = 4, 32, 16
+_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
@@ -53,7 +59,8 @@ def average_gradients(model: nn.Module, comm: Any = "auto") -> None:
     """Replace each parameter's gradient by its mean over the ranks. A collective.
 
     A rank that did not use a parameter counts as zero. A parameter that no rank used keeps ``grad=None``,
-    as it would in one process. Half precision is summed in float32.
+    as it would in one process. Half precision is summed in float32. If the ranks' weights have parted, it
+    raises `CollectiveError` within 32 calls.
 
     Parameters
     ----------
@@ -78,18 +85,42 @@ def average_gradients(model: nn.Module, comm: Any = "auto") -> None:
             raise TypeError(f"The gradient of {name} is sparse. Create its module with sparse=False.")
         by_dtype.setdefault(torch.promote_types(tensor.dtype, torch.float32), {})[name] = tensor
     group = group_of(comm)
-    if group.size > 1:
-        with torch.no_grad():
-            for dtype, parameters in by_dtype.items():
-                _average(parameters, dtype, group)
+    if group.size == 1:
+        return
+    calls = _calls.get(model, 0)
+    _calls[model] = calls + 1
+    should_compare = calls > 0 and (calls < _FIRST_CALLS or calls % _CALLS_BETWEEN_COMPARISONS == 0)
+    with torch.no_grad():
+        for dtype, parameters in by_dtype.items():
+            if _average(parameters, dtype, group, should_compare):
+                _compare(parameters, group)
 
 
-def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group) -> None:
-    """One message: the gradients end to end, then whether this rank has each."""
+def _compare(parameters: dict[str, Tensor], group: Group) -> None:
+    """Raise on all ranks if their weights differ by more than torch's rounding on unlike CPUs could cause."""
+    own = np.zeros((1, len(parameters), _SAMPLED_VALUES))
+    for row, parameter in zip(own[0], parameters.values(), strict=True):
+        flat = parameter.reshape(-1).real
+        sample = flat[:: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]
+        row[: len(sample)] = sample.tolist()
+    samples = labelled.gather(group, np.nan_to_num(own, posinf=0, neginf=0), "a comparison of the weights")
+    gaps, sizes = np.ptp(samples, axis=0).max(axis=1), np.abs(samples).max(axis=(0, 2))
+    for (name, parameter), gap, size in zip(parameters.items(), gaps, sizes, strict=True):
+        if gap > size * max(1e-3, 8 * torch.finfo(parameter.dtype).eps):
+            raise CollectiveError(
+                f"The ranks have different values of {name}, so each would train a model of its own. Call "
+                "broadcast_state first, load the same weights on every rank, and give all the same optimizer "
+                "and learning rate."
+            )
+
+
+def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group, vote: bool) -> bool:
+    """Send the gradients end to end, whether this rank has each, and its vote. Return whether any voted."""
     sizes = [parameter.numel() for parameter in parameters.values()]
-    message = torch.empty(sum(sizes) + len(sizes), dtype=dtype, device="cpu")
-    *parts, used = message.split([*sizes, len(sizes)])  # type: ignore[no-untyped-call]
-    used.copy_(torch.tensor([parameter.grad is not None for parameter in parameters.values()], device="cpu"))
+    message = torch.empty(sum(sizes) + len(sizes) + 1, dtype=dtype, device="cpu")
+    *parts, flags = message.split([*sizes, len(sizes) + 1])  # type: ignore[no-untyped-call]
+    has_gradient = [parameter.grad is not None for parameter in parameters.values()]
+    flags.copy_(torch.tensor([*has_gradient, vote], device="cpu"))
     for parameter, part in zip(parameters.values(), parts, strict=True):
         if parameter.grad is None:
             part.zero_()
@@ -103,11 +134,13 @@ def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group) ->
     labelled.reduce(sending(group, *parameters.values()), array, array, "sum", what)
     message /= group.size
 
-    for parameter, part, users in zip(parameters.values(), parts, used.tolist(), strict=True):
+    *used, votes = flags.tolist()
+    for parameter, part, users in zip(parameters.values(), parts, used, strict=True):
         if users:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
             parameter.grad.copy_(part.view(parameter.shape))
+    return bool(votes)
 
 
 def _describe(name: str, tensor: Tensor) -> str:

@@ -100,6 +100,19 @@ with unittest.TestCase().assertWarnsRegex(UserWarning, "Not synchronized"):
 with unittest.TestCase().assertWarnsRegex(UserWarning, "Not synchronized"):
     fdt.convert(ByHand(2), strict=False)(torch.ones(2, 2))
 
+torch.manual_seed(comm.rank)
+layer = torch.nn.Linear(3, 3)
+fdt.average_gradients(layer)
+with raises(fd.CollectiveError, "different values of weight.*broadcast_state"):
+    fdt.average_gradients(layer)
+fdt.broadcast_state(layer)
+for _ in range(40):
+    fdt.average_gradients(layer)
+layer.bias.data += comm.rank
+with raises(fd.CollectiveError, "different values of bias"):
+    for _ in range(32):
+        fdt.average_gradients(layer)
+
 part = comm.split(0)
 fd.ShardedSampler(4, 4, comm="auto", seed=comm.rank)
 with raises(fd.CollectiveError, "ShardedSamplers that differ"):

@@ -38,7 +38,8 @@ def compare(example, kind, *breaks):
         expected = plain_process()
     for found in (unbroken(example), *(resumed(example, *steps) for steps in breaks)):
         assert_same(found["network"].state_dict(), expected, 1e-8)
-        assert type(found["network"][1]) is kind
+        assert isinstance(found["network"][1], kind)
+    assert isinstance(found["network"][1], fdt.SyncBatchNorm) == (kind is fdt.SyncBatchNorm)
 
 
 # From a checkpoint every 4 steps: within the first epoch, within the second, and at its end.
