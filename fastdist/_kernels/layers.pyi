@@ -13,8 +13,13 @@ _Array: TypeAlias = NDArray[Any]
 _Indices: TypeAlias = NDArray[np.intp]
 _Pair: TypeAlias = tuple[int, int]
 
-def transpose(source: _Array, target: _Array, threads: int) -> None:
-    """Set the C-ordered `target[k, j, i]` to `source[k, i, j]`, whose last axis is adjacent."""
+def array_at(
+    pointer: int, shape: tuple[int, ...], steps: tuple[int, ...], axes: tuple[int | None, ...], owner: object
+) -> _Array:
+    """Return a read-only array over `owner`'s memory, with its axes in that order. None is a new axis."""
+
+def transpose(planes: _Array, pictures: _Array, from_planes: bool, threads: int) -> None:
+    """Copy between `planes[k, i, j]` and `pictures[k, j, i]`. The last axis of each is adjacent."""
 
 def convolve(
     x: _Array,
@@ -41,9 +46,14 @@ def weight_gradient(
     """Set the C-ordered (roots, dy's channels, taps, x's channels), by a schedule over dy's pixels."""
 
 def depthwise(
-    x: _Array, weights: _Array, bias: _Array | None, y: _Array, taps: _Indices, stride: _Pair, threads: int
+    x: _Array,
+    weights: _Array,
+    bias: _Array | None,
+    phases: list[tuple[_Array, _Indices]],
+    stride: _Pair,
+    threads: int,
 ) -> None:
-    """Set `y`. `weights` are a C-ordered (taps, channels)."""
+    """Set each phase's outputs by its taps. The first has the most lines. `weights` are (taps, channels)."""
 
 def depthwise_gradients(
     x: _Array, dy: _Array, table: _Array, taps: _Indices, stride: _Pair, edges: _Indices, threads: int

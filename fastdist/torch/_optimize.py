@@ -99,8 +99,11 @@ class _Redirection(TorchFunctionMode):
 
 
 def _may_redirect(layer: nn.Module) -> bool:
-    if autograd.is_observed() or not all(weight.is_cpu for weight in layer.parameters(recurse=False)):
+    if autograd.is_observed():
         return False
+    for weight in layer._parameters.values():
+        if weight is not None and not weight.is_cpu:
+            return False
     # Another's mode, such as that of `fit`, must see torch's own functions.
     if not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack()):  # type: ignore[no-untyped-call]
         return False

@@ -91,10 +91,10 @@ def random_case(rng, dtype):
         if kind == "depthwise":
             groups, inputs, outputs = max(inputs, 4), 1, 1
         elif kind == "grouped":
-            groups, inputs, outputs = rng.randint(2, 3), rng.choice([8, 16, 20]), rng.choice([8, 16, 33])
+            groups, inputs, outputs = rng.randint(2, 3), rng.choice([1, 8, 16, 20]), rng.choice([2, 16, 33])
         size, stride, padding, dilation = (
             tuple(rng.choice(values) for _ in range(axes))
-            for values in ([1, 1, 2, 3, 3, 5], [1, 1, 2, 3], [0, 1, 1, 2, 3], [1, 1, 1, 2])
+            for values in ([1, 1, 2, 3, 3, 5, 7], [1, 1, 2, 3], [0, 1, 1, 2, 3], [1, 1, 1, 2])
         )
         least = [max(1, (size[i] - 1) * dilation[i] + 1 - 2 * padding[i]) for i in range(axes)]
         picture = [extent + rng.choice([0, 1, 4, 11]) for extent in least]
@@ -173,6 +173,12 @@ def choose(monkeypatch):
 
     yield override
     lookup.forget_choices()
+
+
+@pytest.fixture(autouse=True)
+def small_groups_and_pieces(choose):
+    choose("has_large_groups", lambda geometry: True)
+    choose("values_in_a_piece", lambda geometry: 10_000)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

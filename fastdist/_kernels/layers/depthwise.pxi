@@ -1,223 +1,159 @@
 # Depthwise convolutions. Each channel has a kernel of its own, so the vectors run along the channels.
 
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+
 cdef enum:
-    BAND_PIXELS = 48  # of a weight's gradient at a time: GROUP vectors of each stay in the L1 cache
+    MOST_SUMS = 8  # in registers at once: some neighbouring pixels, times some vectors of channels
+
+
+cdef struct Phase:
+    # Some of the outputs, and the window that gives them. The gradient of a strided input has several.
+    Pictures y
+    Window window
 
 
 cdef struct Depthwise:
-    Pictures x, y  # the latter is dy, for a weight's gradient
-    Window window
+    Pictures x
+    const Phase* phases
+    Py_ssize_t phase_count
     const real* weights  # (taps, channels)
     const real* bias
-    const Py_ssize_t* edges
-    Matrix table  # a row of (taps, channels) for each grain
-    Py_ssize_t channel_parts
     Rooms rooms
 
 
 cdef struct Term:
-    # A tap that lies inside the picture: its pixel, from the window's corner, and its weights.
+    # A tap that lies inside the picture: its pixel, from the output's place in x, and its weights.
     Py_ssize_t offset
     const real* weights
 
 
-cdef struct Terms:
+cdef struct Cursor:
+    # A place in a line of outputs, with the terms that hold there.
+    const real* x
+    real* y
+    Py_ssize_t x_step, y_step, y_line_step
+    const real* bias
     Term* terms
-    Py_ssize_t count
+    Py_ssize_t term_count
 
 
 cdef inline void sum_taps(
-    int vectors, Py_ssize_t n, Terms inside, const real* corner, const real* bias, Py_ssize_t channel,
-    real* output,
+    int pixels, int vectors, Py_ssize_t n, const Cursor* at, Py_ssize_t channel
 ) noexcept nogil:
-    cdef vec sums[GROUP]
+    cdef vec sums[MOST_SUMS]
     cdef vec value
-    cdef const real* pixel = corner
+    cdef const real* inputs
     cdef const real* weights
-    cdef Py_ssize_t term
-    cdef int v
-    for v in range(vectors):
-        sums[v] = load_real(bias + channel + v * LANES, n)
-    for term in range(inside.count):
-        pixel, weights = corner + inside.terms[term].offset + channel, inside.terms[term].weights + channel
-        for v in range(vectors):
-            value = load_real(pixel + v * LANES, n)
-            sums[v] = multiply_add(value, load_real(weights + v * LANES, n), sums[v])
-    for v in range(vectors):
-        if v * LANES % LINE == 0:
-            prefetch(pixel + v * LANES, PREFETCH_BYTES)
-            prefetch(output + channel + v * LANES, PREFETCH_BYTES)
-        store_real(output + channel + v * LANES, sums[v], n)
+    cdef real* output
+    cdef real* first_output = at.y + channel
+    cdef Py_ssize_t term, y_step = at.y_step, bytes_ahead = at.y_line_step * sizeof(real)
+    cdef int i
+    for i in range(pixels * vectors):
+        sums[i] = load_real(at.bias + channel + i % vectors * LANES, n)
+    for term in range(at.term_count):
+        inputs, weights = at.x + at.terms[term].offset + channel, at.terms[term].weights + channel
+        for i in range(pixels * vectors):
+            value = load_real(inputs + i // vectors * at.x_step + i % vectors * LANES, n)
+            sums[i] = multiply_add(value, load_real(weights + i % vectors * LANES, n), sums[i])
+    for i in range(pixels * vectors):
+        output = first_output + i // vectors * y_step + i % vectors * LANES
+        if i % vectors * LANES % LINE == 0:
+            prefetch_far(<const void*>(<size_t>output + bytes_ahead))
+        store_real(output, sums[i], n)
 
 
-cdef inline void find_terms(const Depthwise* d, Place place, Terms* inside) noexcept nogil:
+cdef inline void convolve_pixels(int pixels, Cursor* at, Py_ssize_t channels) noexcept nogil:
+    """Neighbours share the loads of their weights, which are what limits this kernel."""
+    cdef int vectors = min(MOST_SUMS // pixels, <int>GROUP)
+    cdef Py_ssize_t channel = 0
+    while channel + vectors * LANES <= channels:
+        sum_taps(pixels, vectors, LANES, at, channel)
+        channel += vectors * LANES
+    if vectors > 2 and channel + 2 * LANES <= channels:
+        sum_taps(pixels, 2, LANES, at, channel)
+        channel += 2 * LANES
+    if channel + LANES <= channels:
+        sum_taps(pixels, 1, LANES, at, channel)
+        channel += LANES
+    if channel < channels:
+        sum_taps(pixels, 1, channels - channel, at, channel)
+    at.x, at.y = at.x + pixels * at.x_step, at.y + pixels * at.y_step
+
+
+cdef inline void find_terms(const Depthwise* d, const Window* window, Place place, Cursor* at) noexcept nogil:
     cdef const Tap* tap
     cdef Py_ssize_t index
-    inside.count = 0
-    for index in range(d.window.count):
-        if is_inside(&d.x, under_tap(&d.window, index, place)):
-            tap = d.window.taps + index
-            inside.terms[inside.count] = Term(
+    at.term_count = 0
+    for index in range(window.count):
+        if is_inside(&d.x, under_tap(window, index, place)):
+            tap = window.taps + index
+            at.terms[at.term_count] = Term(
                 tap.down * d.x.line_step + tap.right * d.x.pixel_step, d.weights + tap.index * d.x.channels
             )
-            inside.count += 1
+            at.term_count += 1
+
+
+cdef void convolve_line(const Depthwise* d, const Phase* phase, Place place, Stream* ahead) noexcept nogil:
+    cdef const Window* window = &phase.window
+    cdef Py_ssize_t pixels
+    cdef Cursor at
+    at.x = pixel_at(&d.x, Place(place.picture, place.y * window.stride_down, 0))
+    at.y, at.bias, at.terms = pixel_at(&phase.y, place), d.bias, <Term*>room_of_thread(d.rooms)
+    at.x_step, at.y_step = window.stride_right * d.x.pixel_step, phase.y.pixel_step
+    at.y_line_step = phase.y.line_step
+    while place.x < phase.y.width:
+        if place.x == 0 or not are_columns_inside(&d.x, window, place.x - 1, 2):
+            find_terms(d, window, place, &at)
+        pixels = 4 if place.x + 4 <= phase.y.width else 2 if place.x + 2 <= phase.y.width else 1
+        while pixels > 1 and not are_columns_inside(&d.x, window, place.x, pixels):
+            pixels //= 2
+        for _ in range(pixels):
+            fetch_some(ahead)
+        if pixels == 4:
+            convolve_pixels(4, &at, d.x.channels)
+        elif pixels == 2:
+            convolve_pixels(2, &at, d.x.channels)
+        else:
+            convolve_pixels(1, &at, d.x.channels)
+        place.x += pixels
 
 
 cdef void convolve_lines(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """The phases take turns line by line, so that the inputs and the outputs are each gone through once."""
     cdef const Depthwise* d = <Depthwise*>job
-    cdef const real* bias = d.bias if d.bias != NULL else <const real*>d.rooms.zeros
-    cdef Terms inside = Terms(<Term*>room_of_thread(d.rooms), 0)
-    cdef Py_ssize_t line, tap, x, left, channel, leftmost = 0, rightmost = 0
-    cdef Py_ssize_t channels = d.x.channels, stride = d.window.stride_right
-    cdef const real* corner
-    cdef real* output
+    cdef const Phase* first = d.phases  # no other has more lines
+    cdef Py_ssize_t line, phase, stride = first.window.stride_down
+    cdef Stream ahead
     cdef Place place
-    for tap in range(d.window.count):
-        leftmost = min(leftmost, d.window.taps[tap].right)
-        rightmost = max(rightmost, d.window.taps[tap].right)
     for line in range(start, stop):
-        place = Place(line // d.y.height, line % d.y.height, 0)
-        corner = pixel_at(&d.x, Place(place.picture, place.y * d.window.stride_down, 0))
-        output = pixel_at(&d.y, place)
-        for x in range(d.y.width):
-            left = x * stride
-            if left - stride + leftmost < 0 or left + rightmost >= d.x.width:  # else the last pixel's hold
-                find_terms(d, Place(place.picture, place.y, x), &inside)
-            channel = 0
-            while channel + GROUP * LANES <= channels:
-                sum_taps(GROUP, LANES, inside, corner, bias, channel, output)
-                channel += GROUP * LANES
-            if channel + 2 * LANES <= channels:
-                sum_taps(2, LANES, inside, corner, bias, channel, output)
-                channel += 2 * LANES
-            if channel + LANES <= channels:
-                sum_taps(1, LANES, inside, corner, bias, channel, output)
-                channel += LANES
-            if channel < channels:
-                sum_taps(1, channels - channel, inside, corner, bias, channel, output)
-            corner, output = corner + stride * d.x.pixel_step, output + d.y.pixel_step
-
-
-cdef inline Span outputs_inside(
-    Span outputs, Py_ssize_t stride, Py_ssize_t offset, Py_ssize_t extent
-) noexcept nogil:
-    """Return those of the outputs for which 0 <= output * stride + offset < extent."""
-    cdef Py_ssize_t first = outputs.first, stop = outputs.first + outputs.count
-    while first < stop and first * stride + offset < 0:
-        first += 1
-    while first < stop and (stop - 1) * stride + offset >= extent:
-        stop -= 1
-    return Span(first, stop - first)
-
-
-cdef struct Patch:
-    # The outputs of a band whose input under one tap lies inside the picture.
-    const real* x
-    const real* dy
-    Py_ssize_t height, width
-
-
-cdef inline void add_patches(
-    int vectors, Py_ssize_t n, const Depthwise* d, const Patch* patches, Py_ssize_t channel, real* totals,
-    Stream* ahead,
-) noexcept nogil:
-    cdef Py_ssize_t tap, line, x_step = d.window.stride_right * d.x.pixel_step
-    cdef vec sums[GROUP]
-    cdef const real* x
-    cdef const real* dy
-    cdef int v
-    for tap in range(d.window.count):
-        fetch_some(&ahead[0])
-        fetch_some(&ahead[1])
-        for v in range(vectors):
-            sums[v] = splat(0)
-        for line in range(patches[tap].height):
-            x = patches[tap].x + line * d.window.stride_down * d.x.line_step + channel
-            dy = patches[tap].dy + line * d.y.line_step + channel
-            for _ in range(patches[tap].width):
-                for v in range(vectors):
-                    sums[v] = multiply_add(load_real(x + v * LANES, n), load_real(dy + v * LANES, n), sums[v])
-                x, dy = x + x_step, dy + d.y.pixel_step
-        for v in range(vectors):
-            deliver(totals + tap * d.x.channels + channel + v * LANES, sums[v], n, True)
-
-
-cdef void add_band(
-    const Depthwise* d, Py_ssize_t picture, Span lines, Span channels, real* totals
-) noexcept nogil:
-    cdef Patch* patches = <Patch*>room_of_thread(d.rooms)
-    cdef Py_ssize_t tap, channel = channels.first, stop = channels.first + channels.count
-    cdef Py_ssize_t fetches = d.window.count * divide_up(d.x.channels, GROUP * LANES)
-    cdef Span down, across
-    cdef Place first
-    cdef Stream ahead[2]
-    for tap in range(d.window.count):
-        down = outputs_inside(lines, d.window.stride_down, d.window.taps[tap].down, d.x.height)
-        across = outputs_inside(
-            Span(0, d.y.width), d.window.stride_right, d.window.taps[tap].right, d.x.width
+        place = Place(line // first.y.height, line % first.y.height, 0)
+        ahead = stream_of(
+            pixel_at(&d.x, Place(place.picture, place.y * stride + first.window.bottom + 1, 0)),
+            stride * d.x.width * d.x.channels,
+            d.phase_count * first.y.width,
         )
-        first = Place(picture, down.first, across.first)
-        patches[tap] = Patch(
-            pixel_at(&d.x, under_tap(&d.window, tap, first)), pixel_at(&d.y, first), down.count, across.count
-        )
-    first = Place(picture, lines.first + lines.count, 0)
-    if d.channel_parts > 1:
-        ahead[0] = ahead[1] = Stream(totals, 0)
-    else:
-        ahead[0] = stream_of(pixel_at(&d.y, first), lines.count * d.y.width * d.y.channels, fetches)
-        ahead[1] = stream_of(
-            pixel_at(&d.x, under_tap(&d.window, d.window.count - 1, first)),
-            lines.count * d.window.stride_down * d.x.width * d.x.channels,
-            fetches,
-        )
-    while channel + GROUP * LANES <= stop:
-        add_patches(GROUP, LANES, d, patches, channel, totals, ahead)
-        channel += GROUP * LANES
-    if channel + 2 * LANES <= stop:
-        add_patches(2, LANES, d, patches, channel, totals, ahead)
-        channel += 2 * LANES
-    while channel < stop:
-        add_patches(1, min(stop - channel, <Py_ssize_t>LANES), d, patches, channel, totals, ahead)
-        channel += LANES
-
-
-cdef void differentiate_grains(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    cdef const Depthwise* d = <Depthwise*>job
-    cdef Py_ssize_t item, grain, picture, band = even_part(d.y.height, divide_up(BAND_PIXELS, d.y.width), 1)
-    cdef Span channels, lines
-    for item in range(start, stop):
-        grain = item // d.channel_parts
-        channels = share_of(d.x.channels, LINE, item % d.channel_parts, d.channel_parts)
-        for picture in range(d.edges[grain], d.edges[grain + 1]):
-            lines = span_from(0, band, d.y.height)
-            while lines.count > 0:
-                add_band(d, picture, lines, channels, d.table.values + grain * d.table.pitch)
-                lines = span_from(lines.first + band, band, d.y.height)
+        for phase in range(d.phase_count):
+            if place.y < d.phases[phase].y.height:
+                convolve_line(d, d.phases + phase, place, &ahead)
 
 
 def depthwise(
-    cnp.ndarray x not None, cnp.ndarray weights not None, cnp.ndarray bias, cnp.ndarray y not None,
-    cnp.ndarray taps not None, stride, int threads,
+    cnp.ndarray x not None, cnp.ndarray weights not None, cnp.ndarray bias, list phases not None, stride,
+    int threads,
 ):
     cdef Depthwise d
-    d.x, d.y, d.window = pictures_of(x), pictures_of(y), window_of(taps, stride)
-    d.weights, d.bias = <real*>address(weights), <real*>address(bias)
-    threads = useful_threads(threads, cnp.PyArray_SIZE(y))
-    d.rooms = reserve_rooms(threads, d.window.count * sizeof(Term) // sizeof(real), d.x.channels)
-    with nogil:
-        share_out(convolve_lines, &d, d.y.count * d.y.height, threads)
-
-
-def depthwise_gradients(
-    cnp.ndarray x not None, cnp.ndarray dy not None, cnp.ndarray table not None, cnp.ndarray taps not None,
-    stride, cnp.ndarray edges not None, int threads,
-):
-    cdef Depthwise d
-    cdef Py_ssize_t grains = table.shape[0]
-    d.x, d.y, d.window = pictures_of(x), pictures_of(dy), window_of(taps, stride)
-    d.edges, d.table = <Py_ssize_t*>address(edges), Matrix(<real*>address(table), step_of(table, 0))
-    threads = useful_threads(threads, cnp.PyArray_SIZE(dy))
-    d.channel_parts = min(divide_up(threads, grains), divide_up(d.x.channels, LINE))
-    d.rooms = reserve_rooms(threads, d.window.count * sizeof(Patch) // sizeof(real), 0)
-    with nogil:
-        share_out(differentiate_grains, &d, grains * d.channel_parts, threads)
+    cdef Py_ssize_t index
+    cdef Phase* table = <Phase*>PyMem_Malloc(len(phases) * sizeof(Phase))
+    if table == NULL:
+        raise MemoryError(f"no memory for {len(phases)} phases")
+    try:
+        for index, (y, taps) in enumerate(phases):
+            table[index] = Phase(pictures_of(y), window_of(taps, stride))
+        d.x, d.phases, d.phase_count, d.weights = pictures_of(x), table, len(phases), <real*>address(weights)
+        threads = useful_threads(threads, d.phase_count * count_pixels(&table.y) * d.x.channels)
+        d.rooms = reserve_rooms(threads, weights.shape[0] * sizeof(Term) // sizeof(real), d.x.channels)
+        d.bias = d.rooms.zeros if bias is None else <real*>address(bias)
+        with nogil:
+            share_out(convolve_lines, &d, table.y.count * table.y.height, threads)
+    finally:
+        PyMem_Free(table)

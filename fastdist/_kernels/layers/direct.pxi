@@ -2,6 +2,7 @@
 
 cdef enum:
     PACKING_IN_ROWS = 24  # packing weights costs about as much as multiplying this many rows by them
+    MANY_ROWS = 2048  # beside so many, the wait for the next block of weights is not worth hiding
 
 
 cdef struct Direct:
@@ -14,75 +15,98 @@ cdef struct Direct:
     Rooms rooms
 
 
+cdef inline void find_rows(
+    const Direct* d, Place* place, Py_ssize_t count, Py_ssize_t channel, Rows* inputs, Rows* outputs
+) noexcept nogil:
+    """Point at the next `count` outputs and, for each tap, at their inputs. Further rows repeat the last."""
+    cdef Py_ssize_t r, tap, stride = d.window.stride_right
+    cdef Place first = place[0]
+    cdef real* pixel
+    if count == HEIGHT and first.x + HEIGHT <= d.y.width and are_inside(&d.x, &d.window, first, HEIGHT):
+        set_rows(outputs, pixel_at(&d.y, first), d.y.pixel_step)
+        for tap in range(d.window.count):
+            pixel = pixel_at(&d.x, under_tap(&d.window, tap, first))
+            set_rows(inputs + tap, pixel + channel, stride * d.x.pixel_step)
+        place.x += HEIGHT - 1
+    else:
+        for r in range(HEIGHT):
+            outputs.at[r] = pixel_at(&d.y, place[0])
+            for tap in range(d.window.count):
+                pixel = pixel_or(&d.x, under_tap(&d.window, tap, place[0]), d.rooms.zeros)
+                inputs[tap].at[r] = pixel + channel
+            if r < count - 1:
+                move_on(place, d.y.height, d.y.width)
+    move_on(place, d.y.height, d.y.width)
+
+
 cdef void multiply_rows(
-    const Direct* d, Span rows, Span columns, Span channels, const real* panels, Rows* inputs
+    const Direct* d, Span rows, Block block, Block following, const real* panels, Rows* inputs
 ) noexcept nogil:
     """Multiply some pixels by one packed block of the weights, and set or add to their outputs."""
-    cdef Py_ssize_t r, tap, column, terms = d.window.count * channels.count
+    cdef Py_ssize_t r, column, done = 0, terms = d.window.count * block.channels.count
     cdef Py_ssize_t tile_span = HEIGHT * d.window.stride_right * d.x.pixel_step
+    cdef Py_ssize_t across = divide_up(block.columns.count, PANEL)
+    cdef Py_ssize_t tiles = across * divide_up(rows.count, HEIGHT)
+    cdef bint fetches_weights = rows.count < MANY_ROWS and d.window.count == d.weights.taps
     cdef Place place = place_at(rows.first, d.y.height, d.y.width)
     cdef Rows outputs, biases
     cdef Tile tile
-    tile.a, tile.runs, tile.length, tile.a_step = inputs, d.window.count, channels.count, 1
-    tile.addends = &biases if channels.first == 0 else &tile.c
-    tile.addend_count = channels.first > 0 or d.bias != NULL
+    tile.a, tile.runs, tile.length, tile.a_step = inputs, d.window.count, block.channels.count, 1
+    tile.addends = &biases if block.channels.first == 0 else &tile.c
+    tile.addend_count = block.channels.first > 0 or d.bias != NULL
     tile.ahead, tile.ahead_step = <char*>panels, 0
     if 0 < tile_span <= HEIGHT * terms:  # most of what lies ahead will be used
-        tile.ahead_step = divide_up(tile_span * sizeof(real), terms * divide_up(columns.count, PANEL))
+        tile.ahead_step = divide_up(tile_span * sizeof(real), terms * across)
     while rows.count > 0:
         tile.rows = rows_of_next_tile(rows.count)
-        for r in range(HEIGHT):
-            outputs.at[r] = pixel_at(&d.y, place) + columns.first
-            for tap in range(d.window.count):
-                inputs[tap].at[r] = pixel_or(&d.x, under_tap(&d.window, tap, place), d.rooms.zeros)
-                inputs[tap].at[r] += channels.first
-            if r < tile.rows - 1:
-                move_on(&place, d.y.height, d.y.width)
+        find_rows(d, &place, tile.rows, block.channels.first, inputs, &outputs)
         if tile.ahead_step:
             tile.ahead = <char*>(inputs[d.window.count - 1].at[0] + 2 * tile_span)
-        for column from 0 <= column < columns.count by PANEL:
-            tile.columns = min(columns.count - column, <Py_ssize_t>PANEL)
+        for column from 0 <= column < block.columns.count by PANEL:
+            tile.columns = min(block.columns.count - column, <Py_ssize_t>PANEL)
             tile.b, tile.b_pitch = panels + column * terms, round_up(tile.columns, LANES)
             for r in range(HEIGHT):
-                tile.c.at[r] = outputs.at[r] + column
+                tile.c.at[r] = outputs.at[r] + block.columns.first + column
             if d.bias != NULL:
-                set_rows(&biases, d.bias + columns.first + column, 0)
+                set_rows(&biases, d.bias + block.columns.first + column, 0)
+            if fetches_weights:
+                fetch_weights(&d.weights, following, done, tiles)
             prefetch_results(&tile, HEIGHT * d.y.pixel_step)
             multiply_tile(&tile)
-        move_on(&place, d.y.height, d.y.width)
+            done += 1
         rows.count -= tile.rows
 
 
-cdef void pack_block(const Direct* d, Span columns, Span channels, real* panels) noexcept nogil:
-    cdef Py_ssize_t tap, column, stop = columns.first + columns.count
+cdef void pack_block(const Direct* d, Block block, real* panels) noexcept nogil:
+    cdef Py_ssize_t tap, column, stop = block.columns.first + block.columns.count
     cdef Span panel
-    for column from columns.first <= column < stop by PANEL:
+    for column from block.columns.first <= column < stop by PANEL:
         panel = span_from(column, PANEL, stop)
         for tap in range(d.window.count):
-            pack_tap(&d.weights, d.window.taps[tap].index, panel, channels, panels)
-            panels += channels.count * round_up(panel.count, LANES)
+            pack_tap(&d.weights, d.window.taps[tap].index, panel, block.channels, panels)
+            panels += block.channels.count * round_up(panel.count, LANES)
 
 
 cdef void convolve_parts(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef const Direct* d = <Direct*>job
     cdef real* panels = room_of_thread(d.rooms)
     cdef Rows* inputs = <Rows*>(panels + d.window.count * d.depth * d.width)
-    cdef Py_ssize_t part, width, end
-    cdef Span rows, share, columns, channels
+    cdef Py_ssize_t part
+    cdef Span rows, columns
+    cdef Block block, following
+    cdef Cuts cuts
     for part in range(start, stop):
         rows = share_of(count_pixels(&d.y), 2, part // d.column_parts, d.row_parts)
-        share = share_of(d.y.channels, PANEL, part % d.column_parts, d.column_parts)
-        if rows.count <= 0 or share.count <= 0:
+        columns = share_of(d.y.channels, PANEL, part % d.column_parts, d.column_parts)
+        if rows.count <= 0 or columns.count <= 0:
             continue
-        width, end = even_part(share.count, d.width, PANEL), share.first + share.count
-        columns = span_from(share.first, width, end)
-        while columns.count > 0:
-            channels = span_from(0, d.depth, d.x.channels)
-            while channels.count > 0:
-                pack_block(d, columns, channels, panels)
-                multiply_rows(d, rows, columns, channels, panels, inputs)
-                channels = span_from(channels.first + d.depth, d.depth, d.x.channels)
-            columns = span_from(columns.first + width, width, end)
+        cuts = Cuts(columns, d.x.channels, even_part(columns.count, d.width, PANEL), d.depth)
+        block = first_block(cuts)
+        while block.columns.count > 0:
+            following = block_after(block, cuts)
+            pack_block(d, block, panels)
+            multiply_rows(d, rows, block, following, panels, inputs)
+            block = following
 
 
 def convolve(

@@ -20,6 +20,7 @@ cdef struct Tap:
 cdef struct Window:
     const Tap* taps
     Py_ssize_t count, stride_down, stride_right
+    Py_ssize_t top, left, bottom, right  # the taps' extremes
 
 
 cdef inline Py_ssize_t step_of(cnp.ndarray array, int axis) noexcept:
@@ -34,7 +35,14 @@ cdef Pictures pictures_of(cnp.ndarray array) noexcept:
 
 
 cdef Window window_of(cnp.ndarray taps, stride) except *:
-    return Window(<Tap*>address(taps), taps.shape[0], stride[0], stride[1])
+    cdef Window window = Window(<Tap*>address(taps), taps.shape[0], stride[0], stride[1], 0, 0, 0, 0)
+    cdef Py_ssize_t index
+    cdef Tap tap
+    for index in range(window.count):
+        tap = window.taps[index]
+        window.top, window.bottom = min(window.top, tap.down), max(window.bottom, tap.down)
+        window.left, window.right = min(window.left, tap.right), max(window.right, tap.right)
+    return window
 
 
 cdef inline Py_ssize_t count_pixels(const Pictures* pictures) noexcept nogil:
@@ -72,3 +80,19 @@ cdef inline Place under_tap(const Window* window, Py_ssize_t tap, Place output) 
         output.y * window.stride_down + window.taps[tap].down,
         output.x * window.stride_right + window.taps[tap].right,
     )
+
+
+cdef inline bint are_columns_inside(
+    const Pictures* x, const Window* window, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    """Whether no tap of `count` neighbouring outputs lies to the left or to the right of the picture."""
+    cdef Py_ssize_t stride = window.stride_right
+    return first * stride + window.left >= 0 and (first + count - 1) * stride + window.right < x.width
+
+
+cdef inline bint are_inside(
+    const Pictures* x, const Window* window, Place first, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t y = first.y * window.stride_down
+    cdef bint has_lines = y + window.top >= 0 and y + window.bottom < x.height
+    return has_lines and are_columns_inside(x, window, first.x, count)

@@ -4,7 +4,8 @@ cdef extern from "layers/transpose.h" nogil:
     void transpose_vectors(vec* rows)
 
 cdef enum:
-    STRIP = 64  # pixels or channels that a thread transposes at a time
+    STRIP = 1024  # pixels of a picture that a thread takes
+    HOP = 2 * LINE  # and of those, between two prefetches
 
 
 cdef inline void transpose_square(
@@ -43,36 +44,44 @@ cdef void_not_inlined transpose_block(
 
 
 cdef struct Transposition:
-    const real* source
-    real* target
-    Py_ssize_t rows, columns, matrix_step, row_step, strips
+    # Between planes of (channels, pixels) and pictures of (pixels, channels).
+    real* planes
+    real* pictures
+    bint from_planes
+    Py_ssize_t channels, pixels
+    Py_ssize_t planes_step, channel_step, pictures_step, pixel_step
 
 
 cdef void transpose_strips(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    """The strips cut the longer side, so that the shorter is done while its pages and lines are at hand."""
+    """It follows a few planes at a time in long runs, since they are the side that is not in a cache."""
     cdef const Transposition* t = <Transposition*>job
-    cdef Py_ssize_t item, matrix, row, column, rows, columns
+    cdef Py_ssize_t item, first, end, channel, channels, pixel, pixels, i, strips = divide_up(t.pixels, STRIP)
+    cdef real* planar
+    cdef real* mixed
     for item in range(start, stop):
-        matrix, row, column, rows, columns = item // t.strips, 0, 0, t.rows, t.columns
-        if t.rows > t.columns:
-            row = item % t.strips * STRIP
-            rows = min(t.rows - row, <Py_ssize_t>STRIP)
-        else:
-            column = item % t.strips * STRIP
-            columns = min(t.columns - column, <Py_ssize_t>STRIP)
-        transpose_block(
-            t.source + matrix * t.matrix_step + row * t.row_step + column, t.row_step,
-            t.target + (matrix * t.columns + column) * t.rows + row, t.rows,
-            rows, columns,
-        )
+        first = item % strips * STRIP
+        end = min(first + STRIP, t.pixels)
+        for channel from 0 <= channel < t.channels by LINE:
+            channels = min(t.channels - channel, <Py_ssize_t>LINE)
+            for pixel from first <= pixel < end by HOP:
+                pixels = min(end - pixel, <Py_ssize_t>HOP)
+                planar = t.planes + item // strips * t.planes_step + channel * t.channel_step + pixel
+                mixed = t.pictures + item // strips * t.pictures_step + pixel * t.pixel_step + channel
+                if pixel + 3 * HOP < end:
+                    for i in range(channels):
+                        prefetch_far(planar + i * t.channel_step + 3 * HOP)
+                        prefetch_far(planar + i * t.channel_step + 3 * HOP + LINE)
+                if t.from_planes:
+                    transpose_block(planar, t.channel_step, mixed, t.pixel_step, channels, pixels)
+                else:
+                    transpose_block(mixed, t.pixel_step, planar, t.channel_step, pixels, channels)
 
 
-def transpose(cnp.ndarray source not None, cnp.ndarray target not None, int threads):
-    cdef Transposition t
-    t.source, t.target = <real*>address(source), <real*>address(target)
-    t.rows, t.columns = source.shape[1], source.shape[2]
-    t.matrix_step, t.row_step = step_of(source, 0), step_of(source, 1)
-    t.strips = divide_up(max(t.rows, t.columns), STRIP)
-    threads = useful_threads(threads, cnp.PyArray_SIZE(source))
+def transpose(cnp.ndarray planes not None, cnp.ndarray pictures not None, bint from_planes, int threads):
+    cdef Transposition t = Transposition(
+        <real*>address(planes), <real*>address(pictures), from_planes, planes.shape[1], planes.shape[2],
+        step_of(planes, 0), step_of(planes, 1), step_of(pictures, 0), step_of(pictures, 1),
+    )
+    threads = useful_threads(threads, cnp.PyArray_SIZE(planes))
     with nogil:
-        share_out(transpose_strips, &t, source.shape[0] * t.strips, threads)
+        share_out(transpose_strips, &t, planes.shape[0] * divide_up(t.pixels, STRIP), threads)

@@ -13,6 +13,16 @@ cdef struct Span:
     Py_ssize_t first, count
 
 
+cdef struct Block:
+    Span columns, channels
+
+
+cdef struct Cuts:
+    # Some columns of the weights, with all their channels, in blocks of a width and a depth.
+    Span columns
+    Py_ssize_t channels, width, depth
+
+
 cdef Weights weights_of(cnp.ndarray array) noexcept:
     # NumPy may give an axis of length 1 any stride.
     return Weights(
@@ -34,6 +44,19 @@ cdef inline Span share_of(
     cdef Py_ssize_t units = divide_up(total, unit)
     cdef Py_ssize_t first = units * part // parts * unit
     return Span(first, min(units * (part + 1) // parts * unit, total) - first)
+
+
+cdef inline Block first_block(Cuts cuts) noexcept nogil:
+    cdef Span columns = Span(cuts.columns.first, min(cuts.width, cuts.columns.count))
+    return Block(columns, span_from(0, cuts.depth, cuts.channels))
+
+
+cdef inline Block block_after(Block block, Cuts cuts) noexcept nogil:
+    """Go through the channels, and then on to the next columns. After the last block there are no columns."""
+    cdef Py_ssize_t channel = block.channels.first + cuts.depth, end = cuts.columns.first + cuts.columns.count
+    if channel >= cuts.channels:
+        channel, block.columns = 0, span_from(block.columns.first + cuts.width, cuts.width, end)
+    return Block(block.columns, span_from(channel, cuts.depth, cuts.channels))
 
 
 cdef inline const real* weight_at(
@@ -69,10 +92,9 @@ cdef void pack_adjacent_taps(const Weights* w, Span columns, Span channels, real
         )
 
 
-cdef void fetch_weights(
-    const Weights* w, Span columns, Span channels, Py_ssize_t part, Py_ssize_t parts
-) noexcept nogil:
+cdef void fetch_weights(const Weights* w, Block block, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     """Prefetch one part of a block, in the order of its memory."""
+    cdef Span columns = block.columns, channels = block.channels
     if columns.count <= 0:
         return
     cdef const real* first = weight_at(w, columns.first, 0, channels.first)

@@ -6,6 +6,7 @@
 
 cdef enum:
     SLICE = 16  # channels of the weights that are packed and transformed at a time
+    FEW_WEIGHTS = 32 * 64  # at a point. So few do not push a turn's inputs out of the L2 cache
     # What a transform costs, in the rows or the columns that could be multiplied meanwhile.
     WEIGHTS_IN_SQUARES = 8
     INPUTS_IN_COLUMNS = 5
@@ -126,7 +127,6 @@ cdef struct Product:
     # One block of a turn, and what is fetched while it is multiplied.
     Span squares, columns, channels
     const real* weights
-    Span next_columns, next_channels
     Lookahead x, y
 
 
@@ -142,6 +142,8 @@ cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssiz
     cdef bint has_bias = block == 0 and w.bias != NULL and point == w.grid.side + 3
     cdef Rows a, biases
     cdef Tile tile
+    if w.x.channels * w.y.channels <= FEW_WEIGHTS:
+        next_inputs.step = 0
     tile.a, tile.runs, tile.length, tile.a_step = &a, 1, p.channels.count, 1
     tile.addends, tile.addend_count = &biases if has_bias else &tile.c, has_bias or block > 0
     for column from 0 <= column < p.columns.count by PANEL:
@@ -163,36 +165,32 @@ cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssiz
             row += tile.rows
 
 
-cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span share) noexcept nogil:
-    cdef Py_ssize_t point, end = share.first + share.count
-    cdef Py_ssize_t tiles = w.grid.points * divide_up(squares.count, HEIGHT) * divide_up(w.width, PANEL)
-    cdef Span following = Span(squares.first + squares.count, squares.count if w.keeps_weights else 0)
+cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span columns) noexcept nogil:
+    cdef Py_ssize_t point, tiles = w.grid.points * divide_up(squares.count, HEIGHT)
+    cdef Span next_squares = Span(squares.first + squares.count, squares.count if w.keeps_weights else 0)
+    cdef Cuts cuts = Cuts(columns, w.x.channels, w.width, w.depth)
+    cdef Block following, block = first_block(cuts)
     cdef Product p
-    tiles *= divide_up(w.x.channels, w.depth)
+    tiles *= divide_up(w.width, PANEL) * divide_up(w.x.channels, w.depth)
     transform_inputs(w, t, squares)
-    p.squares, p.columns = squares, span_from(share.first, w.width, end)
-    p.x = look_ahead(&w.x, &w.grid, True, following, Span(0, w.x.channels), tiles)
-    while p.columns.count > 0:
-        p.channels = span_from(0, w.depth, w.x.channels)
-        p.y = look_ahead(&w.y, &w.grid, False, squares, p.columns, tiles)
-        while p.channels.count > 0:
-            p.next_columns = p.columns
-            p.next_channels = span_from(p.channels.first + w.depth, w.depth, w.x.channels)
-            if p.next_channels.count <= 0:
-                p.next_columns = span_from(p.columns.first + w.width, w.width, end)
-                p.next_channels = span_from(0, w.depth, w.x.channels)
-            if w.keeps_weights:
-                p.weights = kept_weights(w, p.columns.first, p.channels.first)
-            else:
-                transform_weights(w, p.columns, p.channels, t.taps, t.weights)
-                p.weights = t.weights
-            for point in range(w.grid.points):
-                if not w.keeps_weights:
-                    fetch_weights(&w.weights, p.next_columns, p.next_channels, point, w.grid.points)
-                multiply_point(w, t, &p, point)
-            p.channels = span_from(p.channels.first + w.depth, w.depth, w.x.channels)
-        store_outputs(w, t, squares, p.columns)
-        p.columns = p.next_columns
+    p.x = look_ahead(&w.x, &w.grid, True, next_squares, Span(0, w.x.channels), tiles)
+    while block.columns.count > 0:
+        following = block_after(block, cuts)
+        p.squares, p.columns, p.channels = squares, block.columns, block.channels
+        if block.channels.first == 0:
+            p.y = look_ahead(&w.y, &w.grid, False, squares, block.columns, tiles)
+        if w.keeps_weights:
+            p.weights = kept_weights(w, block.columns.first, block.channels.first)
+        else:
+            transform_weights(w, block.columns, block.channels, t.taps, t.weights)
+            p.weights = t.weights
+        for point in range(w.grid.points):
+            if not w.keeps_weights:
+                fetch_weights(&w.weights, following, point, w.grid.points)
+            multiply_point(w, t, &p, point)
+        if following.channels.first == 0:
+            store_outputs(w, t, squares, block.columns)
+        block = following
 
 
 cdef void convolve_squares(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:

@@ -82,7 +82,8 @@ class _Layer(torch.autograd.Function):
             dx, dweight = _differentiate_by_torch(ctx, x, weight, dy)
         else:
             with computing_on(dy):
-                dy = kernel.rearranged(dy)
+                if isinstance(kernel, Linear) or dy.shape[0] <= kernel.passes.pictures_in_a_piece():
+                    dy = kernel.rearranged(dy)  # once for both passes, since the copy stays in a cache
                 if of_weight:
                     dweight, dbias = _parameter_gradients(kernel, x, dy, weight, of_bias)
                 if of_x:  # last, so that it is still in the cache for the layer before

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from fastdist._backend import cpu
 from fastdist.torch._layers.geometry import Geometry, forward_taps
 
 Method: TypeAlias = Literal["torch", "direct", "depthwise", "winograd 2", "winograd 4"]
@@ -17,8 +18,8 @@ WINOGRAD_SIDES: dict[Method, int] = {"winograd 2": 2, "winograd 4": 4}
 
 @dataclass(frozen=True)
 class DirectBlocking:
+    packed_bytes: int  # of weights at a time: they stay in the L2 cache
     terms: int = 2048  # of an output that are summed in registers (bits)
-    packed_bytes: int = 384 * 1024  # of weights at a time: they stay in the L2 cache
     chunk: int = 128  # pixels of a weight's gradient that are summed in registers (bits)
     height: int = 256  # outputs in a block of that gradient
     width: int = 256  # and taps × inputs
@@ -40,7 +41,8 @@ class WinogradBlocking:
 
 
 def direct_blocking(geometry: Geometry) -> DirectBlocking:
-    return DirectBlocking()
+    # CPUs without AVX-512 have L2 caches of half the size, or less.
+    return DirectBlocking(packed_bytes=(384 if cpu.INSTRUCTION_SET == "avx512" else 192) * 1024)
 
 
 def winograd_blocking(inputs: int, outputs: int, side: int) -> WinogradBlocking:
@@ -56,6 +58,11 @@ def winograd_blocking(inputs: int, outputs: int, side: int) -> WinogradBlocking:
     return WinogradBlocking(side, turn=36, depth=32, width=64, few_turns=4, chunk=chunk)
 
 
+def values_in_a_piece(geometry: Geometry) -> int:
+    """Return how many inputs and outputs a thread transposes at a time. Each piece packs the weights anew."""
+    return max(1 << 19, 16 * geometry.weights)
+
+
 def merges_taps(geometry: Geometry) -> bool:
     """Whether a window's line is taken as one long pixel, at the price of a padded copy of the input."""
     return geometry.inputs <= 8 and geometry.size[1] > 1 and geometry.dilation[1] == geometry.groups == 1
@@ -66,12 +73,18 @@ def suits_winograd(geometry: Geometry) -> bool:
     return shaped and geometry.inputs % 16 == geometry.outputs % 16 == 0
 
 
+def has_large_groups(geometry: Geometry) -> bool:
+    """Whether a group fills the vectors, and has enough work to be given a call of its own."""
+    work = geometry.pixels * geometry.weights // geometry.groups
+    return min(geometry.inputs, geometry.outputs) >= 16 and work >= 400_000
+
+
 def choose_method(geometry: Geometry, in_grains: bool) -> Method:
     """Choose for the outputs and the input's gradient. In grains, torch's operator needs a call for each."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise" if geometry.groups >= 4 else "torch"
-    if geometry.groups > 1 and min(geometry.inputs, geometry.outputs) < (8 if in_grains else 16):
-        return "torch"  # most of each vector would be idle
+    if geometry.groups > 1 and not has_large_groups(geometry):
+        return "torch"
     return _cheapest(geometry, pictures=16)
 
 
@@ -88,7 +101,9 @@ def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
     if geometry.inputs == geometry.outputs == 1:
         return pixels * geometry.weights >= 200_000
     # With a few rows, packing the weights takes longer than multiplying them.
-    return pixels >= 16 and pixels * geometry.weights >= (2_000_000 if geometry.taps > 1 else 8_000_000)
+    return pixels >= 16 and pixels * geometry.weights // geometry.groups >= (
+        2_000_000 if geometry.taps > 1 else 8_000_000
+    )
 
 
 def count_grains(geometry: Geometry, examples: int) -> int:

@@ -15,26 +15,30 @@ def is_adjacent(array: Array, axis: int) -> bool:
     return array.shape[axis] == 1 or array.strides[axis] == array.itemsize
 
 
-def in_c_order(matrices: Array) -> Array:
-    """Return a stack of matrices in C order. NumPy's copy would transpose them element by element."""
-    if matrices.flags.c_contiguous:
-        return matrices
-    result = aligned_empty(matrices.shape, matrices.dtype)
-    if is_adjacent(matrices, 1):
-        layer_kernels(matrices.dtype).transpose(matrices.mT, result, get_num_threads())
+def copy_transposed(source: Array, target: Array, from_planes: bool) -> None:
+    """Set `target` to `source.mT`, by our kernel where it can: NumPy would go element by element."""
+    if not (is_adjacent(source, 2) and min(source.shape[1:]) > 1):
+        target[...] = source.mT
+    elif from_planes:
+        layer_kernels(source.dtype).transpose(source, target, True, get_num_threads())
     else:
-        result[...] = matrices
-    return result
+        layer_kernels(source.dtype).transpose(target, source, False, get_num_threads())
 
 
 def with_adjacent_channels(array: Array) -> Array:
     """Return pictures or weights, whose last axis has the channels, with those adjacent in memory."""
-    if is_adjacent(array, -1):
+    if is_adjacent(array, -1) or array.size == 0:
         return array
-    return in_c_order(array.reshape(len(array), -1, array.shape[-1])).reshape(array.shape)
+    result = aligned_empty(array.shape, array.dtype)
+    as_matrices = len(array), -1, array.shape[-1]
+    copy_transposed(array.reshape(as_matrices).mT, result.reshape(as_matrices), from_planes=True)
+    return result
 
 
-def with_channels_first(array: Array) -> Array:
-    """Return pictures or weights in C order, with their last axis moved to second place."""
-    count, *plane, channels = array.shape
-    return in_c_order(array.reshape(count, -1, channels).mT).reshape(count, channels, *plane)
+def with_channels_first(weights: Array) -> Array:
+    """Return (outputs, taps, inputs) as a C-ordered (outputs, inputs, taps)."""
+    if weights.mT.flags.c_contiguous:
+        return weights.mT
+    result = aligned_empty(weights.mT.shape, weights.dtype)
+    copy_transposed(weights, result, from_planes=False)
+    return result

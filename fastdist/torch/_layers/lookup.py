@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fastdist.torch._layers import choices
 from fastdist.torch._layers.geometry import Geometry, Pair, forward_taps
-from fastdist.torch._layers.kernels import Convolution, Kernel, Linear, TransposedConvolution
+from fastdist.torch._layers.kernels import DTYPES, Convolution, Kernel, Linear, TransposedConvolution
 from fastdist.torch._layers.methods import build_method
+from fastdist.torch._layers.passes import Passes
 
-_DTYPES = (torch.float32, torch.float64)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -95,7 +95,7 @@ def _can_compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             return False
         if tensor.layout is not torch.strided or tensor.is_nested:
             return False
-    return x.dtype in _DTYPES and weight.numel() > 0 and not torch.is_autocast_enabled("cpu")
+    return x.dtype in DTYPES and weight.numel() > 0 and not torch.is_autocast_enabled("cpu")
 
 
 def _are_pictures(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any) -> bool:
@@ -110,17 +110,20 @@ def _has_length(bias: Tensor | None, length: int) -> bool:
 
 def _pair(value: Any, axes: int, least: int) -> Pair | None:
     """Return an argument's values down and across. `least` is also what a single line has downwards."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, axes) or not all(type(item) is int and item >= least for item in values):
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    if len(values) != axes and len(values) != 1:
         return None
-    return least if axes == 1 else values[0], values[-1]
+    down, across = values[0], values[-1]
+    if type(down) is not int or type(across) is not int or down < least or across < least:
+        return None
+    return least if axes == 1 else down, across
 
 
 @functools.lru_cache(maxsize=4096)
 def _linear(weight_shape: torch.Size) -> Linear:
     geometry = Geometry(inputs=weight_shape[1], outputs=weight_shape[0])
     method = build_method("direct", geometry)
-    return Linear(geometry, method, method)
+    return Linear(Passes(geometry, method, method))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -169,4 +172,4 @@ def _kernel(
     if method == "torch":
         return None
     gradient_method = choices.choose_gradient_method(geometry, in_grains)
-    return kind(geometry, build_method(method, geometry), build_method(gradient_method, geometry))
+    return kind(Passes(geometry, build_method(method, geometry), build_method(gradient_method, geometry)))

@@ -14,7 +14,7 @@ from fastdist._core import aligned_empty
 from fastdist._threads import get_num_threads
 from fastdist.torch._layers import choices
 from fastdist.torch._layers.geometry import Geometry, Pair, Taps, backward_phases, forward_taps
-from fastdist.torch._layers.layouts import Array, in_c_order, is_adjacent, with_adjacent_channels
+from fastdist.torch._layers.layouts import Array, is_adjacent, with_adjacent_channels
 from fastdist.torch._layers.schedule import Leaves, Schedule, Sum, join_siblings, schedule_for
 
 _PIXELS_IN_A_SECTION = 1024  # with fewer, adding the sections' sums would cost more than they save
@@ -153,14 +153,13 @@ class Depthwise:
 
     def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None:
         layer_kernels(x.dtype).depthwise(
-            x, _by_tap(weights), bias, y, self._taps, self._geometry.stride, get_num_threads()
+            x, _by_tap(weights), bias, [(y, self._taps)], self._geometry.stride, get_num_threads()
         )
 
     def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
         down, across = self._geometry.stride
-        depthwise, by_tap = layer_kernels(dy.dtype).depthwise, _by_tap(weights)
-        for (top, left), taps in self._phases:
-            depthwise(dy, by_tap, bias, dx[:, top::down, left::across], taps, (1, 1), get_num_threads())
+        phases = [(dx[:, top::down, left::across], taps) for (top, left), taps in self._phases]
+        layer_kernels(dy.dtype).depthwise(dy, _by_tap(weights), bias, phases, (1, 1), get_num_threads())
 
     def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
         geometry, edges = self._geometry, np.array(leaves.edges, np.intp)
@@ -241,7 +240,7 @@ def _transformable(weights: Array) -> Array:
 
 def _by_tap(weights: Array) -> Array:
     """Return depthwise weights as a C-ordered (taps, channels)."""
-    return in_c_order(weights.T)[0]
+    return np.ascontiguousarray(with_adjacent_channels(weights.T)[0])
 
 
 def _with_all_taps(gradient: Array, taps: Taps, geometry: Geometry) -> Array:
