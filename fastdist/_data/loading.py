@@ -36,10 +36,11 @@ def load_dataset(
     origin = Origin(source, options, form)
     name = "the built-in digits" if source is None else name_of(source, "source")
     source = DIGITS if source is None else source
+    are_tables = {"source": is_table(source, group), "test": is_table(options.get("test"), group)}
     with failing_together(group, DataError, ValueError, TypeError):
         reading = Reading(**options)
-        _check(source, name, reading, form)
-    if is_table(source):
+        _check(source, name, reading, form, are_tables)
+    if are_tables["source"]:
         data = _dataset_from_table(source, name, reading, group, stored)
     else:
         data = dataset_from_arrays(source, name, reading, group, form, stored)
@@ -78,14 +79,14 @@ def read_once(
     return arrays, facts, log.notes
 
 
-def _check(source: Any, name: str, reading: Reading, form: str | None) -> None:
+def _check(source: Any, name: str, reading: Reading, form: str | None, are_tables: dict[str, bool]) -> None:
     for argument, value in {"source": source, "test": reading.test}.items():
-        if not (value is None or is_path(value) or is_table(value)):
+        if not (value is None or is_path(value) or are_tables[argument]):
             raise TypeError(
                 f"{argument} is a {type(value).__name__}, but must be a path, or a table such as a "
                 "DataFrame. Give arrays to fd.fit as (x, y)."
             )
-    if not is_table(source):
+    if not are_tables["source"]:
         reading.require_no_table_flags(name, *["ignore"] * os.path.isdir(source))
     elif reading.image_size:
         raise DataError(
@@ -93,7 +94,7 @@ def _check(source: Any, name: str, reading: Reading, form: str | None) -> None:
         )
     elif form:
         raise DataError(f"{name} is a table, but this --model takes {form}. Use --model mlp.")
-    if reading.test is not None and is_table(reading.test) != is_table(source):
+    if reading.test is not None and are_tables["test"] != are_tables["source"]:
         raise DataError(f"{name_of(reading.test, 'test')} and {name} must both be tables, or neither.")
 
 

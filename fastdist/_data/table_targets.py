@@ -41,7 +41,7 @@ def read_targets(candidates: list[Candidate]) -> TargetCells:
     (candidate,) = candidates
     if task == "classification" or candidate.named == "categories":
         numbers = candidate.parser.numbers(candidate.column)
-        is_text = numbers.strays().any() or _has_word(numbers, ("None", "none")) or task is None
+        is_text = numbers.strays().any() or _has_none(candidate) or task is None
         return _text_labels(candidate) if is_text else _number_labels(candidate, numbers)
     found = numbers_in(candidate, setting("task", "classification"))
     if found is None:
@@ -50,7 +50,7 @@ def read_targets(candidates: list[Candidate]) -> TargetCells:
     _refuse_placeholder(candidate, found)
     if _are_measurements(candidate, found):
         return _values([(candidate, found)])
-    if _has_word(found, ("None", "none")):
+    if _has_none(candidate):
         _refuse_word_among_numbers(candidate)
     return _number_labels(candidate, found)
 
@@ -92,8 +92,10 @@ def _are_measurements(candidate: Candidate, numbers: Numbers) -> bool:
     return not whole_numbers_are_classes(distinct, len(values), numbers.subject, in_table=True)
 
 
-def _has_word(numbers: Numbers, words: tuple[str, ...]) -> bool:
-    return numbers.cells is not None and not set(words).isdisjoint(numbers.cells.texts)
+def _has_none(candidate: Candidate) -> bool:
+    """Among numbers the word stands for a missing one, but among classes it may be one."""
+    words = {"None", "none"}.difference(candidate.parser.missing)
+    return candidate.column.kind == "text" and not words.isdisjoint(candidate.all_cells().texts)
 
 
 def _refuse_placeholder(candidate: Candidate, numbers: Numbers) -> None:

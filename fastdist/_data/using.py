@@ -41,7 +41,7 @@ def read_examples(
     x: Any, inputs: Inputs, reading: Reading, group: Group, keep: Sequence[str] = ()
 ) -> Unlabelled:
     """Read examples to predict for, and the columns of a table to `keep`. A collective."""
-    name = _check(x, inputs, reading)
+    name = _check(x, inputs, reading, group)
     if isinstance(inputs, TableInputs):
         return _read_rows(x, name, inputs, reading, group, keep)
     if keep:
@@ -85,7 +85,7 @@ def read_split(
     path: Path, inputs: Inputs, targets: Targets, reading: Reading, group: Group
 ) -> tuple[Split, list[str]]:
     """Read the test split if there is one, and otherwise everything; with the log's notes. A collective."""
-    name = _check(path, inputs, reading)
+    name = _check(path, inputs, reading, group)
     if isinstance(inputs, TableInputs):
 
         def read(log: Log) -> tuple[Arrays, None]:
@@ -118,14 +118,14 @@ def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -
     return targets.encode(y, "y", examples)
 
 
-def _check(x: Any, inputs: Inputs, reading: Reading) -> str:
-    name = name_of(x, "x")
+def _check(x: Any, inputs: Inputs, reading: Reading, group: Group) -> str:
+    name, holds_table = name_of(x, "x"), is_table(x, group)
     if isinstance(inputs, TableInputs):
-        if is_path(x) and not is_table(x):
+        if is_path(x) and not holds_table:
             raise DataError(
                 f"the model was trained on a table, which {name} is not. Pass a .csv, .xlsx or .parquet."
             )
-    elif is_path(x) and is_table(x):
+    elif is_path(x) and holds_table:
         raise DataError(f"{name} is a table, but the model was trained on arrays. Pass an .npy or an .npz.")
     else:
         reading.require_no_table_flags(name, "ignore")

@@ -60,8 +60,8 @@ def state_of_source(state: State, origin: Origin, group: Group) -> State:
         reading = Reading(**origin.options)
     source = DIGITS if origin.source is None else origin.source
     was_table = bool(state["inputs"]) and state["inputs"]["kind"] == "table"
-    if is_table(source) == was_table and _options_fit(state, reading):
-        for layout in _layouts(state, source):
+    if is_table(source, group) == was_table and _options_fit(state, reading):
+        for layout in run_tables.layouts(source) if was_table else _array_layouts(state):
             with contextlib.suppress(DataError):
                 upgrade = _of_table if was_table else _of_arrays
                 data = upgrade(state, origin._replace(source=source), reading, layout, group)
@@ -80,11 +80,8 @@ def _options_fit(state: State, reading: Reading) -> bool:
     return not reading.image_size or list(inputs.get("stored_shape", ())[:2]) == [reading.image_size] * 2
 
 
-def _layouts(state: State, source: Any) -> Iterator[State]:
-    """Give the ways in which the run's release may have read the source."""
-    if is_table(source):
-        yield from run_tables.layouts(source)
-        return
+def _array_layouts(state: State) -> Iterator[State]:
+    """Give the ways in which the run's release may have found the splits."""
     layout: State = {"suffixes": _PICTURES + [".avif"] * (not state["former_rules"])}
     yield layout
     if state["former_rules"]:  # which followed no link in an HDF5 file, and knew no folder such as seg_train

@@ -1,8 +1,10 @@
 import contextlib
 import importlib.util
+import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +37,19 @@ def write_csv(folder):
         "a,b,y\n" + "".join(f"{n % 7},{'uvw'[n % 3]},{n % 2}\n" for n in range(40))
     )
     return folder / "data.csv"
+
+
+def check_one_rank_of_a_host_lists_a_folder_of_pictures():
+    if not importlib.util.find_spec("PIL"):
+        return
+    with (
+        common_path(lambda folder: write_pictures(folder, clean_arrays())) as path,
+        mock.patch("os.scandir", wraps=os.scandir) as walks,
+        mock.patch("os.listdir", wraps=os.listdir) as lists,
+    ):
+        assert len(load_dataset(path, fd.world()).train) == 40
+        calls = [call for call in walks.call_args_list + lists.call_args_list if str(path) in str(call)]
+    assert bool(calls) == (fd.world().rank == 0)
 
 
 def check_the_ranks_of_a_host_hold_one_copy_of_what_one_rank_would_read():

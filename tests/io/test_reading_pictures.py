@@ -236,3 +236,56 @@ def test_a_missing_filter_is_named(linked):
         )
     with pytest.raises(DataError, match="x_train in .* needs the filter 32001"):
         load_dataset(linked, ALONE)
+
+
+def test_a_class_in_a_rare_format_is_read_or_is_a_question(tmp_path):
+    (folders(tmp_path, "a", "b") / "c").mkdir()
+    for row in range(3):
+        Image.new("L", (4, 4), 200).save(tmp_path / f"c/{row}.tga")
+    assert load_dataset(tmp_path, ALONE).targets.texts() == ["a", "b", "c"]
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/1.heic").write_bytes(bytes(20))
+    with pytest.raises(DataError, match=r"d has files such as 1.heic, .* ignore=\['d'\]"):
+        load_dataset(tmp_path, ALONE)
+    assert load_dataset(tmp_path, ALONE, ignore="d").targets.texts() == ["a", "b", "c"]
+
+
+def test_new_pictures_beside_a_splits_folder_are_all_predicted(tmp_path):
+    data = fd.load_data(folders(tmp_path / "old", "a", "b"))
+    model = fd.fit(nn.Sequential(nn.Flatten(), nn.Dense(16, 2)), data, epochs=1)
+    Image.new("L", (4, 4), 9).save(folders(tmp_path / "new", "val") / "loose.png")
+    assert len(model.predict(tmp_path / "new")) == 4
+    (tmp_path / "new/1.heic").write_bytes(bytes(20))
+    with pytest.raises(DataError, match="Pillow cannot read .*1.heic"):
+        model.predict(tmp_path / "new")
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_planar_tiff_of_16_bits_is_refused(tmp_path, compression):
+    planes = np.random.default_rng(0).integers(65536, size=(3, 4, 4), dtype=np.uint16)
+    options = {"photometric": "rgb", "planarconfig": "separate", "compression": compression}
+    pytest.importorskip("tifffile").imwrite(folders(tmp_path, "a", "b") / "a/p.tif", planes, **options)
+    with pytest.raises(DataError, match="p.tif: it has colours of over 8 bits in separate planes"):
+        load_dataset(tmp_path, ALONE)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+@pytest.mark.parametrize("length", [8, 11, 15, 20])
+def test_a_truncated_exif_block_loses_no_picture(tmp_path, suffix, length):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    Image.new("L", (4, 4), 200).save(
+        folders(tmp_path, "a", "b") / f"b/z{suffix}", exif=exif.tobytes()[:length]
+    )
+    np.testing.assert_allclose(load_dataset(tmp_path, ALONE).train.examples.stored[-1], 200, atol=2)
+
+
+def test_a_callers_picture_is_not_turned(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.arange(24, dtype=np.uint8).reshape(4, 6)).save(path := tmp_path / "new.png", exif=exif)
+    data = fd.load_data(folders(tmp_path / "old", "a", "b"))
+    model = fd.fit(nn.Sequential(nn.Flatten(), nn.Dense(16, 2)), data, epochs=1)
+    with Image.open(path) as picture:
+        np.testing.assert_array_equal(model.predict_proba(picture), model.predict_proba(path))
+        assert picture.size == (6, 4)

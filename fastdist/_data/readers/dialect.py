@@ -58,7 +58,7 @@ def dialect_of(lines: list[str], reading: Reading, *, are_all: bool) -> tuple[Di
     best = fits.index(max(fits, key=lambda fit: fit[0]))
     dialect, width = candidates[best], fits[best][1]
     # Columns that are lined up with spaces may have a tab among those.
-    may_be_spaced = width == 1 or (dialect.separator == "tab" and "  " in lines[-1])
+    may_be_spaced = width == 1 or (dialect.separator == "tab" and "  " in lines[len(lines) // 2])
     if may_be_spaced and not reading.separator:
         spaced = Dialect("space", quoting)
         records = [record for record in spaced.records(lines) if not is_blank(record)]

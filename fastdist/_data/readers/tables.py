@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from fastdist._comm import Group
+from fastdist._comm.agreement import gather_json
 from fastdist._data.readers import arrow, frames, workbook
 from fastdist._data.readers.delimited import read_delimited
 from fastdist._data.readers.table import Table
@@ -11,7 +13,12 @@ from fastdist._data.reading import Reading, is_path
 _TEXT = tuple(f".{kind}{end}" for kind in ("csv", "tsv", "tab", "txt", "data", "dat") for end in ("", ".gz"))
 
 
-def is_table(source: Any) -> bool:
+def is_table(source: Any, group: Group) -> bool:
+    """Whether the source is a table. Only the first rank looks into a folder. A collective."""
+    return gather_json(group, group.rank == 0 and _is_table(source))[0]
+
+
+def _is_table(source: Any) -> bool:
     if not is_path(source):
         return frames.holds_columns(source)
     path = Path(source)
