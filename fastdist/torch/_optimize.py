@@ -98,12 +98,11 @@ class _Redirection(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _may_redirect(layer: nn.Module) -> bool:
-    if autograd.is_observed():
+def _may_redirect(layer: nn.Module, args: tuple[Any, ...]) -> bool:
+    if autograd.is_observed() or torch.is_autocast_enabled("cpu"):
         return False
-    for weight in layer._parameters.values():
-        if weight is not None and not weight.is_cpu:
-            return False
+    if args and not (type(args[0]) is torch.Tensor and args[0].is_cpu):
+        return False  # the lookups would say so too, but only after the mode's cost
     # Another's mode, such as that of `fit`, must see torch's own functions.
     if not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack()):  # type: ignore[no-untyped-call]
         return False
@@ -120,7 +119,7 @@ def _may_be_fused(attention: nn.MultiheadAttention) -> bool:
 def _redirected(own: Callable[..., Any]) -> Any:
     @functools.wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _may_redirect(self):
+        if not _may_redirect(self, args):
             return own(self, *args, **kwargs)
         with _Redirection():
             return own(self, *args, **kwargs)
