@@ -3,8 +3,6 @@
 import zlib
 from typing import Any
 
-from numpy.typing import NDArray
-
 from fastdist._backend import backend_named
 from fastdist._comm import Group, rank_on_host
 from fastdist._comm.agreement import gather_json
@@ -32,12 +30,12 @@ def check_device(device: str, group: Group) -> None:
         raise SettingError(f"{setting('device')} {device}: {error}") from error
 
 
-def check_outputs(outputs: NDArray[Any], targets: Targets) -> None:
+def check_outputs(outputs: Any, targets: Targets) -> None:
     """Check the shape of the outputs for two examples."""
     wanted = targets.output_shape
     if outputs.shape[:1] != (2,) or wanted not in (None, outputs.shape[1:]):
         raise SettingError(
-            f"The network turns 2 examples into shape {outputs.shape}, but {targets.summary} need "
+            f"The network turns 2 examples into shape {tuple(outputs.shape)}, but {targets.summary} need "
             f"{(2, *(wanted or ['...']))}. Change its last layer."
         )
 

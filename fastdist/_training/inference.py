@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist import nn
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Split
@@ -54,8 +55,10 @@ def predictions(
 def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) -> dict[str, Any]:
     """Return all the scores, with a confusion matrix if there are no more than so many classes."""
     targets = trained.targets
-    loss = None if isinstance(targets, Classes) else trained.loss  # a file could not hold another
-    if loss is None and not isinstance(targets, Classes):
+    loss = (
+        nn.softmax_cross_entropy if isinstance(targets, Classes) else trained.loss
+    )  # a file could not hold another
+    if loss is None:
         raise SettingError(
             "This model was trained with a loss of your own, which its file cannot hold. "
             "Apply that to the result of predict."
@@ -69,7 +72,7 @@ def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) 
             "and the scores flatter it. The run's log has those of the test examples.",
             stacklevel=3,
         )
-    found = scores.evaluate(_inference_with(trained), trained.inputs, targets, loss, split, group)
+    found = adapter_of(trained.network).evaluate(trained.network, trained.inputs, targets, loss, split, group)
     if found.overflowed.size:
         raise scores.overflow_error(examples, found.overflowed[0])
     result = scores.in_full(found, targets)

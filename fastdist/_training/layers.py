@@ -10,18 +10,21 @@ from numpy.typing import NDArray
 
 from fastdist import _random, nn
 from fastdist._backend import CPU, move
-from fastdist._comm import resolve_group
+from fastdist._comm import Group, resolve_group
 from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import count_grains
-from fastdist._data.dataset import Dataset, Inputs, dataset_as_given
+from fastdist._data.dataset import Dataset, Inputs, Split, dataset_as_given
+from fastdist._data.examples import Examples
+from fastdist._data.targets import Targets
+from fastdist._data.using import encode_given
 from fastdist._distribute.cluster import entered
 from fastdist._distribute.storage import storage_of
-from fastdist._training import attributes
+from fastdist._training import attributes, scores
 from fastdist._training.checks import check_outputs, require_agreement
 from fastdist._training.errors import SettingError
 from fastdist._training.learner import LayerLearner, describe, transformed
 from fastdist._training.learner import dtype_of as dtype_of
-from fastdist._training.losses import is_cross_entropy, name_of
+from fastdist._training.losses import Loss, is_cross_entropy, name_of
 from fastdist._training.memory import check_memory
 from fastdist._training.protocols import Call, Weights
 from fastdist._training.rehearsal import find_irreproducible
@@ -116,6 +119,16 @@ def inference(network: nn.Layer, inputs: Inputs) -> Infer:
         return outputs
 
     return infer
+
+
+def encode_targets(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -> NDArray[Any]:
+    return encode_given(y, examples, inputs, targets)
+
+
+def evaluate(
+    network: nn.Layer, inputs: Inputs, targets: Targets, loss: Loss, split: Split, group: Group
+) -> scores.Evaluation:
+    return scores.evaluate(inference(network, inputs), inputs, targets, loss, split, group)
 
 
 def onnx_model(network: nn.Layer, inputs: Inputs) -> None:

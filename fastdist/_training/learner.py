@@ -98,6 +98,9 @@ class LayerLearner:
     def weights(self) -> Weights:
         return self.network.state_dict()
 
+    def hidden_state(self, given: Mapping[str, Any]) -> Weights:
+        return {}  # a layer keeps its state in variables
+
     def load_weights(self, weights: Weights) -> None:
         self.network.load_state_dict(weights)
 

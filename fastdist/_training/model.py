@@ -12,7 +12,7 @@ from fastdist._data.dataset import Split
 from fastdist._data.examples import Examples
 from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes
-from fastdist._data.using import encode_given, read_examples
+from fastdist._data.using import read_examples
 from fastdist._training import inference
 from fastdist._training.adapters import adapter_of
 from fastdist._training.model_file import Trained, assemble, read_model
@@ -95,7 +95,8 @@ class Model:
         targets also ``rmse_by_target``, ``mae_by_target`` and ``r2_by_target``.
         """
         trained, examples = self._trained, self._examples(x, as_is)
-        split = Split(examples, encode_given(y, examples, trained.inputs, trained.targets))
+        y = adapter_of(trained.network).encode_targets(y, examples, trained.inputs, trained.targets)
+        split = Split(examples, y)
         return inference.evaluation(trained, split, ALONE, _MOST_CONFUSED_CLASSES)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._data.dataset import Dataset, Inputs, Split
+from fastdist._data.examples import Examples
+from fastdist._data.targets import Targets
 from fastdist._random import Draws
 from fastdist._training.losses import Loss
 from fastdist._training.scores import Evaluation, Infer
@@ -86,6 +88,9 @@ class Learner(Protocol):
     def weights(self) -> Weights:
         """Return a copy of the network's state."""
 
+    def hidden_state(self, given: Mapping[str, Any]) -> Weights:
+        """Return what else a model's file must hold, for a network that had the `given` attributes."""
+
     def load_weights(self, weights: Weights) -> None:
         """Give the network a state that `weights` returned. It never communicates."""
 
@@ -139,6 +144,14 @@ class Adapter(Protocol):
 
     def inference(self, network: Any, inputs: Inputs) -> Infer:
         """Return the function from a batch of encoded examples to its outputs, on the host."""
+
+    def encode_targets(self, y: Any, examples: Examples, inputs: Inputs, targets: Targets) -> NDArray[Any]:
+        """Return the y of `Model.evaluate` as the loss takes it."""
+
+    def evaluate(
+        self, network: Any, inputs: Inputs, targets: Targets, loss: Loss, split: Split, group: Group
+    ) -> Evaluation:
+        """Score a trained network. A collective."""
 
     def onnx_model(self, network: Any, inputs: Inputs) -> tuple[Any, tuple[int, ...]] | None:
         """Return its own exporter's ModelProto, if it has one, and the shape of one example's outputs."""

@@ -129,9 +129,12 @@ class Run:
         try:
             if self._best is not None:
                 self._load_weights(self._best)
-                return Outcome(self._best, self._test_scores())
-            with learner.measured(averaged=True):
-                return Outcome(learner.weights(), self._final or self._test_scores())
+                weights, evaluation = copy.copy(self._best), self._test_scores()
+            else:
+                with learner.measured(averaged=True):
+                    weights, evaluation = learner.weights(), self._final or self._test_scores()
+            weights.update(learner.hidden_state(self._asked["network"]))
+            return Outcome(weights, evaluation)
         finally:
             self._load_weights(latest)
 

@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fastdist._data.dataset import Inputs, Split
 from fastdist._random import Draws
 from fastdist._training.learner import transformed
 from fastdist._training.protocols import Transform
 from fastdist.torch._fit import generators
-from fastdist.torch._fit.losses import Losses, Objective
+from fastdist.torch._fit.objective import Losses, Objective
 from fastdist.torch._fit.sequences import Items, Pair
 from fastdist.torch._fit.structures import main_output
-from fastdist.torch._fit.tensors import Feed, viewable
-
-Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
+from fastdist.torch._fit.tensors import Arguments, Feed, viewable
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,12 @@ class Batch:
 
     def inputs(self, rows: slice = slice(None)) -> Arguments:
         """Return the module's positional and keyword arguments for some of the rows."""
-        start, stop, _ = rows.indices(len(self))
+        (start, stop, _), feed = rows.indices(len(self)), self._loader.feed
         grains = [grain for grain in self._grains if grain.start < stop and start < grain.stop]
         if not grains:
-            return arguments_of(self._x(start, stop), self._loader.feed)
+            return feed.arguments(feed.tensors(self._x(start, stop)))
         x = np.concatenate(list(map(self._transformed, grains)))
-        return arguments_of(x[start - grains[0].start : stop - grains[0].start], self._loader.feed)
+        return feed.arguments(feed.tensors(x[start - grains[0].start : stop - grains[0].start]))
 
     def targets(self, rows: slice = slice(None)) -> Any:
         """Return y for some of the rows: a tensor, or a tuple or a dict of tensors."""
@@ -128,11 +125,3 @@ class Batch:
         step = None if self._step is None else (self._loader.seed, self._step)
         self._read.append((start, items.read(places, step, start)))
         return self._read[-1]
-
-
-def arguments_of(x: NDArray[Any], feed: Feed) -> Arguments:
-    """Return a batch of arrays or records as a module's positional and keyword arguments."""
-    tensors = feed.tensors(x)
-    if feed.pictures:
-        return (tensors["0"].permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format),), {}
-    return (tuple(tensors.values()), {}) if "0" in tensors else ((), tensors)

@@ -3,24 +3,26 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
 from fastdist._data.dataset import Dataset
 from fastdist._training.callbacks import check_stateful
-from fastdist._training.errors import SettingError
+from fastdist._training.errors import SettingError, explained
 from fastdist._training.protocols import Call
-from fastdist._wording import setting
+from fastdist._wording import listed, setting
+from fastdist.torch._fit import generators
+from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import trained_by
+from fastdist.torch._fit.structures import main_output, tensors_in
 
 _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
 
 
 def check_call(call: Call) -> None:
-    if call.collate is not None:
-        raise SettingError("collate cannot be used yet. Give examples of one shape.")
     _check_module(call.network, call.device)
     _check_optimizer(call.optimizer, call.network)
     _check_schedule(call)
@@ -32,6 +34,30 @@ def check_weights(data: Dataset, objective: Objective) -> None:
             f"{setting('weights')} is for the mean squared error, and for the mean cross entropy of one "
             "label an example with no weight of its own. Another loss can take weights as a part of y."
         )
+
+
+def first_outputs(module: nn.Module, batch: Batch) -> Any:
+    """Run the module on a few examples, which also gives its lazy layers their shapes."""
+    args, kwargs = batch.inputs()
+    with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"), generators.kept():
+        outputs = module(*args, **kwargs)
+    main_output(outputs, len(batch))
+    return outputs
+
+
+def check_loss(module: nn.Module, loader: Loader, data: Dataset) -> None:
+    """Run the module and the loss on two examples of each split, whose shapes may differ."""
+    for split in [data.train] if data.test is None else [data.train, data.test]:
+        batch = loader.batch(split, np.arange(min(2, len(split))))
+        outputs, y = first_outputs(module, batch), batch.targets()
+        context = f"loss cannot compare outputs of {_shapes(outputs)} with y of {_shapes(y)}"
+        with explained(context), generators.kept():
+            batch.loss(outputs, y)
+
+
+def _shapes(structure: Any) -> str:
+    tensors = tensors_in(structure)
+    return listed((f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in tensors), 5)
 
 
 def check_state(call: Call) -> None:
@@ -118,10 +144,4 @@ def _check_optimizer(optimizer: Any, module: nn.Module) -> None:
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}, which needs a closure or sparse gradients. Use one "
             "such as torch.optim.Adam."
-        )
-    own = set(module.parameters())
-    if strangers := [p for group in optimizer.param_groups for p in group["params"] if p not in own]:
-        raise SettingError(
-            f"optimizer has {len(strangers)} parameters that are not the network's, such as one of shape "
-            f"{tuple(strangers[0].shape)}. Create it from this network's."
         )

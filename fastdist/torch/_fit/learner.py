@@ -12,19 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdist._checkpoint.tree import to_numpy
-from fastdist._data.dataset import Split
-from fastdist._threads import get_num_threads
+from fastdist._data.dataset import Dataset, Split
 from fastdist._training import scores
-from fastdist._training.learner import AVERAGE_DECAY, batches_to_measure
+from fastdist._training.learner import AVERAGE_DECAY
 from fastdist._training.protocols import Call, Description, Weights
-from fastdist._wording import counted, setting
 from fastdist.torch._ema import ModelEma
-from fastdist.torch._fit import generators, state
-from fastdist.torch._fit.gradients import Gradients
-from fastdist.torch._fit.grains import count_grains
+from fastdist.torch._fit import generators, hidden_state, passes, state
+from fastdist.torch._fit.batches import Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import Updater, settings_of, trained_by
-from fastdist.torch._fit.passes import Passes, Recipe
+from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.tensors import dtype_of
 from fastdist.torch._replicas import broadcast_state
 
@@ -37,23 +34,21 @@ class ModuleLearner:
     It has torch's threads until `close`.
     """
 
-    def __init__(self, call: Call, recipe: Recipe) -> None:
+    def __init__(self, call: Call, data: Dataset, loader: Loader) -> None:
         module, group = call.network, call.group
-        self.data, self.group = recipe.data, group
-        self.loss = recipe.objective.for_scores(recipe.data.targets)
-        self._call, self._module, self._optimizer, self._recipe = call, module, call.optimizer, recipe
+        self.data, self.group = data, group
+        self.loss = loader.objective.for_scores(data.targets)
+        self._call, self._module, self._optimizer, self._loader = call, module, call.optimizer, loader
         self._batch_size = call.settings.batch_size
-        self._cores = min(torch.get_num_threads(), get_num_threads())
-        self._gradients: Gradients | None = None
+        self._scorer = Scorer(module, loader, data.targets, self._batch_size)
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1 if recipe.reproducible else self._cores)
+            torch.set_num_threads(1)
             broadcast_state(module, group)
             module.zero_grad()
             self._updater = Updater(module, call.optimizer, call.settings.scheduler)
             self._average = ModelEma(module, AVERAGE_DECAY, warmup=True)
             self._loose = state.LooseTensors(module)
-            self._passes = stack.enter_context(contextlib.closing(Passes(module, recipe, group, self._cores)))
             self.close = stack.pop_all().close
 
     @property
@@ -64,13 +59,11 @@ class ModuleLearner:
         return describe(self._call)
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
-        if self._gradients is None:
-            self._gradients = Gradients(trained_by(self._optimizer, self._module))
-        loss, found = self._passes.differentiate(batch, steps_done, self._gradients)
-        self._passes.replicas.keep_buffers(self.group)
-        for parameter, gradient in zip(self._gradients.parameters, found, strict=True):
-            parameter.grad = gradient
-        with generators.kept((self._recipe.seed, "update", steps_done)):
+        examples = self._loader.training_batch(
+            self.data.train, batch, steps_done, passes.grains_of(len(batch))
+        )
+        loss = passes.differentiate(self._module, examples, self._loader.seed, steps_done)
+        with generators.kept((self._loader.seed, "update", steps_done)):
             self._updater.step(rate_factor)
         self._average.update()
         return loss
@@ -81,28 +74,19 @@ class ModuleLearner:
         yield
         if state.is_wholly_in_eval(self._module):  # the callback has scored it, and has not called train()
             state.set_modes(modes)
-        self._note_changes()
 
     @contextlib.contextmanager
     def measured(self, *, averaged: bool) -> Iterator[None]:
-        batches = batches_to_measure(self.data.train.examples, max(self._batch_size, _FEWEST_MEASURED))
-        with (
-            self._average.swapped() if averaged else contextlib.nullcontext(),
-            self._passes.measured(batches),
-        ):
+        with self._average.swapped() if averaged else contextlib.nullcontext():
             yield
 
     def evaluate(self, split: Split, *, keep_outputs: bool = False) -> scores.Evaluation:
-        data = self.data
-        found = scores.evaluate(
-            self._infer, data.inputs, data.targets, self.loss, split, self.group, keep_outputs=keep_outputs
-        )
-        if keep_outputs:
-            return found._replace(outputs=torch.tensor(found.outputs), y=torch.tensor(found.y))
-        return found
+        with passes.scoring(self._module):
+            return self._scorer.evaluate(split, self.group, keep_outputs=keep_outputs)
 
     def probe(self) -> NDArray[Any]:
-        return self._infer(self.data.inputs.batch(self.data.train.examples, slice(2)))
+        with passes.scoring(self._module):
+            return self._scorer.first_outputs(self.data.train)
 
     def is_finite(self) -> bool:
         slots = (slot for own in self._optimizer.state.values() for slot in own.values())
@@ -117,6 +101,9 @@ class ModuleLearner:
 
     def weights(self) -> Weights:
         return copy.deepcopy(state.weights_of(self._module))
+
+    def hidden_state(self, given: Mapping[str, Any]) -> Weights:
+        return hidden_state.find(self._module, given, self._loose.state_dict(), self.probe)
 
     def load_weights(self, weights: Weights) -> None:
         state.load_weights(self._module, weights)
@@ -139,29 +126,11 @@ class ModuleLearner:
         averages = state.from_dense(saved["average"]["averages"], self._module.state_dict())
         self._average.load_state_dict(saved["average"] | {"averages": averages})
         self._updater.load_state_dict(saved)
-        self._note_changes()
 
     def notes(self) -> Iterator[str]:
         if resting := sum(not part.training for part in self._module.modules()):
             count = len(list(self._module.modules()))
             yield f"{resting:,} of the {count:,} modules are in eval() and stay so, unless you call train()"
-        if not self._recipe.reproducible:
-            return
-        grains, flag = (
-            count_grains(min(self._batch_size, len(self.data.train))),
-            setting("reproducible", False),
-        )
-        yield f"With the same bits, a batch keeps up to {counted(grains, 'rank')} busy ({flag} has no limit)"
-        if self._recipe.draws and self._cores > 1 and grains > self.group.size:
-            yield f"The network draws random numbers, so a rank uses one core. Start more, or pass {flag}"
-
-    def _infer(self, x: NDArray[Any]) -> NDArray[Any]:
-        return self._passes.infer(x, self._batch_size)
-
-    def _note_changes(self) -> None:
-        """Have the next pass look at the module again."""
-        self._passes.renew()
-        self._gradients = None
 
 
 def describe(call: Call) -> Description:

@@ -14,9 +14,11 @@ from fastdist._backend.arrays import in_pieces
 from fastdist._comm import rank_on_host
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
-from fastdist._training.errors import SettingError
 from fastdist._training.protocols import Call
+from fastdist.torch._fit.structures import main_output
 from fastdist.torch._groups import sending
+
+Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 
 
 def first_float(module: nn.Module) -> Tensor:
@@ -69,26 +71,16 @@ class Feed:
         arrays = {name: x[name] for name in x.dtype.names} if x.dtype.names else {"0": x}
         return {name: self._tensor(array) for name, array in arrays.items()}
 
-    def call(self, module: Callable[..., Any], tensors: dict[str, Tensor]) -> Tensor:
+    def arguments(self, tensors: dict[str, Tensor]) -> Arguments:
+        """Return the inputs as a module's positional and keyword arguments."""
         if self.pictures:
-            tensors = {"0": tensors["0"].permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)}
-        outputs = module(*tensors.values()) if "0" in tensors else module(**tensors)
-        if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
-            found = (
-                f"a tensor of {outputs.dtype}"
-                if isinstance(outputs, Tensor)
-                else f"a {type(outputs).__name__}"
-            )
-            raise SettingError(
-                f"The network returns {found}, but must return one tensor of floats. Wrap it in a module "
-                "that picks or joins its outputs."
-            )
-        if outputs.shape[:1] != (rows := next(iter(tensors.values())).shape[:1]):
-            raise SettingError(
-                f"The network turns {rows[0]} examples into shape {tuple(outputs.shape)}, but must keep them "
-                "on the first axis. A bare squeeze() drops that axis if there is one example."
-            )
-        return widened(outputs)
+            return (tensors["0"].permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format),), {}
+        return (tuple(tensors.values()), {}) if "0" in tensors else ((), tensors)
+
+    def call(self, module: Callable[..., Any], tensors: dict[str, Tensor]) -> Tensor:
+        """Return the module's main output."""
+        args, kwargs = self.arguments(tensors)
+        return widened(main_output(module(*args, **kwargs), next(iter(tensors.values())).shape[0]))
 
     def infer(self, module: nn.Module, x: NDArray[Any], most_rows: int) -> NDArray[Any]:
         parts = in_pieces(x, most_rows)
