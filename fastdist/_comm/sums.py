@@ -1,6 +1,7 @@
 """Sums over the examples of a global batch, built on a group's primitives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from fastdist._comm import tree
 from fastdist._comm.group import Group
 from fastdist._comm.resolve import ALONE
 from fastdist._comm.transport import WHOLE, Buffer, Division
+
+_BUCKET_VALUES = 1 << 18
+_Bucket: TypeAlias = list[tuple[int, slice]]  # some values of each of some arrays
 
 
 class Sums:
@@ -59,12 +63,67 @@ class Sums:
         arrive = self._call(self._transport.start_gather_each, matrices, tables, what)
         return lambda: self._call(arrive, what)
 
+    def add_up(self, nodes: list[int], terms: list[list[Buffer]], totals: list[Buffer], what: str) -> None:
+        """Write the sums of large flat arrays of one dtype, in the tree's order.
+
+        `terms` has, for each of the `totals`, an array for each of this member's `nodes`. The first may be
+        the total itself. Each member of a division adds up its own part, and gets the rest from the others.
+        """
+        for bucket in _buckets(totals):
+            width = sum(values.stop - values.start for _, values in bucket)
+            table = np.empty((len(nodes), 1 + width), totals[0].dtype)
+            table[:, 0] = nodes
+            for place, row in enumerate(table):
+                np.concatenate([terms[number][place][values] for number, values in bucket], out=row[1:])
+            (joined,) = self.gather_each([table], [True], what)
+            total = tree.total_of_part(joined, self.division.part_of((width,)))
+            if self.division.members > 1:
+                total = self.gather((total if self.division.counts else total[:0])[:, None], what).ravel()
+            _scatter(total, bucket, totals)
+
+    def add_up_in_any_order(self, arrays: list[Buffer], what: str) -> None:
+        """Replace flat arrays of one dtype by their sums over the members."""
+        if self.group.size == 1:
+            return
+        for bucket in _buckets(arrays):
+            pieces = [arrays[number][values] for number, values in bucket]
+            joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            self._call(self._transport.reduce, joined, joined, "sum", what)
+            if len(pieces) > 1:
+                _scatter(joined, bucket, arrays)
+
     def shared_zeros(self, size: int, what: str) -> Buffer | None:
         """See `Transport.shared_zeros`."""
         return None if self.group.size == 1 else self._call(self._transport.shared_zeros, size, what)
 
     def barrier_of_division(self, what: str) -> None:
         self._call(self._transport.barrier_of_division, what)
+
+
+def _buckets(arrays: list[Buffer]) -> Iterator[_Bucket]:
+    """Cut large arrays and gather small ones, so that a bucket is worth a message and fits the cache."""
+    small: _Bucket = []
+    filled = 0
+    for number, array in enumerate(arrays):
+        if array.size >= _BUCKET_VALUES // 8:
+            for start in range(0, array.size, _BUCKET_VALUES):
+                yield [(number, slice(start, min(start + _BUCKET_VALUES, array.size)))]
+            continue
+        small.append((number, slice(0, array.size)))
+        filled += array.size
+        if filled >= _BUCKET_VALUES:
+            yield small
+            small, filled = [], 0
+    if filled:
+        yield small
+
+
+def _scatter(joined: Buffer, bucket: _Bucket, arrays: list[Buffer]) -> None:
+    start = 0
+    for number, values in bucket:
+        stop = start + values.stop - values.start
+        arrays[number][values] = joined[start:stop]
+        start = stop
 
 
 LOCAL = Sums(ALONE)  # over one member's own examples

@@ -9,7 +9,7 @@ children. A table has a row for each of some nodes: the node's number, and then 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from fastdist import _core
 
 Table = NDArray[Any]
+_Term = TypeVar("_Term")
 roots, total = _core.roots, _core.total
 
 _STRAY = 0  # the number of a term that belongs to no grain
@@ -28,22 +29,32 @@ def leaf(grain: int) -> int:
     return 2 * grain + 1
 
 
+def parent(node: int) -> int:
+    span = node & -node  # the number of grains under the node
+    return node - span if node & 2 * span else node + span
+
+
 def count_grains(examples: int) -> int:
     """Return the number of grains in a batch, which is the most members that it can keep busy."""
     power_of_two = 1 << (examples // _GRAIN_OF_LARGE_BATCH).bit_length() >> 1
     return min(examples, max(_USUAL_GRAINS, power_of_two))
 
 
-class Grains:
-    """One member's part of a global batch."""
+def grains_held(count: int, member: int, members: int) -> range:
+    """Return the grains that a member holds, of a batch that has so many."""
+    return range(-(-count * member // members), -(-count * (member + 1) // members))
 
-    def __init__(self, examples: int, member: int, members: int) -> None:
-        count = count_grains(examples)
-        first, stop = (-(-count * m // members) for m in (member, member + 1))
-        edges = [examples * grain // max(count, 1) for grain in range(first, stop + 1)]
+
+class Grains:
+    """One member's part of a global batch, which has `count` grains or else the usual number."""
+
+    def __init__(self, examples: int, member: int, members: int, count: int | None = None) -> None:
+        count = count_grains(examples) if count is None else count
+        held = grains_held(count, member, members)
+        edges = [examples * grain // max(count, 1) for grain in range(held.start, held.stop + 1)]
         self.examples, self.rows = examples, slice(edges[0], edges[-1])
         self._edges = np.array(edges, np.intp) - edges[0]
-        self._nodes = np.array([leaf(grain) for grain in range(first, stop)], float)
+        self._nodes = np.array([leaf(grain) for grain in held], float)
         self._length = edges[-1] - edges[0]
 
     def cut(self, rows: int) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
@@ -58,19 +69,36 @@ class Grains:
 grains_of = functools.lru_cache(maxsize=256)(Grains)
 
 
+class Subtrees(Generic[_Term]):
+    """The sums of consecutive nodes, for terms too large to keep. Siblings are added as they meet."""
+
+    def __init__(self, add: Callable[[_Term, _Term], _Term]) -> None:
+        self._add = add
+        self.nodes: list[int] = []
+        self.sums: list[_Term] = []
+
+    def add(self, node: int, term: _Term) -> None:
+        while self.nodes and _core.parent_of(self.nodes[-1], node):
+            self.nodes.pop()
+            node, term = parent(node), self._add(self.sums.pop(), term)
+        self.nodes.append(node)
+        self.sums.append(term)
+
+
 def roots_of_large(
     nodes: NDArray[np.float64], make_leaf: Callable[[int], NDArray[Any]], size: int, dtype: np.dtype[Any]
 ) -> Table:
     """Do as `roots` for leaves that are too large to keep: each, of `size` values, is made when needed."""
-    held: list[tuple[int, NDArray[Any]]] = []
-    for row, node in enumerate(map(int, nodes)):
-        values = make_leaf(row)
-        while held and (parent := _core.parent_of(held[-1][0], node)):
-            node, left = parent, held.pop()[1]
-            with np.errstate(all="ignore"):
-                values = np.add(left, values, out=left)
-        held.append((node, values))
-    table = np.empty((len(held), 1 + size), dtype)
-    for line, (node, values) in zip(table, held, strict=True):
+    subtrees = Subtrees[NDArray[Any]](lambda left, right: np.add(left, right, out=left))
+    with np.errstate(all="ignore"):
+        for row, node in enumerate(map(int, nodes)):
+            subtrees.add(node, make_leaf(row))
+    table = np.empty((len(subtrees.nodes), 1 + size), dtype)
+    for line, node, values in zip(table, subtrees.nodes, subtrees.sums, strict=True):
         line[0], line[1:] = node, values.reshape(-1)
     return table
+
+
+def total_of_part(table: Table, part: slice) -> NDArray[Any]:
+    """Return the sum of some of a table's values, so that members can each add up their own part."""
+    return total(np.concatenate([table[:, :1], table[:, 1:][:, part]], axis=1))

@@ -133,8 +133,8 @@ class Backward:
             if len(own) == 2:  # the product kernel adds the examples in the order of the global batch
                 gradient.add_product(first.T, next(joined), division)
             else:
-                part = first[:, 1:][:, division.part_of(gradient.array.shape)]
-                gradient.add_part(division, tree.total(np.concatenate([first[:, :1], part], axis=1)))
+                part = division.part_of(gradient.array.shape)
+                gradient.add_part(division, tree.total_of_part(first, part))
 
 
 def _message(terms: list[_Terms]) -> tuple[list[Array], list[bool], str]:

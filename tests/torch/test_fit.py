@@ -5,7 +5,6 @@
 import copy
 import pickle
 import random
-import threading
 import traceback
 
 import pytest
@@ -127,7 +126,7 @@ def test_the_bits_follow_the_seed_and_neither_the_threads_nor_the_users_generato
     assert found[0] == found[1] != found[2]
 
 
-def test_every_example_and_every_grain_of_every_step_has_its_own_random_numbers():
+def test_every_example_has_its_own_random_numbers_and_a_single_draw_is_for_the_whole_batch():
     draws = []
 
     def draw():
@@ -140,9 +139,8 @@ def test_every_example_and_every_grain_of_every_step_has_its_own_random_numbers(
 
     def forward(self, x):
         draw()
-        hidden = self.body[:2](x)  # where the grains take turns
-        draw()
-        return self.body[2:](hidden)
+        draws.extend(torch.rand(len(x), dtype=torch.float64).tolist())
+        return self.body(x)
 
     def mark(step, steps):
         marks.append(len(draws))
@@ -150,8 +148,8 @@ def test_every_example_and_every_grain_of_every_step_has_its_own_random_numbers(
 
     marks = []
     quietly(Through(forward), Drawing(*rows(96)), epochs=1, batch_size=24, schedule=mark)
-    two_steps = draws[marks[1] : marks[3]]  # the first is taken twice, once it is found to draw
-    assert len(set(two_steps)) == len(two_steps) == 2 * 3 * (24 + 2 * 8)
+    two_steps = draws[marks[1] : marks[3]]
+    assert len(set(two_steps)) == len(two_steps) == 2 * (3 * 24 + 3 + 24)
 
 
 def test_activation_checkpointing_changes_nothing_even_with_dropout():
@@ -159,8 +157,8 @@ def test_activation_checkpointing_changes_nothing_even_with_dropout():
     for call in lambda body, x: body(x), lambda body, x: checkpoint(body, x, use_reentrant=False):
         module = Through(lambda self, x, call=call: call(self.body, x))
         module.body[3].p = 0.5
-        found.append(bits_of(quietly(module, rows(), epochs=1, batch_size=12)))
-    assert found[0] == found[1]
+        found.append(list(quietly(module, rows(), epochs=1, batch_size=12).network.parameters()))
+    assert_close(found[0], found[1], rtol=0, atol=0)
 
 
 def test_a_resumed_run_keeps_what_on_epoch_changed(tmp_path):
@@ -289,22 +287,6 @@ def test_onnx_takes_named_inputs_and_gives_fields(reader, tmp_path):
     np.testing.assert_allclose(found, model.predict(x), 1e-4, 1e-5)
 
 
-def keeping(self, x):
-    self.kept = self.body(x)
-    return self.kept
-
-
-def hooked_to_itself():
-    module = mlp()
-    module[0].register_forward_hook(lambda layer, x, y: y if layer is module[0] else -y)
-    return {"network": module}
-
-
-def reading_what_forward_kept():
-    module = Through(keeping)
-    return {"network": module, "loss": lambda outputs, y: outputs.sum() + module.kept.sum()}
-
-
 X, Y = rows()
 PAIRS = list(zip(X, Y, strict=True))
 
@@ -322,19 +304,15 @@ class Listed(torch.utils.data.Dataset):
 
 MISTAKES = {
     "Pass an instance": lambda: {"loss": nn.CrossEntropyLoss},
-    "loss returns a tensor of shape": lambda: {"loss": nn.CrossEntropyLoss(reduction="none")},
     "loss returns a tuple": lambda: {"loss": lambda outputs, y: (0.0, outputs)},
     "loss cannot compare": lambda: {"loss": nn.MSELoss()},
-    "cannot read what forward keeps": reading_what_forward_kept,
     "must be one such as torch.optim": lambda: {"optimizer": fd.nn.Adam(fd.nn.Dense(1, 1).parameters())},
     "not the network's": lambda: {"optimizer": sgd(mlp())},
     "needs a closure": lambda: {"optimizer": torch.optim.LBFGS(mlp().parameters())},
     "nothing to train": lambda: {"network": mlp().requires_grad_(False)},
     "Look for a detach": lambda: {"network": Through(lambda self, x: self.body(x).detach())},
-    "returns a tuple, but must return one": lambda: {"network": Through(lambda self, x: (self.body(x), x))},
     "Pass the plain module": lambda: {"network": nn.DataParallel(mlp())},
     "has torch's OptimizedModule": lambda: {"network": torch.compile(mlp(), backend="eager")},
-    "A copy of the network gives other": hooked_to_itself,
     "is sparse": lambda: {"network": nn.Embedding(3, 3, sparse=True), "data": (Y, Y)},
     "cannot take the examples": lambda: {"data": (X[:, :3], Y)},
     "is a DataLoader": lambda: {"data": DataLoader(TensorDataset(X, Y))},
@@ -369,8 +347,8 @@ def test_a_dataset_with_a_generator_of_its_own_gets_a_warning():
         quietly(unet(False)[0], Own(2, False), epochs=1)
 
 
-@pytest.mark.parametrize("row", [4, 9, 20, 23])
-def test_an_exception_in_one_replica_has_its_own_traceback(row):
+@pytest.mark.parametrize("row", [9, 23])
+def test_an_exception_in_the_module_has_its_own_traceback(row):
     def faulty(self, x):
         hidden = self.body[:1](x)
         if self.training and (x == X[row]).all(1).any():
@@ -382,16 +360,6 @@ def test_an_exception_in_one_replica_has_its_own_traceback(row):
         quietly(Through(faulty), (X, Y))
     assert traceback.extract_tb(caught.tb)[-1].name == "faulty"
     assert torch.get_num_threads() == threads
-    assert not any(thread.name.endswith("(_serve)") for thread in threading.enumerate())
-
-
-def test_replicas_that_reach_different_batch_norms_are_an_error():
-    def skipping(self, x):
-        return self.body[4](self.body[0](x)) if (x == X[20]).all(1).any() else self.body(x)
-
-    with pytest.raises(fd.CollectiveError, match="(?s)forward in SyncBatchNorm 'body.1'") as caught:
-        quietly(Through(skipping), (X, Y))
-    assert "the end of the pass" in str(caught.value)
 
 
 @pytest.mark.gpu

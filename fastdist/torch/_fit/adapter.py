@@ -1,23 +1,22 @@
 """The trainer's `Adapter` for PyTorch's modules."""
 
-import atexit
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from torch import nn
 
-from fastdist._comm import Group, launcher
+from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Dataset
 from fastdist._data.errors import DataError
 from fastdist._training import attributes
 from fastdist._training.checks import check_outputs, require_agreement
 from fastdist._training.errors import SettingError
+from fastdist._training.progress import Progress
 from fastdist._training.protocols import Call
-from fastdist.torch._fit import checks, datasets, passes, state
+from fastdist.torch._fit import checks, datasets, state
 from fastdist.torch._fit.batches import Loader
 from fastdist.torch._fit.export import onnx_model as onnx_model
 from fastdist.torch._fit.learner import ModuleLearner, describe
@@ -35,13 +34,10 @@ from fastdist.torch._fit.trained import evaluate as evaluate
 from fastdist.torch._fit.trained import inference as inference
 from fastdist.torch._fit.trained import load_for_model as load_for_model
 from fastdist.torch._groups import group_of
+from fastdist.torch._passes.passes import Passes
 
 
 def group_for(comm: Any) -> Group:
-    """Under torchrun, start the default process group if the script has not."""
-    if isinstance(comm, str) and comm == "auto" and launcher.under_torchrun() and not dist.is_initialized():
-        dist.init_process_group("gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return group_of(comm)
 
 
@@ -56,13 +52,17 @@ def learning(
     labels = None
     if not isinstance(data, Dataset):
         data, labels = datasets.read(call, data, validation, objective)
-    with state.in_training(module):
+    say = Progress(speaks=group.rank == 0).say
+    passes = Passes(
+        module, group, seed=call.settings.seed, reproducible=call.reproducible, loss=call.loss, say=say
+    )
+    with state.in_training(module), contextlib.closing(passes):
         with failing_together(group, SettingError, DataError):
             move_to_device(call)
             loader = Loader(data.inputs, Feed.of(module, data.inputs), objective)
             batch = loader.batch(data.train, np.array([1, 0]))
-            with passes.scoring(module):
-                outputs = checks.first_outputs(module, batch)
+            passes.give_shapes(batch)
+            outputs = checks.first_outputs(passes, batch)
             objective = objective.fitted_to(outputs, batch.targets())
             datasets.check_default_loss(call, batch, outputs, objective)
         data = prepare(datasets.with_classes(call, data, labels, outputs, objective))
@@ -72,12 +72,10 @@ def learning(
             checks.check_weights(data, objective)
             call = call._replace(optimizer=call.optimizer or default_optimizer(module, call.loss))
             checks.check_state(call)
-            with passes.scoring(module):
-                checks.check_loss(module, loader, data)
+            checks.check_validation(passes, loader, data)
         del batch, outputs
         require_agreement(call, data, describe(call))
-        with contextlib.closing(ModuleLearner(call, data, loader)) as learner:
-            yield learner
+        yield ModuleLearner(call, data, loader, passes)
 
 
 def structure_of(network: nn.Module) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What `fit` refuses in a call for a PyTorch module, without running it."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from fastdist._training.callbacks import check_stateful
 from fastdist._training.errors import SettingError, explained
 from fastdist._training.protocols import Call
 from fastdist._wording import listed, setting
-from fastdist.torch._fit import generators
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import Objective
-from fastdist.torch._fit.optimizer import trained_by
+from fastdist.torch._fit.optimizer import parameters_of, trained_by
 from fastdist.torch._fit.structures import main_output, tensors_in
+from fastdist.torch._passes.passes import Passes
 
 _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
 
@@ -36,23 +37,43 @@ def check_weights(data: Dataset, objective: Objective) -> None:
         )
 
 
-def first_outputs(module: nn.Module, batch: Batch) -> Any:
-    """Run the module on a few examples, which also gives its lazy layers their shapes."""
+def first_outputs(passes: Passes, batch: Batch) -> Any:
+    """Run the module in eval() on a few examples."""
     args, kwargs = batch.inputs()
-    with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"), generators.kept():
-        outputs = module(*args, **kwargs)
-    main_output(outputs, len(batch))
+    with passes.evaluating() as forward:
+        with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"):
+            outputs = forward(*args, **kwargs)
+        main_output(outputs, len(batch))
     return outputs
 
 
-def check_loss(module: nn.Module, loader: Loader, data: Dataset) -> None:
-    """Run the module and the loss on two examples of each split, whose shapes may differ."""
-    for split in [data.train] if data.test is None else [data.train, data.test]:
-        batch = loader.batch(split, np.arange(min(2, len(split))))
-        outputs, y = first_outputs(module, batch), batch.targets()
-        context = f"loss cannot compare outputs of {_shapes(outputs)} with y of {_shapes(y)}"
-        with explained(context), generators.kept():
+def check_validation(passes: Passes, loader: Loader, data: Dataset) -> None:
+    """Run the module and the loss on two of the examples to be scored, whose shapes may be new."""
+    if data.test is None:
+        return
+    batch = loader.batch(data.test, np.arange(min(2, len(data.test))))
+    (args, kwargs), y = batch.inputs(), batch.targets()
+    with passes.evaluating() as forward:
+        with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"):
+            outputs = forward(*args, **kwargs)
+        with explained(f"loss cannot compare outputs of {_shapes(outputs)} with y of {_shapes(y)}"):
             batch.loss(outputs, y)
+
+
+def strangers(call: Call) -> list[torch.Tensor]:
+    """Return the optimizer's parameters that are not the module's, and so should be the loss's."""
+    own = set(call.network.parameters())
+    return [parameter for parameter in parameters_of(call.optimizer) if parameter not in own]
+
+
+def check_strangers(call: Call, reached: Collection[torch.Tensor]) -> None:
+    of_loss = set(call.loss.parameters()) if isinstance(call.loss, nn.Module) else set()
+    unused = [p for p in strangers(call) if p.requires_grad and p not in reached and p not in of_loss]
+    if unused:
+        raise SettingError(
+            f"optimizer has {len(unused)} parameters that are not the network's, and that the loss does not "
+            f"use, such as one of shape {tuple(unused[0].shape)}. Create it from this network's."
+        )
 
 
 def _shapes(structure: Any) -> str:
@@ -65,6 +86,8 @@ def check_state(call: Call) -> None:
     for name, value in call.network.state_dict().items():
         if not torch.is_tensor(value):
             raise SettingError(f"A model file holds only tensors, but the network's state has {name}.")
+    if call.optimizer is not None and not trained_by(call.optimizer, call.network):
+        check_strangers(call, reached=set())
     if call.optimizer is None or not trained_by(call.optimizer, call.network):
         raise SettingError("The network has nothing to train: it has no parameters, or all are frozen.")
 
@@ -115,10 +138,12 @@ def _check_module(module: nn.Module, device: str) -> None:
     kinds = {kind.__name__ for part in module.modules() for kind in type(part).__mro__}
     if wrapper := next((name for name in _WRAPPERS if name in kinds), None):
         raise TypeError(f"network has torch's {wrapper}. Pass the plain module that it was made from.")
-    if name := next((name for name, p in module.named_parameters() if p.is_complex()), None):
-        raise TypeError(
-            f"network's {name} is complex. Keep it as pairs of floats, and use torch.view_as_complex."
-        )
+    for path, layer in module.named_modules():
+        if layer._compiled_call_impl is not None:
+            raise TypeError(
+                f"network{'.' * bool(path)}{path} has been given compile(), but fit runs a module as it is "
+                "written, on its own kernels. Leave that call out."
+            )
     if device == "cpu" and not all(parameter.is_cpu for parameter in module.parameters()):
         raise SettingError(f"network is not on the CPU. Move it there, or pass {setting('device', 'gpu')}.")
     if (

@@ -11,7 +11,7 @@ from fastdist._data.dataset import Inputs
 from fastdist._data.records import TensorInputs
 from fastdist._files import needed
 from fastdist._training.errors import SettingError
-from fastdist.torch._fit.replicas import copy_of
+from fastdist.torch._fit.copies import copy_of
 from fastdist.torch._fit.tensors import Feed
 
 _OPSET = 18  # the exporter's own

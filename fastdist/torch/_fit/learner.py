@@ -12,44 +12,53 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdist._checkpoint.tree import to_numpy
+from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Dataset, Split
+from fastdist._data.errors import DataError
 from fastdist._training import scores
-from fastdist._training.learner import AVERAGE_DECAY
+from fastdist._training.errors import SettingError
+from fastdist._training.learner import AVERAGE_DECAY, batches_to_measure
 from fastdist._training.protocols import Call, Description, Weights
 from fastdist.torch._ema import ModelEma
-from fastdist.torch._fit import generators, hidden_state, passes, state
-from fastdist.torch._fit.batches import Loader
+from fastdist.torch._fit import checks, hidden_state, state
+from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import Objective
-from fastdist.torch._fit.optimizer import Updater, settings_of, trained_by
+from fastdist.torch._fit.optimizer import Updater, parameters_of, settings_of, trained_by
 from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.tensors import dtype_of
-from fastdist.torch._replicas import broadcast_state
+from fastdist.torch._passes import generators
+from fastdist.torch._passes.passes import EXAMINED, Passes
+from fastdist.torch._passes.shares import grain_rows
+from fastdist.torch._replicas import broadcast_state, broadcast_tensor
 
 _FEWEST_MEASURED = 16  # in a batch
 
 
 class ModuleLearner:
-    """The `Learner` of a module, which it starts from rank 0's weights. Creating it is a collective.
+    """The `Learner` of a module, from rank 0's weights. Creating it checks it, and is a collective."""
 
-    It has torch's threads until `close`.
-    """
-
-    def __init__(self, call: Call, data: Dataset, loader: Loader) -> None:
+    def __init__(self, call: Call, data: Dataset, loader: Loader, passes: Passes) -> None:
         module, group = call.network, call.group
         self.data, self.group = data, group
         self.loss = loader.objective.for_scores(data.targets)
         self._call, self._module, self._optimizer, self._loader = call, module, call.optimizer, loader
-        self._batch_size = call.settings.batch_size
-        self._scorer = Scorer(module, loader, data.targets, self._batch_size)
-        with contextlib.ExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-            broadcast_state(module, group)
-            module.zero_grad()
-            self._updater = Updater(module, call.optimizer, call.settings.scheduler)
-            self._average = ModelEma(module, AVERAGE_DECAY, warmup=True)
-            self._loose = state.LooseTensors(module)
-            self.close = stack.pop_all().close
+        self._passes, self._batch_size = passes, min(call.settings.batch_size, len(data.train))
+        # Before the check, whose findings must be the same on every rank.
+        broadcast_state(module, group)
+        for parameter in checks.strangers(call):
+            broadcast_tensor(
+                parameter, group, f"a parameter of the loss, {parameter.dtype} {parameter.shape}"
+            )
+        with failing_together(group, SettingError, DataError):
+            passes.check(
+                self._first_examples(EXAMINED),
+                lambda: self._first_examples(self._batch_size),
+                self._trained(),
+            )
+            checks.check_strangers(call, passes.plan.reached)
+        self._updater = Updater(module, call.optimizer, call.settings.scheduler)
+        self._average = ModelEma(module, AVERAGE_DECAY, warmup=True)
+        self._loose = state.LooseTensors(module, passes.plan.leftovers)
 
     @property
     def learning_rate(self) -> float | None:
@@ -59,10 +68,8 @@ class ModuleLearner:
         return describe(self._call)
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
-        examples = self._loader.training_batch(
-            self.data.train, batch, steps_done, passes.grains_of(len(batch))
-        )
-        loss = passes.differentiate(self._module, examples, self._loader.seed, steps_done)
+        examples = self._loader.training_batch(self.data.train, batch, steps_done, grain_rows(len(batch)))
+        loss = self._passes.differentiate(examples, steps_done, self._trained())
         with generators.kept((self._loader.seed, "update", steps_done)):
             self._updater.step(rate_factor)
         self._average.update()
@@ -77,16 +84,26 @@ class ModuleLearner:
 
     @contextlib.contextmanager
     def measured(self, *, averaged: bool) -> Iterator[None]:
-        with self._average.swapped() if averaged else contextlib.nullcontext():
+        def batches() -> Iterator[Batch]:
+            train = self.data.train
+            for indices in batches_to_measure(
+                train.examples, max(self._call.settings.batch_size, _FEWEST_MEASURED)
+            ):
+                yield self._loader.batch(train, indices)
+
+        with (
+            self._average.swapped() if averaged else contextlib.nullcontext(),
+            self._passes.measured(batches),
+        ):
             yield
 
     def evaluate(self, split: Split, *, keep_outputs: bool = False) -> scores.Evaluation:
-        with passes.scoring(self._module):
-            return self._scorer.evaluate(split, self.group, keep_outputs=keep_outputs)
+        with self._scoring() as scorer:
+            return scorer.evaluate(split, self.group, keep_outputs=keep_outputs)
 
     def probe(self) -> NDArray[Any]:
-        with passes.scoring(self._module):
-            return self._scorer.first_outputs(self.data.train)
+        with self._scoring() as scorer:
+            return scorer.first_outputs(self.data.train)
 
     def is_finite(self) -> bool:
         slots = (slot for own in self._optimizer.state.values() for slot in own.values())
@@ -117,6 +134,7 @@ class ModuleLearner:
             "model": state.weights_of(self._module),
             "tensors": self._loose.state_dict(),
             "average": average | {"averages": state.as_dense(average["averages"])},
+            "plan": self._passes.plan.state_dict(),
             **self._updater.state_dict(),
         }
 
@@ -126,11 +144,26 @@ class ModuleLearner:
         averages = state.from_dense(saved["average"]["averages"], self._module.state_dict())
         self._average.load_state_dict(saved["average"] | {"averages": averages})
         self._updater.load_state_dict(saved)
+        self._passes.resume(saved.get("plan"))
 
     def notes(self) -> Iterator[str]:
         if resting := sum(not part.training for part in self._module.modules()):
             count = len(list(self._module.modules()))
             yield f"{resting:,} of the {count:,} modules are in eval() and stay so, unless you call train()"
+        yield from self._passes.notes(self._batch_size)
+
+    def _trained(self) -> list[Tensor]:
+        return parameters_of(self._optimizer)
+
+    def _first_examples(self, count: int) -> Batch:
+        """Return a training batch of examples from all over the data, which may be sorted."""
+        indices = np.arange(count) * max(1, len(self.data.train) // count) % len(self.data.train)
+        return self._loader.training_batch(self.data.train, indices, 0, grain_rows(count))
+
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[Scorer]:
+        with self._passes.evaluating() as forward:
+            yield Scorer(forward, self._loader, self.data.targets, self._call.settings.batch_size)
 
 
 def describe(call: Call) -> Description:

@@ -17,11 +17,11 @@ from fastdist._data.targets import Classes, Targets
 from fastdist._ops.partition import rows_of
 from fastdist._training.errors import SettingError
 from fastdist._training.scores import Evaluation, ScoreSheet
-from fastdist.torch._fit import generators
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import is_scalar, sum_and_count
 from fastdist.torch._fit.structures import main_output, mapped, tensors_in
 from fastdist.torch._fit.tensors import Arguments, widened
+from fastdist.torch._passes import generators
 
 _PIECE_VALUES = 1 << 22  # of outputs, where the loss can take a part of a batch
 

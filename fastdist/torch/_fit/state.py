@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -132,8 +132,9 @@ def set_attributes(module: nn.Module, wanted: Mapping[str, Any]) -> None:
 class LooseTensors:
     """The tensors that a module holds outside its state dict. A checkpoint keeps those that have changed."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, leftovers: Collection[str]) -> None:
+        """The `leftovers` hold something of a rank's latest examples, which no later call reads."""
+        self._module, self._leftovers = module, leftovers
         self._first = {name: _checksum(tensor) for name, tensor in self._tensors().items()}
 
     def state_dict(self) -> Weights:
@@ -155,9 +156,22 @@ class LooseTensors:
             for key, value in held.items():
                 if type(value) is Tensor and not value.requires_grad and not value.is_quantized:
                     found[joined(path, key)] = value
-        return dict(sorted(found.items()))
+        return {name: found[name] for name in sorted(found) if name not in self._leftovers}
 
 
 def _checksum(tensor: Tensor) -> tuple[Any, ...]:
     parts = as_dense({"": tensor}).values()
     return tensor.shape, *(zlib.crc32(to_numpy(part).tobytes()) for part in parts)
+
+
+@contextlib.contextmanager
+def in_eval(module: nn.Module) -> Iterator[None]:
+    """Take the layers out of training for a block."""
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True

@@ -19,12 +19,13 @@ from fastdist._training.protocols import Weights
 from fastdist._training.scores import Evaluation, Infer
 from fastdist.torch._fit import hidden_state, state
 from fastdist.torch._fit.batches import Loader
+from fastdist.torch._fit.copies import copy_of
 from fastdist.torch._fit.datasets import targets_as_given
 from fastdist.torch._fit.objective import Objective
-from fastdist.torch._fit.replicas import copy_of, in_eval
 from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.state import weights_of
 from fastdist.torch._fit.tensors import Feed
+from fastdist.torch._passes.kernels import OnKernels
 
 _PREDICTED_ROWS = 64  # at a time: a few tokens may have large activations
 
@@ -91,7 +92,7 @@ def _put_in_eval(module: nn.Module, hidden: Weights) -> Weights | None:
 
 def inference(network: nn.Module, inputs: Inputs) -> Infer:
     def infer(x: NDArray[Any]) -> NDArray[Any]:
-        with in_eval(network), explained(_cannot_take(inputs)):
+        with state.in_eval(network), explained(_cannot_take(inputs)), OnKernels():
             return Feed.of(network, inputs).infer(network, x, _PREDICTED_ROWS)
 
     return infer
@@ -107,11 +108,11 @@ def evaluate(
     network: nn.Module, inputs: Inputs, targets: Targets, loss: Loss, split: Split, group: Group
 ) -> Evaluation:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        with explained(_cannot_take(inputs)):
+        with explained(_cannot_take(inputs)), OnKernels():
             return network(*args, **kwargs)
 
     loader = Loader(inputs, Feed.of(network, inputs), Objective.of(loss))
-    with in_eval(network), explained("The model's loss cannot compare its outputs with y"):
+    with state.in_eval(network), explained("The model's loss cannot compare its outputs with y"):
         return Scorer(forward, loader, targets, _PREDICTED_ROWS).evaluate(split, group)
 
 

@@ -1,0 +1,510 @@
+"""Finding out how a module treats its examples, by comparing a few of them together with the same few apart.
+
+It leaves no trace on the module or on the generators, and does not communicate.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from fastdist._comm import ALONE
+from fastdist._data.errors import DataError
+from fastdist._training.errors import SettingError, explained
+from fastdist.torch._passes import axes, generators, gradients, losses, steps
+from fastdist.torch._passes.axes import Axis, Lost
+from fastdist.torch._passes.module_call import Batch, ModuleCall
+from fastdist.torch._passes.probe import is_close, is_same
+from fastdist.torch._passes.shares import share_of
+from fastdist.torch._passes.sites import Pattern
+from fastdist.torch._passes.snapshot import ALL_VALUES, Change
+from fastdist.torch._passes.tracker import Tracker
+from fastdist.torch._passes.watcher import Observations, Rehearsal, Setting, Watcher, spans_batch
+
+_SKETCHED_VALUES = 1 << 14  # of an example's outputs, or of a gradient, that are compared
+# Of the largest output. Where a module is seen to combine examples, only rounding is forgiven.
+_TOLERANCES = {torch.float64: (1e-5, 1e-11), torch.float32: (1e-3, 2e-5)}
+_LOSS_VALUES = 1 << 16  # the largest tensor in which a loss is seen to keep state
+_HALF_TOLERANCE = 0.06
+_GRADIENT_TOLERANCE = 0.1  # a rounding that crosses a ReLU's corner changes a few examples' gradient much
+
+
+class BatchSizeError(Exception):
+    """The module fails on the examples that it was given. Its cause is the module's own error."""
+
+
+@dataclass
+class _Run:
+    """One call of the module with its backward pass."""
+
+    examples: int
+    seen: Observations
+    shapes: list[torch.Size]
+    outputs: list[Tensor]  # copies, or in `_Examination.sketch`'s form once the axes are known
+    gradients: list[Tensor | None]
+    changes: dict[Any, Change]
+    generators: tuple[bytes, Any]  # the states in which it left torch's, and those of NumPy and Python
+    has_convolved: bool
+    is_half: bool
+
+
+def examine(
+    setting: Setting,
+    batch: Batch,
+    parts: tuple[slice, slice],
+    key: generators.Key,
+    parameters: dict[str, Tensor],
+) -> None:
+    """Add what the module does with two parts of a batch to its plan. The setting's snapshot is eager."""
+    examination = _Examination(replace(setting, rehearsal=Rehearsal()), batch, parts, key, parameters)
+    with generators.kept(), gradients.hooks_hidden(list(parameters.values())):
+        try:
+            examination.examine()
+        finally:
+            setting.snapshot.restore()
+            gradients.take_gradients(list(parameters.values()))
+
+
+class _Examination:
+    def __init__(
+        self,
+        setting: Setting,
+        batch: Batch,
+        parts: tuple[slice, slice],
+        key: generators.Key,
+        parameters: dict[str, Tensor],
+    ) -> None:
+        self._setting, self._plan, self._snapshot = setting, setting.plan, setting.snapshot
+        self._batch, (self._first, self._second), self._key = batch, parts, key
+        self._parameters = parameters
+        self._trains = torch.is_grad_enabled()
+
+    def examine(self) -> None:
+        plan, rehearsal = self._plan, self._setting.rehearsal
+        assert rehearsal is not None
+        # The whole lies in memory as under torch, so that the comparison also tries our layouts.
+        whole = self._run([self._first, self._second], channels_last=False)
+        rehearsal.is_first = False
+        try:
+            second, first = self._run([self._second]), self._run([self._first], with_loss=True)
+        except BatchSizeError:
+            if not (plan.channels_last and whole.has_convolved):
+                raise
+            plan.channels_last = False
+            second, first = self._run([self._second]), self._run([self._first], with_loss=True)
+        output_axes = self._learn(whole, first, second)
+
+        state = self._dependent_state(first, second) if plan.reproducible else None
+        draws = self._draws_apart(whole, first)
+        is_independent = self._matches_parts(whole, first, second, output_axes, strictly=False)
+        if not is_independent and plan.channels_last and whole.has_convolved:
+            as_torch_has_it = self._run([self._first], channels_last=False)
+            if not self._have_same_outputs(first, as_torch_has_it):
+                plan.channels_last = False
+                return self.examine()
+        if not plan.reproducible:
+            return None
+
+        lost = self._track(first, output_axes, compares=not draws)
+        is_suspect = lost is not None and lost.mixes
+        if draws:
+            is_independent = self._ignores_others(whole, output_axes, strictly=is_suspect)
+        elif is_independent and is_suspect:
+            is_independent = self._matches_parts(whole, first, second, output_axes, strictly=True)
+
+        if state is not None:
+            plan.mixing = plan.mixing or f"{state} depends on which examples of a batch the network has seen"
+        elif not is_independent:
+            cause = lost.cause if lost else first.seen.last_escape or self._likely_cause()
+            plan.mixing = plan.mixing or f"an example's result depends on the rest of its batch: {cause}"
+        elif lost is not None:
+            plan.rounding, plan.is_suspect = plan.rounding or lost.cause, plan.is_suspect or is_suspect
+        plan.branches |= {site for site, _ in set(first.seen.escaped) ^ set(second.seen.escaped)}
+        return None
+
+    def _run(
+        self,
+        rows: list[slice],
+        *,
+        channels_last: bool | None = None,
+        with_loss: bool = False,
+        anew: bool = True,
+    ) -> _Run:
+        """Call the module on some rows of the batch. Unless `anew`, it starts as the last run left it."""
+        if anew:
+            self._snapshot.restore()
+        examples = sum(part.stop - part.start for part in rows)
+        wanted = self._plan.channels_last if channels_last is None else channels_last
+        mode = Watcher(replace(self._setting, channels_last=wanted), share_of(examples, 1, 0, 1))
+        inputs = pytree.tree_map(_concatenated, *map(self._batch.inputs, rows))
+        try:
+            call = ModuleCall(mode, inputs, self._key)
+        except (SettingError, DataError, MemoryError):
+            raise
+        except Exception as error:
+            raise BatchSizeError from error
+        states = generators.fingerprints()
+
+        shapes = [tensor.shape for tensor in call.tensors]
+        outputs = [_sketch(tensor, examples) for tensor in call.tensors]
+        if self._plan.output_bytes is None:
+            self._plan.output_bytes = (
+                sum(tensor.numel() * tensor.itemsize for tensor in call.tensors) // examples
+            )
+        if with_loss and self._trains:
+            self._try_loss(call, rows[0])
+        found = self._gradients(call) if self._trains else []
+        changes = {(id(change.container), change.key): change for change in self._snapshot.changes()}
+        return _Run(
+            examples, mode.seen, shapes, outputs, found, changes, states, mode.has_convolved, mode.is_half
+        )
+
+    def _gradients(self, call: ModuleCall) -> list[Tensor | None]:
+        """Return a sample of each parameter's gradient, for a loss that is a sum over the examples."""
+        upstream = [
+            (tensor, _direction(tensor)) for tensor in call.tensors if tensor.requires_grad and tensor.ndim
+        ]
+        call.drop_outputs()
+        with explained("The network cannot be differentiated"):
+            call.backward(upstream)
+            if isinstance(call.mode, Tracker):
+                self._complete(call, call.mode)
+        found = gradients.take_gradients(list(self._parameters.values()))
+        for name, gradient in zip(self._parameters, found, strict=True):
+            gradients.refuse_sparse(name, gradient)
+        return [None if gradient is None else _sample(gradient.flatten()) for gradient in found]
+
+    def _complete(self, call: ModuleCall, tracker: Tracker) -> None:
+        steps.check_gradients(tracker, list(self._parameters.values()))
+        partial, complete = tracker.shared.terms()
+        if tracker.lost is None and all(terms[0] is None or not terms[0].is_sparse for _, terms in partial):
+            totals = gradients.sum_over_ranks(partial, call.share, ALONE, in_order=True)
+            summed = [(tensor, total) for (tensor, _), total in zip(partial, totals, strict=True)]
+            call.backward(gradients.hand_over([*summed, *complete]))
+
+    def _try_loss(self, call: ModuleCall, rows: slice) -> None:
+        """Check the loss, and find out whether it can be given a part of a batch at a time."""
+        batch, plan, y = self._batch, self._plan, self._batch.targets(rows)
+        before = self._snapshot.anew(eager_values=_LOSS_VALUES)
+        shapes = [tuple(tensor.shape) for tensor in call.tensors]
+        with explained(
+            f"loss cannot compare outputs of shape {shapes[0] if len(shapes) == 1 else shapes} with y"
+        ):
+            generators.seed((*self._key, "loss"))
+            result = batch.loss(call.outputs([tensor.clone() for tensor in call.tensors]), y, rows)
+            total, weight = losses.as_sum(result)
+        plan.reached = _parameters_reached(total)
+        if not total.requires_grad:
+            raise SettingError(
+                "The loss depends on none of the parameters that are to be trained. Look for a detach()."
+            )
+        has_state = any(isinstance(change.value, Tensor) for change in before.changes())
+        if losses.is_scalar(result) or has_state:
+            plan.loss_by_parts = False
+        total = total.detach()
+        del result  # with its graph
+        if not plan.loss_by_parts or not all(
+            tensor.shape[:1] == (call.share.size,) for tensor in call.tensors[:1]
+        ):
+            return
+
+        sums = []
+        middle = rows.start + call.share.size // 2
+        for part in slice(rows.start, middle), slice(middle, rows.stop):
+            own = slice(part.start - rows.start, part.stop - rows.start)
+            tensors = [x[own] if x.shape[:1] == (call.share.size,) else x for x in call.tensors]
+            try:
+                with torch.no_grad():
+                    sums.append(losses.as_sum(batch.loss(call.outputs(tensors), batch.targets(part), part)))
+            except Exception:  # it reads more than the outputs, or cannot take so few examples
+                return
+        weights_agree = np.isclose(sum(own for _, own in sums), weight)
+        plan.loss_by_parts = bool(weights_agree) and is_close(total, sums[0][0] + sums[1][0])
+
+    def _learn(self, whole: _Run, first: _Run, second: _Run) -> list[Axis | None] | None:
+        """Learn the sites, and what follows the batch's size. Return the outputs' axes, if they have any."""
+        plan, runs = self._plan, (whole, first, second)
+        for run in runs:
+            plan.sites |= run.seen.new_sites
+        for chain in dict.fromkeys(chain for run in runs for chain in run.seen.numbers):
+            having = [run for run in runs if chain in run.seen.numbers]
+            if len({run.examples for run in having}) < 2:
+                continue
+            for numbers in zip(*(run.seen.numbers[chain] for run in having), strict=False):
+                pattern = Pattern.between(
+                    [(run.examples, own) for run, own in zip(having, numbers, strict=True)]
+                )
+                plan.patterns.add(chain, pattern)
+                if chain[0] == "batch_norm" and spans_batch(pattern) and self._trains:
+                    plan.by_grains = False
+
+        ndims = tuple(map(len, first.shapes))
+        if any(tuple(map(len, run.shapes)) != ndims for run in runs):
+            return None
+        output_axes: list[Axis | None] = []
+        for shapes in zip(*(run.shapes for run in runs), strict=True):
+            pattern = Pattern.between(
+                [(run.examples, shape) for run, shape in zip(runs, shapes, strict=True)]
+            )
+            output_axes.append(Axis(pattern.proportional[0]) if pattern.proportional else None)
+        if self._trains:
+            plan.output_axes[ndims] = output_axes
+        return output_axes
+
+    def _draws_apart(self, whole: _Run, first: _Run) -> bool:
+        """Return whether the module draws for each example in a way that the rehearsal does not turn off."""
+        plan = self._plan
+        own = [key for key, change in whole.changes.items() if change.is_generator]
+        own_differ = any(
+            key not in first.changes or first.changes[key].value != whole.changes[key].value for key in own
+        )
+        if whole.generators[1] != first.generators[1]:
+            plan.seeds_apart = True
+            plan.rounding = (
+                plan.rounding or "the network draws for each example from NumPy's or Python's generator"
+            )
+        if own_differ and plan.reproducible:
+            plan.rounding = plan.rounding or "the network draws for each example from a generator of its own"
+        return own_differ or whole.generators != first.generators or whole.seen.has_drawn_apart
+
+    def _dependent_state(self, first: _Run, second: _Run) -> str | None:
+        """Return words for state that depends on the examples seen. Call it just after the `first` run."""
+        plan, differing = self._plan, _differing(first.changes, second.changes)
+        if first.changes and plan.by_grains and self._trains and not differing:
+            # A cache is filled once, and does no harm. Anything else changes again.
+            between = self._snapshot.anew(eager_values=ALL_VALUES)
+            self._run([self._first], anew=False)
+            plan.by_grains = not between.has_changed()
+        if not differing:
+            return None
+        if self._trains:
+            plan.by_grains = False
+        names = {key: self._snapshot.name_of(change) for key, change in differing.items()}
+        for key, change in differing.items():
+            if self._snapshot.is_in_state_dict(change):
+                return names[key]
+
+        after_itself = self._run([self._first], anew=False)
+        self._run([self._second])
+        after_other = self._run([self._first], anew=False)
+        for key, change in _differing(after_itself.changes, after_other.changes).items():
+            if not isinstance(change.container, list) and not change.is_generator:  # a log is no state
+                return names.get(key) or self._snapshot.name_of(change)
+        has_own_generator = any(change.is_generator for change in differing.values())
+        if not has_own_generator and not self._have_same_outputs(after_itself, after_other):
+            return next(iter(names.values()))
+        plan.leftovers |= {path for change in differing.values() if (path := self._snapshot.path_of(change))}
+        return None
+
+    def _track(self, expected: _Run, output_axes: list[Axis | None] | None, *, compares: bool) -> Lost | None:
+        """Follow the first part's examples through the module, and return where that fails."""
+        plan, examples = self._plan, expected.examples
+        self._snapshot.restore()
+        share = share_of(examples, min(2, examples // 2), 0, 1)
+        tracker = steps.tracker_for(replace(self._setting, channels_last=plan.channels_last), share, ALONE)
+        try:
+            call = ModuleCall(tracker, self._batch.inputs(self._first), self._key)
+            outputs = [_sketch(tensor, examples) for tensor in call.tensors]
+            if self._trains:
+                if output_axes is not None and len(output_axes) == len(call.tensors):
+                    self._check_axes(call, tracker, output_axes)
+                self._track_loss(call, tracker)
+            found = self._gradients(call) if self._trains else []
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = (
+                f"the network fails if its functions are run grain by grain ({type(error).__name__}: {error})"
+            )
+            return tracker.lost or Lost(cause, mixes=False)
+        plan.sites |= tracker.seen.new_sites
+        plan.has_backward_code |= tracker.has_backward_code
+
+        if tracker.lost is None and compares:
+            run = replace(expected, outputs=outputs, gradients=found)
+            if not (self._have_same_outputs(expected, run) and _gradients_agree(expected, [run])):
+                return Lost(
+                    "the network gives other results if its functions are run grain by grain", mixes=False
+                )
+        return tracker.lost
+
+    def _check_axes(self, call: ModuleCall, tracker: Tracker, output_axes: list[Axis | None]) -> None:
+        steps.check_outputs(call, output_axes)
+        for place, tensor in enumerate(call.tensors):
+            if isinstance(tag := tracker.tag_of(tensor), Axis):  # which also knows what is folded in
+                output_axes[place] = Axis(tag.index, tag.outer)
+
+    def _track_loss(self, call: ModuleCall, tracker: Tracker) -> None:
+        """Find out whether the loss reads more of the examples than the outputs."""
+        plan, lost_before = self._plan, tracker.lost
+        loss = losses.TrackedLoss(call, _Shifted(self._batch, self._first.start), ALONE)
+        loss.of_whole_batch()
+        if not loss.reads_beside:
+            return
+        plan.by_grains = plan.loss_by_parts = False
+        if tracker.lost is not None:  # each rank's loss would read only its own examples
+            cause = (lost_before or tracker.lost).cause
+            plan.mixing = plan.mixing or f"the loss reads more of the batch than the outputs, and {cause}"
+
+    def _tolerance(self, run: _Run, tensor: Tensor, strictly: bool) -> float:
+        if run.is_half or tensor.dtype not in _TOLERANCES:
+            return _HALF_TOLERANCE
+        return _TOLERANCES[tensor.dtype][strictly]
+
+    def _have_same_outputs(self, first: _Run, second: _Run) -> bool:
+        if len(first.outputs) != len(second.outputs):
+            return False
+        pairs = zip(first.outputs, second.outputs, strict=True)
+        return all(is_close(own, other, self._tolerance(first, own, False)) for own, other in pairs)
+
+    def _matches_parts(
+        self, whole: _Run, first: _Run, second: _Run, output_axes: list[Axis | None] | None, *, strictly: bool
+    ) -> bool:
+        if output_axes is None:
+            return False
+        for axis, together, *apart in zip(
+            output_axes, whole.outputs, first.outputs, second.outputs, strict=True
+        ):
+            tolerance = self._tolerance(whole, together, strictly)
+            if axis is None:
+                agree = all(is_close(together, part, tolerance) for part in apart)
+            else:
+                agree = _are_its_parts(together, apart, [first.examples, second.examples], axis, tolerance)
+            if not agree:
+                return False
+        has_shared_outputs = None in output_axes  # whose gradients each part has in full
+        return has_shared_outputs or _gradients_agree(whole, [first, second])
+
+    def _ignores_others(self, whole: _Run, output_axes: list[Axis | None] | None, *, strictly: bool) -> bool:
+        """Return whether the first part's outputs stay the same beside other examples and equal draws."""
+        count = self._second.stop - self._second.start
+        start = min(self._first.start, len(self._batch) - count)
+        other = self._run([self._first, slice(start, start + count)], channels_last=False)
+        if output_axes is None or other.shapes != whole.shapes:
+            return False
+        for axis, *both in zip(output_axes, whole.outputs, other.outputs, strict=True):
+            if axis is not None:
+                both = [axes.examples_first(tensor, axis, whole.examples)[:-count] for tensor in both]
+            if not is_close(*both, self._tolerance(whole, both[0], strictly)):  # type: ignore[call-arg, arg-type]
+                return False
+        return True
+
+    def _likely_cause(self) -> str:
+        """Name what may mix examples, where no function was seen to."""
+        for path, layer in self._setting.module.named_modules():
+            if layer._backward_hooks or layer._backward_pre_hooks:
+                return f"a backward hook of the layer {path!r} may combine their gradients"
+        if self._plan.has_backward_code:
+            return "a tensor's hook or an autograd function may combine their gradients"
+        return "the network may use the batch's size, or an example's place in it"
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    """The rows of a batch from `start` on."""
+
+    batch: Batch
+    start: int
+
+    def __len__(self) -> int:
+        return len(self.batch) - self.start
+
+    def inputs(self, rows: slice) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.batch.inputs(self._shifted(rows))
+
+    def targets(self, rows: slice) -> Any:
+        return self.batch.targets(self._shifted(rows))
+
+    def loss(self, outputs: Any, y: Any, rows: slice) -> Any:
+        return self.batch.loss(outputs, y, self._shifted(rows))
+
+    def _shifted(self, rows: slice) -> slice:
+        return slice(rows.start + self.start, rows.stop + self.start)
+
+
+def _parameters_reached(loss: Tensor) -> set[Tensor]:
+    """Return the leaves of a loss's graph."""
+    found, seen, nodes = set(), set(), [loss.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                found.add(node.variable)
+    return found
+
+
+def _concatenated(*parts: Any) -> Any:
+    return torch.cat(parts) if len(parts) > 1 and isinstance(parts[0], Tensor) else parts[0]
+
+
+def _sketch(tensor: Tensor, examples: int) -> Tensor:
+    """Return a copy of an output, with only some of its last axis if that is long, as a vocabulary is."""
+    tensor = tensor.detach()
+    if tensor.ndim > 1 and tensor.shape[-1] > _SKETCHED_VALUES // 4 and examples < _SKETCHED_VALUES // 16:
+        tensor = tensor[..., :: tensor.shape[-1] // 256]
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _sample(values: Tensor) -> Tensor:
+    return values[:: len(values) // _SKETCHED_VALUES | 1].clone()
+
+
+def _direction(output: Tensor) -> Tensor:
+    """Return a gradient for an output, in which an example's part depends on that example alone."""
+    values = output.detach()
+    return values.nan_to_num(0, 0, 0).add_(0.5).sin_()
+
+
+def _are_its_parts(
+    whole: Tensor, parts: list[Tensor], sizes: list[int], axis: Axis, tolerance: float
+) -> bool:
+    rows = [axes.examples_first(part, axis, size) for part, size in zip(parts, sizes, strict=True)]
+    if rows[0].shape[1:] != rows[1].shape[1:]:
+        return False
+    return is_close(axes.examples_first(whole, axis, sum(sizes)), torch.cat(rows), tolerance)
+
+
+def _gradients_agree(whole: _Run, parts: list[_Run]) -> bool:
+    """Return whether a run's gradients are roughly the sums of those of some others."""
+    errors, sizes = [], []
+    for together, *apart in zip(whole.gradients, *(part.gradients for part in parts), strict=True):
+        terms = [term for term in apart if term is not None]
+        if together is not None or terms:
+            expected = torch.zeros_like(terms[0]) if together is None else together
+            errors.append(float((expected - sum(terms)).norm()))
+            sizes.append(float(expected.norm()))
+    tolerance = _GRADIENT_TOLERANCE * (4 if whole.is_half else 1)
+    floor = max(sizes, default=0) / 20  # a gradient that is truly zero is all rounding
+    return not any(error > tolerance * (size + floor) for error, size in zip(errors, sizes, strict=True))
+
+
+def _differing(first: dict[Any, Change], second: dict[Any, Change]) -> dict[Any, Change]:
+    """Return the changes that two runs did not make alike."""
+    return {
+        key: change
+        for key, change in (second | first).items()
+        if key not in first or key not in second or not _are_alike(first[key].value, second[key].value)
+    }
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Tensor):
+        return is_same(first.detach(), second.detach())
+    if isinstance(first, np.ndarray):
+        return first.shape == second.shape and first.tobytes() == second.tobytes()
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_are_alike(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_are_alike, first, second))
+    if isinstance(first, nn.Module) or not isinstance(
+        first, bool | int | float | complex | str | bytes | np.generic
+    ):
+        return True
+    return repr(first) == repr(second)

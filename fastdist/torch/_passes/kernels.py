@@ -1,0 +1,71 @@
+"""The mode that sends a module's layers to our kernels, wherever its code calls torch's functions."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fastdist._comm.sums import LOCAL
+from fastdist.torch import _formulas, _functional
+from fastdist.torch._layers import attention_body
+from fastdist.torch._passes.functions import Traits, traits_of
+from fastdist.torch._passes.layers import LayerCall, NormCall, run_batch_norm, run_layer
+
+
+class OnKernels(TorchFunctionMode):
+    """With `channels_last`, convolutions leave their pictures that way, which the module must not mind."""
+
+    def __init__(self, *, channels_last: bool = False, in_grains: bool = False) -> None:
+        super().__init__()
+        self.channels_last, self.in_grains = channels_last, in_grains
+        self.has_convolved = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        traits = traits_of(func)
+        if traits.is_metadata:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self.dispatch(func, traits, args, kwargs or {})
+
+    def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.layer == "batch norm":
+            return self._dispatch_batch_norm(function, traits, args, kwargs)
+        if traits.layer is not None:
+            call = LayerCall.of(function, args, kwargs, in_grains=self.in_grains)
+            self.has_convolved |= traits.layer == "convolution"
+            y = call and self.layer(call, traits)
+            if y is not None:
+                return y
+        elif function is functional.multi_head_attention_forward:
+            with self:
+                return attention_body(*args, **kwargs)
+        return self.other(function, traits, args, kwargs)
+
+    def layer(self, call: LayerCall, traits: Traits) -> Tensor | None:
+        """Return the outputs, or None if torch's function should run after all."""
+        return run_layer(call, channels_last=self.channels_last)
+
+    def batch_norm(self, call: NormCall) -> Tensor | None:
+        """Return the outputs, or None if torch's function should run after all."""
+        return run_batch_norm(call, LOCAL)
+
+    def other(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (traits.reshapes and self.channels_last and self.has_convolved):
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError:  # it may be a view of what would have been contiguous under torch
+            return function(args[0].contiguous(), *args[1:], **kwargs)
+
+    def _dispatch_batch_norm(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = NormCall.of(function, args, kwargs)
+        y = call and self.batch_norm(call)
+        if y is None:
+            return self.other(function, traits, args, kwargs)
+        if function is not _functional.batch_norm:
+            return y
+        residual, settings = args[3:]
+        with self:
+            return _formulas.finish(
+                y, residual, settings.relu, settings.mask if residual is not None else None
+            )

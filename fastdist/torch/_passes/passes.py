@@ -1,0 +1,370 @@
+"""A module's passes over global batches: choosing how to run them, and running them again when in doubt."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastdist._comm import ALONE, Group, launcher
+from fastdist._threads import get_num_threads, limited_to
+from fastdist._training.errors import SettingError, explained
+from fastdist._wording import counted, setting
+from fastdist.torch._passes import generators, gradients, steps
+from fastdist.torch._passes.examination import BatchSizeError, examine
+from fastdist.torch._passes.kernels import OnKernels
+from fastdist.torch._passes.module_call import Batch
+from fastdist.torch._passes.plan import Plan
+from fastdist.torch._passes.shares import count_grains, grain_rows
+from fastdist.torch._passes.snapshot import ALL_VALUES, Snapshot
+from fastdist.torch._passes.steps import Attempt, Doubt
+from fastdist.torch._passes.watcher import Setting
+
+_Result = TypeVar("_Result")
+
+EXAMINED = 5  # the number of examples in a first check
+_ANOTHER_SIZE = "the network cannot take a batch of another size"
+
+
+class Passes:
+    """Runs the user's own module, on the calling thread. It has torch's threads until `close`.
+
+    `loss` is what a batch's loss calls, whose state counts as the module's. `say` reports a change of plan.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: Group,
+        *,
+        seed: int,
+        reproducible: bool,
+        loss: Any = None,
+        say: Callable[[str], None] = print,
+    ) -> None:
+        self.plan = Plan(reproducible)
+        self._module, self._group, self._seed, self._loss, self._say = module, group, seed, loss, say
+        self._users_threads = torch.get_num_threads()
+        # Under an MPI launcher, torch gives itself one thread whatever the number of ranks.
+        is_choice = launcher.under_torchrun() or launcher.local_rank() is None
+        self._cores = min(self._users_threads, get_num_threads()) if is_choice else get_num_threads()
+
+    def close(self) -> None:
+        torch.set_num_threads(self._users_threads)
+
+    def give_shapes(self, sample: Batch) -> None:
+        """Run a module that has lazy layers once, from which they take their shapes."""
+        if any(map(nn.parameter.is_lazy, [*self._module.parameters(), *self._module.buffers()])):
+            modes = {layer: layer.training for layer in self._module.modules()}
+            args, kwargs = sample.inputs(slice(0, len(sample)))
+            with self._restoring(), torch.no_grad(), generators.kept():
+                for layer in modes:
+                    layer.training = False
+                try:
+                    with explained("The network cannot take the examples"):
+                        self._module(*args, **kwargs)
+                finally:
+                    for layer, mode in modes.items():
+                        layer.training = mode
+
+    def check(self, sample: Batch, first_batch: Callable[[], Batch], trained: Iterable[Tensor] = ()) -> None:
+        """Decide how to run the module, from a batch of `EXAMINED` examples. It does not communicate.
+
+        Only a module that cannot take those is tried on the `first_batch` of the run.
+        """
+        key, parameters = (self._seed, "training", 0), self._parameters(trained)
+        with self._running(Snapshot(self._module, self._loss)), torch.enable_grad():
+            try:
+                self._examine(sample, _first_rows(sample), key, parameters)
+            except BatchSizeError as error:
+                self.plan.mixing = f"{_ANOTHER_SIZE} ({type(error.__cause__).__name__}: {error.__cause__})"
+                self.plan.channels_last = False
+                self._try_whole(first_batch(), key, parameters)
+        self._refuse_mixing()
+
+    def resume(self, decisions: dict[str, Any] | None) -> None:
+        """Go on by the plan that a run had reached, if it has saved one."""
+        if decisions is not None:
+            self.plan.load_state_dict(decisions)
+            self._refuse_mixing()
+
+    def differentiate(self, batch: Batch, step: int, trained: Iterable[Tensor] = ()) -> float:
+        """Return the batch's loss, and leave its whole gradients with the parameters. A collective.
+
+        Those are the module's, and any others that are `trained`.
+        """
+        key, parameters = (self._seed, "training", step), self._parameters(trained)
+        listed = list(parameters.values())
+
+        def work(attempt: Attempt, has_hooks: bool) -> float:
+            gradients.take_gradients(listed)
+            with gradients.hooks_hidden(listed):
+                loss, found, call = self._way(attempt, has_hooks)(attempt)
+            call.backward(gradients.hand_over(found))
+            return loss
+
+        with torch.enable_grad():
+            if self._is_check_due(step) and len(batch) >= EXAMINED:
+                self._examine_again(batch, _first_rows(batch), key, parameters)
+            return self._until_sure(work, batch, key, parameters)
+
+    @contextlib.contextmanager
+    def measured(self, batches: Callable[[], Iterable[Batch]]) -> Iterator[None]:
+        """Give the batch norms that train the statistics of some batches, for a block. A collective."""
+        norms: list[Any] = [layer for layer in self._module.modules() if _trains_statistics(layer)]
+        buffers = [
+            buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None
+        ]
+        before = [buffer.clone() for buffer in buffers]
+        try:
+            if norms:
+                with self._restoring(), torch.no_grad():
+                    self._measure(norms, batches())
+                    found = [buffer.clone() for buffer in buffers]
+                torch._foreach_copy_(buffers, found)
+            yield
+        finally:
+            if norms:
+                torch._foreach_copy_(buffers, before)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Callable[..., Any]]:
+        """Put the module in eval() for a block, and give the function that calls it. This leaves no trace.
+
+        A call's bits do not depend on how many came before it, which differs between the ranks.
+        """
+        with self._restoring() as snapshot, self._running(snapshot), generators.kept(), torch.no_grad():
+            self._module.eval()
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                counters.restore()
+                with OnKernels():
+                    return self._module(*args, **kwargs)
+
+            counters = Snapshot(self._module, eager_values=1)
+            yield call
+
+    def notes(self, batch_size: int) -> Iterator[str]:
+        """Give the log's lines on how the module is run."""
+        yield self._promise()
+        if self._holds_bits():
+            ranks = counted(
+                count_grains(batch_size, (self.plan.output_bytes or 0) * self.plan.by_grains), "rank"
+            )
+            flag = setting("reproducible", False)
+            yield f"With the same bits, a batch keeps up to {ranks} busy ({flag} has no limit)"
+
+    def _promise(self) -> str:
+        plan = self.plan
+        if not plan.reproducible:
+            return (
+                "The module runs on one share of each batch on each rank, so its bits depend on their number"
+            )
+        if plan.mixing:
+            return f"The module runs on whole batches, and so only on one rank, because {plan.mixing}"
+        if self._holds_bits():
+            return "The module treats each example by itself, and has the same bits on any number of ranks"
+        return f"The module's results on different numbers of ranks agree only to rounding: {plan.rounding}"
+
+    def _holds_bits(self) -> bool:
+        return self.plan.holds_bits(has_hooks=_has_hooks(self._module.modules()))
+
+    def _refuse_mixing(self) -> None:
+        if self.plan.mixing and self.plan.reproducible and self._group.size > 1:
+            raise SettingError(
+                f"The network needs the whole batch, which {self._group.size} ranks would divide: "
+                f"{self.plan.mixing}. Train it on one rank, or pass {setting('reproducible', False)} to "
+                "let each rank see only its own share of a batch."
+            )
+
+    def _parameters(self, trained: Iterable[Tensor]) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = dict(self._module.named_parameters())
+        own = set(found.values())
+        found |= {f"the optimizer's parameter {place}": p for place, p in enumerate(trained) if p not in own}
+        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
+
+    @contextlib.contextmanager
+    def _running(self, snapshot: Snapshot) -> Iterator[bool]:
+        """Set the threads for a block, and give whether the module has hooks."""
+        has_hooks = _has_hooks(snapshot.layers)
+        threads = 1 if self.plan.holds_bits(has_hooks=has_hooks) else self._cores
+        if torch.get_num_threads() != threads:  # which clears oneDNN's caches, so it stays for the next pass
+            torch.set_num_threads(threads)
+        with limited_to(self._cores), _uncompiled():
+            yield has_hooks
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[Snapshot]:
+        snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+
+    def _way(self, attempt: Attempt, has_hooks: bool) -> Callable[[Attempt], Any]:
+        if not (attempt.has_doubts and self.plan.holds_bits(has_hooks=has_hooks)):
+            return steps.plain
+        return steps.by_grains if self.plan.by_grains and not has_hooks else steps.tracked
+
+    def _until_sure(
+        self,
+        work: Callable[[Attempt, bool], _Result],
+        batch: Batch,
+        key: generators.Key,
+        parameters: dict[str, Tensor],
+    ) -> _Result:
+        """Return the result of the first attempt in which the module does nothing that is unexamined."""
+        is_divisible = count_grains(len(batch)) > 1  # otherwise every rank runs all of it
+        while True:
+            snapshot = Snapshot(self._module, self._loss)
+            with self._running(snapshot) as has_hooks, generators.kept():
+                in_grains = self.plan.holds_bits(has_hooks=has_hooks)
+                own = Setting(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)
+                attempt = Attempt(
+                    own, batch, self._group if is_divisible else ALONE, key, parameters, is_divisible
+                )
+                try:
+                    return work(attempt, has_hooks)
+                except Doubt as raised:
+                    doubt = raised.with_traceback(None)  # which holds the attempt's activations
+            snapshot.restore()
+            gradients.take_gradients(list(parameters.values()))
+            self._examine_again(batch, _parts_of(doubt.rows, len(batch)), key, parameters, doubt)
+
+    def _is_check_due(self, step: int) -> bool:
+        """Where the examples cannot be followed, a weight or a factor that was zero may start to mix them."""
+        plan = self.plan
+        if not plan.reproducible or plan.mixing or not plan.rounding:
+            return False
+        if self._group.size == 1 and not self._holds_bits():  # it has the whole batch
+            return False
+        return plan.is_suspect or (step > 0 and (step.bit_count() == 1 or step % 64 == 0))
+
+    def _examine(
+        self, batch: Batch, parts: tuple[slice, slice], key: generators.Key, parameters: dict[str, Tensor]
+    ) -> None:
+        snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
+        examine(
+            Setting(self._module, self.plan, snapshot, self.plan.reproducible), batch, parts, key, parameters
+        )
+
+    def _examine_again(
+        self,
+        batch: Batch,
+        parts: tuple[slice, slice],
+        key: generators.Key,
+        parameters: dict[str, Tensor],
+        doubt: Doubt | None = None,
+    ) -> None:
+        plan, promise = self.plan, self._promise()
+        if not (plan.mixing or "").startswith(_ANOTHER_SIZE):
+            with self._running(Snapshot(self._module, self._loss)):
+                try:
+                    self._examine(batch, parts, key, parameters)
+                except BatchSizeError as error:
+                    plan.mixing = plan.mixing or f"{_ANOTHER_SIZE} ({error.__cause__})"
+                    plan.channels_last = False
+        if doubt is not None:
+            _settle(plan, doubt)
+        self._refuse_mixing()
+        if self._promise() != promise and self._group.rank == 0:
+            self._say(
+                f"From step {key[-1]}: {self._promise()}" if torch.is_grad_enabled() else self._promise()
+            )
+
+    def _try_whole(self, batch: Batch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
+        """Take a step but for its update, and undo it."""
+        snapshot, listed = (
+            Snapshot(self._module, self._loss, eager_values=ALL_VALUES),
+            list(parameters.values()),
+        )
+        own = Setting(self._module, self.plan, snapshot)
+        self.plan.loss_by_parts = False
+        try:
+            with (
+                explained("The network cannot take a training batch"),
+                generators.kept(),
+                gradients.hooks_hidden(listed),
+            ):
+                steps.plain(Attempt(own, batch, ALONE, key, parameters, has_doubts=False))
+        finally:
+            snapshot.restore()
+            gradients.take_gradients(listed)
+
+    def _measure(self, norms: list[Any], batches: Iterable[Batch]) -> None:
+        def work(attempt: Attempt, has_hooks: bool) -> None:
+            if self._way(attempt, has_hooks=True) is steps.tracked:
+                steps.tracked_forward(attempt)
+            else:
+                attempt.agree([steps.plain_forward(attempt).mode])
+
+        self._module.eval()
+        seen = 0
+        for batch in batches:
+            seen += len(batch)
+            for norm in norms:
+                norm.training, norm.momentum = True, len(batch) / seen
+            self._until_sure(work, batch, (self._seed, "measuring", seen), {})
+
+
+def _settle(plan: Plan, doubt: Doubt) -> None:
+    """Make sure that the same doubt does not come again, whatever the examination has seen of it."""
+    findings = doubt.findings
+    if doubt.seen is not None:
+        plan.sites |= doubt.seen.new_sites
+        for chain, assumed in doubt.seen.new_chains.items():
+            if chain not in plan.patterns:
+                plan.patterns.add(chain, assumed)
+    if "branch" in findings:
+        plan.branches.add(findings["branch"])
+    if "batch norm" in findings:
+        plan.by_grains = False
+    if "loss reads beside" in findings:
+        plan.loss_by_parts = False
+    if "rounding" in findings:
+        plan.rounding = plan.rounding or findings["rounding"]
+        plan.is_suspect |= findings.get("suspect", False)
+
+
+def _first_rows(batch: Batch) -> tuple[slice, slice]:
+    return slice(0, 3), slice(3, EXAMINED)
+
+
+def _parts_of(rows: list[slice], examples: int) -> tuple[slice, slice]:
+    """Return two parts of a batch to examine, which hold the rows that are in doubt."""
+    if len(rows) == 2:
+        return rows[0], rows[1]
+    (own,) = rows
+    if own == slice(0, examples):
+        return slice(0, examples - examples // 2), slice(examples - examples // 2, examples)
+    grains = grain_rows(examples)
+    return own, next((grain for grain in grains if grain.start >= own.stop), grains[0])
+
+
+def _trains_statistics(layer: Any) -> bool:
+    is_norm = isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.running_mean is not None
+    return is_norm and layer.training and layer.momentum != 0
+
+
+def _has_hooks(layers: Iterable[nn.Module]) -> bool:
+    """Return whether any hook must run once for each batch."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    if any(getattr(torch_module, f"_global{kind}") for kind in kinds):
+        return True
+    return any(
+        layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+        for layer in layers
+    )
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Have a function under torch.compile run as it is written, where the modes can see it."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else contextlib.nullcontext()
+    )

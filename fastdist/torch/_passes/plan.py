@@ -1,0 +1,64 @@
+"""What is known of a module, and so how its passes are run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fastdist.torch._passes.axes import Axis
+from fastdist.torch._passes.probe import Rule
+from fastdist.torch._passes.sites import Patterns, Site
+
+# What a checkpoint keeps. The rest of a plan can be learnt again, with the same result.
+_DECISIONS = (
+    "channels_last",
+    "by_grains",
+    "has_backward_code",
+    "loss_by_parts",
+    "seeds_apart",
+    "rounding",
+    "is_suspect",
+    "mixing",
+    "output_bytes",
+)
+
+
+@dataclass
+class Plan:
+    """The findings of `examination.py`, which holds them to be true until a pass does something new."""
+
+    reproducible: bool
+
+    sites: set[Site] = field(default_factory=set)  # the lines that have been examined
+    instructions: set[tuple[Any, int]] = field(
+        default_factory=set
+    )  # some of those, in a form that is quicker
+    patterns: Patterns = field(default_factory=Patterns)
+    branches: set[Site] = field(default_factory=set)  # where parts of a batch may go different ways
+    output_axes: dict[tuple[int, ...], list[Axis | None]] = field(default_factory=dict)  # by their ndims
+    rules: dict[Any, Rule] = field(default_factory=dict)
+    leftovers: set[str] = field(default_factory=set)  # attributes that hold something of the latest examples
+    reached: set[Tensor] = field(default_factory=set)  # the parameters on which the loss was seen to depend
+
+    output_bytes: int | None = None  # of one example, at the first check
+    channels_last: bool = True  # the module gives the same results if its pictures lie that way
+    by_grains: bool = True  # it can be called on one grain at a time, having no batch norm and no state
+    has_backward_code: bool = False  # which must see gradients at their true scale
+    loss_by_parts: bool = True  # the loss is a mean of values that each depend on one example
+    seeds_apart: bool = False  # it draws for each example from NumPy or Python
+    rounding: str | None = None  # why its examples cannot be followed through one call
+    is_suspect: bool = False  # it combines examples, though so far to no effect
+    mixing: str | None = None  # how an example's result depends on the others
+
+    def holds_bits(self, *, has_hooks: bool) -> bool:
+        """Return whether the module gets the same bits on any number of ranks."""
+        if not self.reproducible or self.mixing or self.is_suspect:
+            return False
+        return self.rounding is None or (self.by_grains and not has_hooks)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DECISIONS}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _DECISIONS:
+            setattr(self, name, state[name])

@@ -1,0 +1,200 @@
+"""The mode under which a module is called on a part of a batch.
+
+It gives batch norms the whole batch's statistics and each grain its own random numbers, and notes whatever
+the module does that has not been examined.
+"""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdist._comm.sums import LOCAL, Sums
+from fastdist.torch._passes import generators
+from fastdist.torch._passes.arguments import leaves_of, tensors_in
+from fastdist.torch._passes.functions import DROPOUTS, Traits, traits_of
+from fastdist.torch._passes.kernels import OnKernels
+from fastdist.torch._passes.layers import NormCall, run_batch_norm
+from fastdist.torch._passes.plan import Plan
+from fastdist.torch._passes.shares import Share
+from fastdist.torch._passes.sites import Chain, Pattern, Site, chain_of, describe_caller, numbers_in, site_of
+from fastdist.torch._passes.snapshot import Snapshot
+
+_HANDLER = torch.overrides.handle_torch_function.__code__
+
+
+@dataclass
+class Rehearsal:
+    """Makes runs on different examples comparable: they have no dropout, and the first run's statistics."""
+
+    statistics: dict[Any, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    is_first: bool = True
+
+
+@dataclass
+class Observations:
+    """What one call of the module did."""
+
+    new_sites: set[Site] = field(default_factory=set)
+    new_chains: dict[Chain, Pattern] = field(default_factory=dict)  # each with the pattern that was assumed
+    escaped: list[tuple[Site, Any]] = field(default_factory=list)  # the numbers that it read from tensors
+    trains_batch_norm: bool = False
+    # Only in a rehearsal:
+    numbers: dict[Chain, list[tuple[int, ...]]] = field(default_factory=dict)
+    has_drawn_apart: bool = False
+    last_escape: str | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the calls of one attempt at a pass have in common."""
+
+    module: nn.Module
+    plan: Plan
+    snapshot: Snapshot
+    in_grains: bool = False
+    channels_last: bool = False
+    rehearsal: Rehearsal | None = None
+
+
+class Watcher(OnKernels):
+    """`sums` joins the batch norms of all the calls that share the batch."""
+
+    def __init__(self, setting: Setting, share: Share, sums: Sums = LOCAL) -> None:
+        super().__init__(channels_last=setting.channels_last, in_grains=setting.in_grains)
+        self.setting, self.plan, self.share, self.sums = setting, setting.plan, share, sums
+        self.rehearsal, self.seen = setting.rehearsal, Observations()
+        self.is_backward = False
+        self.is_half = False  # whether a rehearsal has computed in half precision, as under autocast
+        self._has_whole_batch = share.batch_grains == 1 and self.rehearsal is None
+        self._norm_calls: dict[Any, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        traits = traits_of(func)
+        if traits.is_metadata:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        frame: Any = sys._getframe(1)
+        if frame.f_code is _HANDLER:
+            frame = frame.f_back.f_back
+        if frame is not None and (frame.f_code, frame.f_lasti) not in self.plan.instructions:
+            self._note_site(frame)
+        if traits.writes or kwargs or traits.updates:
+            self._keep_before_write(traits, args, kwargs)
+
+        result = self.dispatch(func, traits, args, kwargs)
+        if self.rehearsal is not None and isinstance(result, Tensor):
+            self.is_half |= result.dtype in (torch.float16, torch.bfloat16)
+        if traits.escapes and frame is not None:
+            self._note_escape(site_of(frame), traits, result)
+        return result
+
+    def adopt(self, inputs: Any) -> None:
+        """Take note of the module's arguments, whose first axes hold the examples."""
+
+    def batch_norm(self, call: NormCall) -> Tensor | None:
+        if not call.training:
+            return self.normalize(call)
+        for buffer in call.mean, call.variance, call.batches:
+            if buffer is not None and self.rehearsal is None:
+                self.setting.snapshot.before_write(buffer)
+        if self.rehearsal is not None:
+            self.pattern("batch_norm", [call.x])
+            return self.normalize(self._with_fixed_statistics(call, self.rehearsal))
+        return self.normalize(call)
+
+    def normalize(self, call: NormCall) -> Tensor | None:
+        if not call.training or self._has_whole_batch or not self.spans_batch(call.x):
+            return run_batch_norm(call, LOCAL)
+        self.seen.trains_batch_norm = True
+        return run_batch_norm(call, self.sums, counts=self.share.counts)
+
+    def spans_batch(self, x: Tensor) -> bool:
+        """Return whether a batch norm's input has the examples. That of a weight's norm has none."""
+        return spans_batch(self.pattern("batch_norm", [x]))
+
+    def other(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.differentiates and self.is_backward and function is torch.autograd.backward:
+            return self.nested_backward(args, kwargs)
+        if self._has_whole_batch or not (traits.draws or (traits.is_sized and self.rehearsal)):
+            return super().other(function, traits, args, kwargs)
+        pattern = self.pattern(traits.name, leaves_of((args, kwargs)))
+        if not (traits.draws and pattern.varying):
+            return function(*args, **kwargs)
+
+        token = generators.take_token()
+        generators.seed_grain(token, self.share.grains.start)
+        if self.rehearsal is None:
+            result = function(*args, **kwargs)
+        elif traits.name in DROPOUTS:
+            result = tensors_in((args, kwargs))[0]
+        else:
+            before = torch.get_rng_state()
+            result = function(*args, **kwargs)
+            self.seen.has_drawn_apart |= not torch.equal(before, torch.get_rng_state())
+        generators.seed_grain(token, None)
+        return result
+
+    def nested_backward(self, args: Any, kwargs: dict[str, Any]) -> None:
+        """Run the backward pass of a reentrant checkpoint."""
+        torch.autograd.backward(*args, **kwargs)
+
+    def pattern(self, name: str, leaves: list[Any]) -> Pattern:
+        """Return how the numbers of the present call follow the size of the batch."""
+        numbers = numbers_in(leaves)
+        chain = chain_of(name, len(numbers))
+        if self.rehearsal is not None:
+            self.seen.numbers.setdefault(chain, []).append(numbers)
+        pattern = self.plan.patterns.find(chain, numbers, self.share.size)
+        if pattern is None:  # only a single value is surely for the whole batch
+            pattern = Pattern(numbers, varying=(0,) if any(number > 1 for number in numbers) else ())
+            self.seen.new_chains[chain] = pattern
+        return pattern
+
+    def describe(self, action: str) -> str:
+        return describe_caller(self.setting.module, action)
+
+    def _note_site(self, frame: Any) -> None:
+        site = site_of(frame)
+        if site in self.plan.sites:
+            self.plan.instructions.add((frame.f_code, frame.f_lasti))
+        else:
+            self.seen.new_sites.add(site)
+
+    def _note_escape(self, site: Site, traits: Traits, result: Any) -> None:
+        if isinstance(result, bool | int | float) and traits.name != "data_ptr":
+            self.seen.escaped.append((site, repr(result)))
+        if self.rehearsal is not None and not self.is_backward:
+            self.seen.last_escape = self.describe(f"reads a tensor's values, by {traits.name}")
+
+    def _keep_before_write(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+        if traits.updates or kwargs.get("max_norm") is not None:
+            targets = tensors_in((args, kwargs))
+        elif traits.writes or kwargs.get("inplace"):
+            targets = tensors_in(args[0] if args else kwargs)
+        elif kwargs.get("out") is not None:
+            targets = tensors_in(kwargs["out"])
+        else:
+            return
+        for target in targets:
+            if target.grad_fn is None:
+                self.setting.snapshot.before_write(target)
+
+    def _with_fixed_statistics(self, call: NormCall, rehearsal: Rehearsal) -> NormCall:
+        layer = call.x.shape[1], id(call.mean)
+        known = rehearsal.statistics.setdefault(layer, [])
+        place = self._norm_calls[layer] = self._norm_calls.get(layer, -1) + 1
+        if rehearsal.is_first or not known:
+            values = call.x.detach().transpose(0, 1).flatten(1).double().nan_to_num(0, 0, 0)
+            variance, mean = torch.var_mean(values, 1, correction=0)
+            # A channel that is nearly constant in so few examples would magnify every rounding.
+            known.append((mean.float(), (variance + variance.mean() / 10).float()))
+        mean, variance = known[place % len(known)]
+        return call._replace(mean=mean, variance=variance, training=False)
+
+
+def spans_batch(pattern: Pattern) -> bool:
+    """Return whether a batch norm's input with this pattern has the examples on another axis than 1."""
+    return bool(pattern.varying) and 1 not in pattern.proportional
