@@ -87,6 +87,11 @@ def keep(group: Group) -> None:
         group._kept = True
 
 
+def is_usable(group: Group) -> bool:
+    """False for a communicator that has been closed, or has had an error."""
+    return not isinstance(group, Communicator) or group._obstacle is None
+
+
 def launch_size() -> int:
     """That of `world()` if it has been called, and otherwise 1."""
     return (_torch_world or _world or ALONE).size

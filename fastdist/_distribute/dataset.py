@@ -1,6 +1,7 @@
 """From a rank's batches to its replicas' inputs."""
 
 import collections
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -47,7 +48,10 @@ class DistributedDataset:
     def __init__(self, cluster: Cluster, batches: Iterable[Any], sharded: bool) -> None:
         self._cluster, self._batches, self._sharded = cluster, batches, sharded
         self._spent = False
-        self.position = Position(self)
+
+    @functools.cached_property
+    def position(self) -> Position:
+        return Position(self)
 
     def __iter__(self) -> Iterator[PerReplica]:
         batches = self._checked_batches()

@@ -13,6 +13,7 @@ from fastdist._backend import CPU, Array, Operands, OptimizerStep, backend_for, 
 from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of, filled, overwrite
 from fastdist._comm import CollectiveError, Group, launch_size
 from fastdist._comm.agreement import gather_json
+from fastdist._comm.resolve import is_usable
 from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import Frame, created_once, entered, once_per_rank
 from fastdist._distribute.drift import STEPS_BETWEEN_COMPARISONS, find_differing
@@ -251,10 +252,10 @@ class Optimizer:
             warnings.warn(_OUTSIDE_STRATEGIES, stacklevel=3)
         self._once("optimizer.step", lambda: self._update(summed))
         if Shares.group is not None:
-            if is_outside_strategies:
-                _check_sharers_agree(Shares.group, state)
-            elif state.cluster.comm.size > 1:
+            if state.cluster.comm.size > 1 or not is_usable(Shares.group):
                 Shares.group = None
+            elif is_outside_strategies:
+                _check_sharers_agree(Shares.group, state)
 
     def _update(self, summed: bool, average_rate: float = 0.0) -> None:
         state = self._state

@@ -137,3 +137,34 @@ def test_train_py_on_gpus_gives_the_cpus_run(kind, model, ranks, tmp_path, monke
     assert " gpu rank" in job.stdout
     assert run_here("train", *words, "--out", tmp_path / "cpu") == 0
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 1e-9)
+
+
+def test_remainders_totals_and_integer_sums_hold_on_a_gpu(cupy, tmp_path):
+    strategy = fd.MirroredStrategy(["gpu:0", "cpu"])
+    with strategy.scope():
+        average, norm = fd.Variable(np.float32([5000])), nn.BatchNorm(1, decay=0.9999)
+        seen, loaded = (fd.Variable(np.int8(0), aggregation="sum", synchronization="on_read") for _ in "ab")
+    norm.moving_mean.assign(5000)
+
+    def step():
+        fd.assign_moving_average(average, np.float32([5001]), 0.9999, False)
+        norm(np.float32([[5000], [5002]]))
+        seen.assign_add(1 + fd.get_replica_context().rank)
+
+    for _ in range(30):
+        strategy.run(step)
+    found = [average.numpy(), norm.moving_mean.numpy()]
+    np.testing.assert_allclose(found, 5001 - 0.9999**30, rtol=0, atol=5e-4)
+    fd.save_checkpoint(tmp_path / "state", {"seen": seen, "average": average})
+    fd.load_checkpoint(tmp_path / "state", {"seen": loaded, "average": average})
+    assert loaded.numpy() == 90
+    strategy.run(loaded.assign_add, (30,))
+    with pytest.raises(OverflowError):
+        loaded.numpy()
+
+
+def test_a_float32_gradient_of_float16_examples_is_not_rounded_first(cupy):
+    x, dy = cupy.asarray(np.float16([[1], [3]])), cupy.asarray(np.float32([[1e-8], [3e-8]]))
+    gradients = fd.batch_norm_backward(dy, fd.batch_norm_forward(x, [1e6], epsilon=1.0)[1])
+    np.testing.assert_allclose(gradients.dbeta.get(), 4e-8, 1e-6)
+    np.testing.assert_allclose(gradients.dx.get().ravel(), np.array([-5e-3, 5e-3]) / np.sqrt(2), 2e-3)

@@ -1,6 +1,7 @@
 """What a loop of one's own may do to layers and optimizers gives the right result, or an error."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -170,3 +171,21 @@ def test_a_models_network_predicts_unless_it_is_told_to_train(tmp_path):
         model.network(X[1], training=True)
         assert (model.network.layers[1].moving_mean.numpy() != before["layers.1.moving_mean"]).all()
     assert (network(X[1]) != network(X[1], training=False)).any()
+
+
+def test_pictures_that_grow_each_epoch_take_the_largest_sizes_memory():
+    def peak(sides):
+        def resize(x, random):
+            return np.ones((len(x), sides[0], sides[0], 1), "f")
+
+        network = nn.Sequential(
+            nn.Conv2D(1, 16, 3), nn.BatchNorm(16), nn.GlobalAveragePool(), nn.Dense(16, 2)
+        )
+        data, epochs = (np.ones((8, 4, 4, 1), "f"), np.arange(8) % 2), len(sides)
+        tracemalloc.start()
+        fd.fit(network, data, transform=resize, epochs=epochs, on_epoch=lambda _: sides.pop(0))
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(list(range(32, 97, 4))) < 1.2 * peak([96] * 3)

@@ -65,7 +65,10 @@ def viewing(function):
         if result.size > 0 and not np.may_share_memory(result, array._values):
             result = function(operand(array), *args, **kwargs)
             cuda.launches.append("copy")
-        return wrap(result, array._device)
+            return wrap(result, array._device)
+        view = wrap(result, array._device)
+        view._base = array if array.base is None else array.base
+        return view
 
     return call
 
@@ -87,7 +90,7 @@ class _Pointer:
 
 
 class ndarray:
-    __slots__ = ("__weakref__", "_device", "_values")
+    __slots__ = ("__weakref__", "_base", "_device", "_values")
     __array_priority__ = 100
     __hash__ = None
 
@@ -100,6 +103,7 @@ class ndarray:
             self._values, self._device = np.ndarray(shape, dtype, memptr.bytes, 0, strides), memptr.device_id
 
     device = property(lambda self: cuda.Device(self._device))
+    base = property(lambda self: getattr(self, "_base", None))
     data = property(_Pointer)
     T = property(viewing(np.transpose))
     real = property(viewing(np.real))
