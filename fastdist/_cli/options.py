@@ -114,7 +114,7 @@ def _add_file_options(parser: _Parser) -> None:
     add(
         "--decimal", choices=(",", "."), metavar=",|.", help="the decimal mark (default: as the numbers show)"
     )
-    add("--sheet", metavar="NAME", help="of a workbook (default: the first visible one that has cells)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first visible one that has rows)")
 
 
 def _add_totals(parser: _Parser) -> None:

@@ -129,7 +129,7 @@ def load_data(
     totals : bool, optional
         Whether a table's last row holds totals, and is left out. The default is what it looks like.
     sheet : str, optional
-        Of a workbook. The default is the first visible one that has cells.
+        Of a workbook. The default is the first visible one that has rows.
     image_size : int, optional
         Pictures become squares of this side. The default is their usual size, up to 64.
     dtype : {"float32", "float64"}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._backend import CPU, move
+from fastdist._backend.arrays import refuse_masked
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._core import permutation
@@ -211,10 +212,16 @@ def numbers_in(batch: NDArray[Any]) -> NDArray[Any]:
     return np.hstack([batch[name].reshape(len(batch), -1) for name in batch.dtype.names])
 
 
+def require_unmasked(value: Any, name: str) -> None:
+    try:
+        refuse_masked(name, value)
+    except TypeError as error:
+        raise DataError(str(error)) from None
+
+
 def host_array(value: Any, name: str) -> NDArray[Any]:
     """No copy is made of a NumPy array."""
-    if type(value).__name__ == "MaskedArray":
-        raise DataError(f"{name} is a masked array, whose mask would be ignored. Pass a plain array.")
+    require_unmasked(value, name)
     try:
         return np.asarray(move(value, CPU))
     except (TypeError, ValueError, RuntimeError) as error:

@@ -14,7 +14,7 @@ from fastdist._data.columns.notation import Notation
 from fastdist._data.columns.parsing import Parser
 from fastdist._data.dataset import Inputs, Split
 from fastdist._data.errors import DataError
-from fastdist._data.examples import Examples
+from fastdist._data.examples import Examples, require_unmasked
 from fastdist._data.from_table import read_for_scoring, remarks_on
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.loading import read_once
@@ -107,6 +107,7 @@ def read_split(
 def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -> NDArray[Any]:
     """Encode targets from Python. A table's labels may be spelled as pandas has read them: 01 as 1."""
     if isinstance(inputs, TableInputs) and isinstance(targets, Classes):
+        require_unmasked(y, "y")
         labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
         if labels.shape == (len(examples),):
             table = table_of("y", [targets.name], [labels])

@@ -168,12 +168,12 @@ def test_letter_case_makes_no_class_and_no_category(write):
     table = {
         "city": repeated("Paris", "Paris", "paris", "Rome"),
         "x": NOISE,
-        "y": [*["Spam", "ham"] * 48, *["spam"] * 4],
+        "y": [*["Spam", "ham"] * 48, *["spam", "Spam."] * 2],
     }
     data = load(path := write(table))
     assert (data.targets.texts(), kinds(data)["city"]) == (["Spam", "ham"], ["Paris", "Rome"])
     assert line(data, "Letter case").endswith("y ('spam' is 'Spam'), city ('paris' is 'Paris')")
-    assert load(path, categories="y").targets.texts() == ["Spam", "ham", "spam"]
+    assert load(path, categories="y").targets.texts() == ["Spam", "Spam.", "ham", "spam"]
     assert kinds(load({"gene": repeated("AA", "Aa", "aa"), **BASE}))["gene"] == ["AA", "Aa", "aa"]
     model = model_of(path)
     paris, shouted, rome = model.predict_proba({"city": ["Paris", "PARIS", "Rome"], "x": [0] * 3})[:, 0]

@@ -97,12 +97,15 @@ def test_the_first_visible_table_of_a_workbook_is_read(book, tmp_path):
     hidden.append(["code"])
     hidden.append([7])
     hidden.sheet_state = "hidden"
+    book.create_sheet("Cover", 0).append(["Sales"])
     book.create_sheet("Blank", 0)
     book.create_chartsheet("Chart", 0).add_chart(BarChart())
     book.save(path := tmp_path / "a.xlsx")
     assert_allclose(numbers(load(path), "x"), NOISE, atol=1e-12)
     assert cells_of(path, sheet="Lookup") == {"code": ["7"]}
-    with pytest.raises(DataError, match="no sheet 'Other' for --sheet. Its sheets are 'Blank', 'Lookup'"):
+    with pytest.raises(
+        DataError, match="no sheet 'Other' for --sheet. Its sheets are 'Blank', 'Cover', 'Lookup'"
+    ):
         load(path, sheet="Other")
 
 

@@ -72,7 +72,8 @@ class CategoryEncoding(Encoding):
         """A graph cannot fold letter case, so it gets the usual spellings of each category."""
         texts = [*self.categories, *(self.spellings or ()), *MISSING, *missing]
         for text in self.categories:
-            texts += [text.lower(), text.upper(), text.title(), text.capitalize(), *_BOOLEANS.get(text, ())]
+            texts += [text.lower(), text.upper(), text.title(), text.capitalize(), f"{text}."]
+            texts += _BOOLEANS.get(text, ())
         texts = list(dict.fromkeys(texts))
         places = places_among(self.categories, texts, missing, self.ignores_case).tolist()
         table = {text: place for text, place in zip(texts, places, strict=True) if place >= 0}
@@ -111,7 +112,8 @@ class CategoryEncoding(Encoding):
 
 
 def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    """Return the text without its letter case and its final point."""
+    return unicodedata.normalize("NFKC", text.removesuffix(".") or text).casefold()
 
 
 def without_missing(cells: Cells, words: Collection[str]) -> Cells:
@@ -124,7 +126,7 @@ def without_missing(cells: Cells, words: Collection[str]) -> Cells:
 
 
 def in_one_case(cells: Cells, candidate: Candidate) -> Cells:
-    """Give texts that differ only in letter case their commonest spelling.
+    """Give texts that differ only in letter case or a final point their commonest spelling.
 
     A column keeps them apart if the user has named it, or if they are all as short as `Aa` and `AA`.
     """
@@ -138,7 +140,7 @@ def in_one_case(cells: Cells, candidate: Candidate) -> Cells:
     if not words:
         return cells
     example = f"{words[0][:60]!r} is {usual[folded(words[0])][:60]!r}"
-    title = f"Letter case does not count (unless named in {setting('categories')})"
+    title = f"Letter case and a final point do not count (unless named in {setting('categories')})"
     candidate.guesses.append((title, f"{candidate.column.name} ({example})"))
     return cells.respelled(lambda text: usual[folded(text)])
 

@@ -32,6 +32,7 @@ _WITH_UNIT = re.compile(
     rf"(?P<digits>[-+−]?[.,]?\d([\d.,{_SPACERS}]*\d)?)\s?"
     rf"(?P<after>([^\W\d_]|[%‰°℃℉\"′″{_CURRENCY}])([^\W\d_]|[°/·.²³]| (?=ft|m\b)){{0,11}}((?<=m)[23])?)?"
 )
+_FULL_WIDTH = str.maketrans("．，－＋％", ".,-+%")
 _NO_UNITS = ("st", "nd", "rd", "th", "am", "pm")
 
 
@@ -59,6 +60,7 @@ def is_number(text: str) -> bool:
 
 def without_unit(text: str) -> tuple[str, str]:
     """Split a text such as `-$1,200` or `12.5 kg` into its number and its unit. Any other has the unit ""."""
+    text = text.translate(_FULL_WIDTH)
     match = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
     if match is None or (match["after"] or "").lower() in _NO_UNITS:
         return text, ""

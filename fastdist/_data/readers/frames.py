@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
+from fastdist._data.examples import require_unmasked
 from fastdist._data.readers.arrow import ArrowColumn
 from fastdist._data.readers.table import Cells, Column, Table, require_few_columns, text_of
 
@@ -64,6 +65,9 @@ def read_frame(x: Any, name: str) -> Table:
 
 def table_of(name: str, headers: list[str], contents: Sequence[Any]) -> Table:
     """Make a table of sequences, one for each column."""
+    for header, content in zip(headers, contents, strict=True):
+        if isinstance(content, np.ndarray):
+            require_unmasked(content, f"the column {header!r} of {name}")
     arrays = [content if _is_arrow(content) else _as_array(content) for content in contents]
     shapes = sorted({(len(array),) if _is_arrow(array) else array.shape for array in arrays})
     if len(shapes) != 1 or len(shapes[0]) != 1:

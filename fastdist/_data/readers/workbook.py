@@ -44,22 +44,29 @@ def read_workbook(path: Path, reading: Reading) -> Table:
             f"the sheet {sheet.name!r}, of {len(book.sheet_names)} (or pass {setting('sheet')})"
         )
     headers.describe_header(table, titles, reading.header)
+    if len(book.sheet_names) > 1:
+        table.advice += f" {setting('sheet')} names another sheet than {sheet.name!r}."
     return table
 
 
 def _chosen_sheet(calamine: Any, book: Any, path: Path, name: str | None) -> Any:
-    """Return the sheet of that name, or else the first visible one that has cells."""
+    """Return the sheet of that name, or else the first visible one that has rows."""
     sheets = [each for each in book.sheets_metadata if each.typ == calamine.SheetTypeEnum.WorkSheet]
     if name is not None:
         if name not in (each.name for each in sheets):
             names = listed(repr(each.name) for each in sheets)
             raise DataError(f"{path} has no sheet {name!r} for {setting('sheet')}. Its sheets are {names}.")
         return book.get_sheet_by_name(name)
+    title = None  # a sheet of one row is a cover, unless there is no other
     for each in sheets:
         if each.visible == calamine.SheetVisibleEnum.Visible:
             sheet = book.get_sheet_by_name(each.name)
-            if sheet.start is not None:
+            if sheet.height > 1:
                 return sheet
+            if title is None and sheet.start is not None:
+                title = sheet
+    if title is not None:
+        return title
     raise DataError(f"every visible sheet of {path} is empty. To read a hidden one, pass {setting('sheet')}.")
 
 
