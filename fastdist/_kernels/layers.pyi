@@ -1,4 +1,4 @@
-# Every <instruction set>_<dtype>_layers module in this folder. torch/_layers/ checks the arguments.
+# Every <instruction set>_<dtype>_layers module in this folder. _backend/layers/ checks the arguments.
 #
 # Pictures are (count, height, width, channels), with adjacent channels and any other strides. A row of `taps`
 # is a tap's index among the weights, and how far down and right its input lies from the output's place times

@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from fastdist import _core
 from fastdist._backend import cpu
+from fastdist._backend.layers import choices
 from fastdist._comm.tree import leaf
 from fastdist._threads import limited_to
-from fastdist.torch._layers import choices, convolution_for, linear_for, lookup, transposed_convolution_for
+from fastdist.torch._layers import convolution_for, linear_for, lookup, transposed_convolution_for
 from tests.support.devices import instruction_set
 
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-13}  # of the largest value

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdist.torch as fdt
-from fastdist.torch._layers import choices
+from fastdist._backend.layers import choices
 from tests.torch.test_layer_kernels import choose, laid_out, one_torch_thread  # noqa: F401
 
 IS_WORTH_A_CALL = choices.is_worth_a_call

@@ -1,5 +1,5 @@
 # A weight's gradient is summed over grains in the order of _comm/tree.py, a piece at a time, while that piece
-# is in the cache. torch/_layers/schedule.py lists the steps, and says what they mean.
+# is in the cache. _backend/layers/schedule.py lists the steps, and says what they mean.
 
 cdef enum:
     MAX_ADDENDS = 64

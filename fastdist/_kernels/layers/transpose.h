@@ -7,42 +7,61 @@
 
 enum { PIECE = 16 / sizeof(real), PIECES = VECTOR_BYTES / 16 };
 
-/* Lane i is lane `index[i]` of `a` followed by `b`. */
-FD_INLINE vec pick(vec a, vec b, bits index) {
-#if defined(__clang__)
-    vec picked = a;
-#pragma unroll
-    for (int i = 0; i < LANES; i++) picked[i] = index[i] < LANES ? a[index[i] % LANES] : b[index[i] % LANES];
-    return picked;
+/* Clang wants a shuffle's lanes as a list of constants. */
+#define FD_2_LANES(lane, i, half) lane(i, half), lane((i + 1), half)
+#define FD_4_LANES(lane, i, half) FD_2_LANES(lane, i, half), FD_2_LANES(lane, (i + 2), half)
+#define FD_8_LANES(lane, i, half) FD_4_LANES(lane, i, half), FD_4_LANES(lane, (i + 4), half)
+#define FD_16_LANES(lane, i, half) FD_8_LANES(lane, i, half), FD_8_LANES(lane, (i + 8), half)
+#if defined(FD_FLOAT64)
+#define FD_LANE_COUNT (VECTOR_BYTES / 8)
 #else
-    return __builtin_shuffle(a, b, index);
+#define FD_LANE_COUNT (VECTOR_BYTES / 4)
 #endif
+#if FD_LANE_COUNT == 16
+#define FD_ALL_LANES FD_16_LANES
+#elif FD_LANE_COUNT == 8
+#define FD_ALL_LANES FD_8_LANES
+#elif FD_LANE_COUNT == 4
+#define FD_ALL_LANES FD_4_LANES
+#else
+#define FD_ALL_LANES FD_2_LANES
+#endif
+
+/* Lane i of the result is lane `lane(i, half)` of `a` followed by `b`. */
+#if defined(__clang__)
+#define FD_PICK(a, b, lane, half) __builtin_shufflevector(a, b, FD_ALL_LANES(lane, 0, half))
+#else
+#define FD_PICK(a, b, lane, half) __builtin_shuffle(a, b, (bits){FD_ALL_LANES(lane, 0, half)})
+#endif
+#define FD_INTERLEAVED(i, half) (i / PIECE * PIECE + half * PIECE / 2 + i % PIECE / 2 + i % 2 * LANES)
+#define FD_ALTERNATE(i, half) ((i / PIECE * 2 + half) * PIECE + i % PIECE)
+
+/* Within each piece, the lower or the upper halves of `a` and `b`, lane by lane. */
+FD_INLINE vec interleave(vec a, vec b, int upper) {
+    return upper ? FD_PICK(a, b, FD_INTERLEAVED, 1) : FD_PICK(a, b, FD_INTERLEAVED, 0);
+}
+
+/* The even or the odd pieces of `a`, and then those of `b`. */
+FD_INLINE vec alternate_pieces(vec a, vec b, int odd) {
+    return odd ? FD_PICK(a, b, FD_ALTERNATE, 1) : FD_PICK(a, b, FD_ALTERNATE, 0);
 }
 
 FD_INLINE void transpose_vectors(vec *rows) {
-    const bits lane = lane_numbers(), within = lane & (PIECE - 1), piece = lane - within;
-    const bits low_halves = piece + (within >> 1) + (within & 1) * LANES, even_pieces = 2 * piece + within;
     vec next[LANES];
     /* Interleaving transposes each piece of PIECE neighbouring rows. */
-#pragma GCC unroll 2
     for (int done = 1; done < PIECE; done *= 2) {
-#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) {
             int first = i / PIECE * PIECE + i % PIECE / 2;
-            next[i] = pick(rows[first], rows[first + PIECE / 2], low_halves + i % 2 * (PIECE / 2));
+            next[i] = interleave(rows[first], rows[first + PIECE / 2], i % 2);
         }
-#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
     /* Parting the even pieces from the odd ones then transposes the pieces. */
-#pragma GCC unroll 2
     for (int done = 1; done < PIECES; done *= 2) {
-#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) {
             int first = i % (LANES / 2) / PIECE * 2 * PIECE + i % PIECE;
-            next[i] = pick(rows[first], rows[(first + PIECE) % LANES], even_pieces + i / (LANES / 2) * PIECE);
+            next[i] = alternate_pieces(rows[first], rows[(first + PIECE) % LANES], i >= LANES / 2);
         }
-#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
 }

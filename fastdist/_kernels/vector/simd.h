@@ -61,14 +61,12 @@ typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
 /* Subtracting zero keeps the sign of -0.0, which adding it would lose. */
 FD_INLINE vec splat(real value) { return value - (vec){0}; }
 
-FD_INLINE bits lane_numbers(void) {
+FD_INLINE bits first_lanes(ptrdiff_t n) {
     static const lane_bits index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     bits lanes;
     memcpy(&lanes, index, sizeof lanes);
-    return lanes;
+    return (bits)(lanes < (lane_bits)n);
 }
-
-FD_INLINE bits first_lanes(ptrdiff_t n) { return (bits)(lane_numbers() < (lane_bits)n); }
 
 FD_INLINE vec blend(bits choice, vec yes, vec no) {
     return (vec)((choice & (bits)yes) | (~choice & (bits)no));

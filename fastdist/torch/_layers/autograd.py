@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
+from fastdist._backend.layers import choices
 from fastdist._comm.tree import leaf
-from fastdist.torch._layers import choices
 from fastdist.torch._layers.kernels import Kernel, Linear
 from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
 from fastdist.torch._tensors import computing_on

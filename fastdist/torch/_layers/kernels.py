@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fastdist._backend.cpu import layer_kernels
-from fastdist.torch._layers.layouts import Array, with_adjacent_channels, with_channels_first
-from fastdist.torch._layers.passes import Passes
-from fastdist.torch._layers.schedule import Leaves, Sum
+from fastdist._backend.layers.layouts import Array, with_adjacent_channels, with_channels_first
+from fastdist._backend.layers.passes import Passes
+from fastdist._backend.layers.schedule import Leaves, Sum
 
 # A node of _comm/tree.py's tree, and its sums of the weight's and the bias's gradients.
 Root: TypeAlias = tuple[int, Tensor, Tensor | None]

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdist.torch._layers import choices
-from fastdist.torch._layers.geometry import Geometry, Pair, forward_taps
+from fastdist._backend.layers import choices
+from fastdist._backend.layers.geometry import Geometry, Pair, forward_taps
+from fastdist._backend.layers.methods import build_method
+from fastdist._backend.layers.passes import Passes
 from fastdist.torch._layers.kernels import DTYPES, Convolution, Kernel, Linear, TransposedConvolution
-from fastdist.torch._layers.methods import build_method
-from fastdist.torch._layers.passes import Passes
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 

@@ -10,12 +10,12 @@ from typing import Protocol
 import numpy as np
 
 from fastdist._backend.cpu import layer_kernels
+from fastdist._backend.layers import choices
+from fastdist._backend.layers.geometry import Geometry, Pair, Taps, backward_phases, forward_taps
+from fastdist._backend.layers.layouts import Array, is_adjacent, with_adjacent_channels
+from fastdist._backend.layers.schedule import Leaves, Schedule, Sum, join_siblings, schedule_for
 from fastdist._core import aligned_empty
 from fastdist._threads import get_num_threads
-from fastdist.torch._layers import choices
-from fastdist.torch._layers.geometry import Geometry, Pair, Taps, backward_phases, forward_taps
-from fastdist.torch._layers.layouts import Array, is_adjacent, with_adjacent_channels
-from fastdist.torch._layers.schedule import Leaves, Schedule, Sum, join_siblings, schedule_for
 
 _PIXELS_IN_A_SECTION = 1024  # with fewer, adding the sections' sums would cost more than they save
 

@@ -8,13 +8,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
+from fastdist._backend.layers import choices
+from fastdist._backend.layers.geometry import Geometry
+from fastdist._backend.layers.layouts import Array, copy_transposed, is_adjacent, with_adjacent_channels
+from fastdist._backend.layers.methods import Method, bias_gradient
+from fastdist._backend.layers.schedule import Leaves, Sum, join_siblings
 from fastdist._core import aligned_empty
 from fastdist._threads import get_num_threads
-from fastdist.torch._layers import choices
-from fastdist.torch._layers.geometry import Geometry
-from fastdist.torch._layers.layouts import Array, copy_transposed, is_adjacent, with_adjacent_channels
-from fastdist.torch._layers.methods import Method, bias_gradient
-from fastdist.torch._layers.schedule import Leaves, Sum, join_siblings
 
 
 class Passes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from fastdist._backend import cpu
-from fastdist.torch._layers.geometry import Geometry, forward_taps
+from fastdist._backend.layers.geometry import Geometry, forward_taps
 
 Method: TypeAlias = Literal["torch", "direct", "depthwise", "winograd 2", "winograd 4"]
 

@@ -1,0 +1,1 @@
+"""Convolutions and linear layers on the kernels of _kernels/layers.pyx, over NumPy arrays."""
