@@ -44,6 +44,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         "earlier_history": None,
         "best": state.get("best"),
         "in_on_epoch": state.get("in_on_epoch", False),
+        "patient_steps": 20,
         "stopped": None,
     }
 

@@ -231,7 +231,7 @@ def _train(run: Run, signals: StopSignals, name: str, device: str) -> Outcome:
         if run.folder and run.folder.saved:
             run.resume(run.folder, run.folder.saved)
             run.folder.saved = None
-        run.try_metrics()
+        run.check()
         _introduce(run, name, device)
         signal = run.train(signals)
         outcome = run.finish()
@@ -253,7 +253,7 @@ def _write_results(
 
 
 def _introduce(run: Run, name: str, device: str) -> None:
-    learner, description, say = run.learner, run.description, run.progress.say
+    learner, description, say = run.learner, run.identity.description, run.progress.say
     for line in learner.data.log():
         say(line)
     rate = "its own rate" if learner.learning_rate is None else f"{learner.learning_rate:g}"

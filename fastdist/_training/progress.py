@@ -1,5 +1,6 @@
 """Progress in whole lines. Under a launcher nobody can tell a terminal from a log, so none is redrawn."""
 
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -35,8 +36,9 @@ class Progress:
     def say(self, line: str) -> None:
         self._spoke_at = time.perf_counter()
         if self._speaks:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # which may have no "²"
             try:
-                print(escaped(line), flush=True)
+                print(escaped(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
             except OSError:  # a closed pipe or a full log is no reason to lose the run
                 self._speaks = False
 

@@ -19,6 +19,8 @@ from fastdist._training.settings import Settings
 Transform: TypeAlias = Callable[[NDArray[Any], Draws], Any]
 Weights: TypeAlias = dict[str, Any]  # dense arrays or tensors, by their names in a state dict
 
+RATE = "learning_rate"  # how the names of an optimizer's rates start, among its settings
+
 
 class Call(NamedTuple):
     """The arguments of `fit` whose meaning depends on the kind of network."""
@@ -43,7 +45,7 @@ class Description(NamedTuple):
     dtype: str
     variables: list[tuple[Any, ...]]  # each one's name, shape and dtype, and whether it is trained
     optimizer: str
-    optimizer_settings: dict[str, Any]  # plain values; the names of the rates start with "learning_rate"
+    optimizer_settings: dict[str, Any]  # plain values
     loss: str
 
 

@@ -129,3 +129,26 @@ def test_a_pickled_model_of_a_table_predicts():
     model = pickle.loads((THIRD / "table_model.pickle").read_bytes())
     wanted = np.load(THIRD / "prices_predicted.npy")
     assert_allclose(model.predict(THIRD / "table.csv"), wanted, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["tuple", "auto", "pixels"])
+def test_a_modules_job_resumes_and_its_pickled_model_scores_as_then(tmp_path, name):
+    pytest.importorskip("torch")
+    from tests.released import module_jobs
+
+    run = shutil.copytree(THIRD / f"job_{name}", tmp_path / "run")
+    if name != "pixels":
+        with pytest.raises(ValueError, match="data holds other examples"):
+            module_jobs.fit(name, run, labels=1 - module_jobs.LABELS)
+    module_jobs.fit(name, run, max_steps=9)
+    _, x, y = module_jobs.fit(name, run)
+    assert_resumed_as_then(f"job_{name}", run, THIRD)
+    model, loss = pickle.loads((THIRD / f"job_{name}.pickle").read_bytes())
+    assert model.evaluate(x, y)["loss"] == pytest.approx(loss, 1e-5)
+
+
+def test_a_finished_run_of_an_earlier_release_stays_as_it_is(tmp_path):
+    run = shutil.copytree(THIRD / "fit", tmp_path / "run")
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    runs.fit(run, max_steps=5)
+    assert {path: path.read_bytes() for path in before} == before

@@ -498,6 +498,7 @@ MISTAKES = {
     r"y holds fractions of shape \(\)": lambda: {"data": list(zip(X, X[:, 0], strict=True))},
     "of another optimizer": lambda: {"schedule": warmed_up(linear())[1]},
     "is a ReduceLROnPlateau": lambda: with_scheduler(lr_scheduler.ReduceLROnPlateau),
+    "ends after 3 steps": lambda: with_scheduler(lambda it: lr_scheduler.OneCycleLR(it, 0.1, total_steps=3)),
     "is the class StepLR": lambda: {"schedule": lr_scheduler.StepLR},
     "the optimizer has none": lambda: {"optimizer": WithoutRate(linear().parameters()), "schedule": "cosine"},
     r"metrics\['f1'\] fails": lambda: {"validation": PAIRS, "metrics": {"f1": lambda out, y: out.logits}},

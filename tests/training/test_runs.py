@@ -1,5 +1,6 @@
 """A run resumes as itself or not at all, and overwrites nothing of the user's."""
 
+import io
 import json
 import signal
 import sys
@@ -217,6 +218,12 @@ def test_a_metric_of_a_regression_gets_the_datas_units():
     metrics = {"own": lambda outputs, y: np.sqrt(np.mean((outputs - y) ** 2))}
     (line,) = fd.fit(nn.Dense(*data.example_shape, 1), data, metrics=metrics, epochs=1).history
     assert_allclose(line["test_own"], line["test_rmse"])
+
+
+def test_a_regression_trains_where_the_output_is_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    fd.fit(nn.Dense(4, 4), (X, X), validation=(X, X), loss=nn.mean_squared_error, epochs=1)
+    assert b"R\\xb2" in sys.stdout.buffer.getvalue()
 
 
 def test_a_classifiers_own_loss_is_the_one_that_is_scored():

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fastdist._training.attributes import is_plain
 from fastdist._training.errors import SettingError
-from fastdist._training.resuming import RATE
+from fastdist._training.protocols import RATE
 from fastdist.torch._fit.state import as_tensor
 
 # A group's entries that are no settings, or that choose only how a step is computed.
