@@ -219,7 +219,7 @@ def check_default_loss(call: Call, batch: Batch, outputs: Any, objective: Object
     if y.ndim == 2 and objective.class_axis == -1 and _predicts_next_token(call.network):
         counted = y != objective.ignored_label
         tokens = [tensor for tensor in tensors_in(batch.inputs()) if tensor.shape == y.shape]
-        if any(torch.equal(tensor[counted].long(), y[counted].long()) for tensor in tokens):
+        if counted.any() and any(torch.equal(tensor[counted].long(), y[counted].long()) for tensor in tokens):
             raise SettingError(
                 "The labels are the network's own input tokens, which Transformers would shift by one, but "
                 "the loss compares each position as it is. Shift them in collate, or in a loss of your own."
