@@ -28,7 +28,7 @@ def step(name: str, quick: bool, *, reproducible: bool) -> Contender:
     adapter, batch, steps = adapter_of(module), np.arange(len(x)), itertools.count()
     settings, loss = Settings(1, None, len(x), 0, None, None, None), torch.nn.functional.cross_entropy
     call = Call(
-        module, ddp.adam(module), loss, None, "cpu", reproducible, settings, adapter.group_for("auto")
+        module, ddp.adam(module), loss, None, "cpu", reproducible, settings, adapter.group_for("auto", "cpu")
     )
     learner = _OPEN.enter_context(adapter.learning(call, (x, labels), None, lambda data: data))
     contender = Contender(lambda: learner.step(batch, next(steps), 1.0), lambda loss: [loss])

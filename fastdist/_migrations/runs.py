@@ -38,6 +38,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         "attributes": attributes,
         "probe": {"outputs": None},
         "state": {},
+        "plan": None,
         "scheduler": None,
         "loss": {},
         "tensors": {},

@@ -138,7 +138,7 @@ def fit(
     if current.frame is not None:
         raise RuntimeError("fit was called inside a strategy's scope, but makes its own. Call it outside.")
     adapter = adapter_of(network)
-    group = adapter.group_for(comm)
+    group = adapter.group_for(comm, device)
     with failing_together(group, SettingError, ValueError, TypeError):
         checks.check_functions(loss, transform, collate)
         checks.check_device(device, group)

@@ -36,7 +36,9 @@ from fastdist.nn._optimizer import Optimizer, settings_of
 
 OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
 
-group_for = resolve_group
+
+def group_for(comm: Any, device: str) -> Group:
+    return resolve_group(comm)
 
 
 @contextlib.contextmanager

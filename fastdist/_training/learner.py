@@ -21,7 +21,7 @@ from fastdist._data.dataset import Dataset, Split
 from fastdist._data.examples import Examples
 from fastdist._distribute.presets import MultiWorkerMirroredStrategy
 from fastdist._distribute.step import Step
-from fastdist._distribute.storage import storage_of
+from fastdist._distribute.storage import Storage, storage_of
 from fastdist._distribute.strategy import cluster_of
 from fastdist._ops.average import warmed_up
 from fastdist._training import attributes, scores
@@ -88,15 +88,20 @@ class LayerLearner:
         for name, value in settings.items():
             setattr(self.optimizer, stored_as.get(name, name), value)
 
+    def gather_state(self) -> None:
+        self._keep_on_first_rank(self._totals())
+
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        self._keep_on_first_rank({name: storage.value for name, storage in self._shared_sums().items()})
 
     def weights(self) -> Weights:
-        return self.network.state_dict()
+        totals = {name: np.array(move(total, CPU)) for name, total in self._totals().items()}
+        return self.network.state_dict() | totals
 
     def hidden_state(self, given: Mapping[str, Any]) -> Weights:
         return {}  # a layer keeps its state in variables
@@ -166,6 +171,18 @@ class LayerLearner:
         """Return the parameters whose `grad` a user's layer has added to by itself."""
         variables = named_variables(self.network).items()
         return [name for name, v in variables if v in self._averaged and storage_of(v).gradient().exposed]
+
+    def _shared_sums(self) -> dict[str, Storage]:
+        """Return the variables of a user's layers whose value is the sum of the ranks' own."""
+        storages = {name: storage_of(variable) for name, variable in named_variables(self.network).items()}
+        return {name: storage for name, storage in storages.items() if storage.is_sum_of_shares}
+
+    def _totals(self) -> dict[str, Array]:
+        return {name: self.group.all_reduce(storage.value) for name, storage in self._shared_sums().items()}
+
+    def _keep_on_first_rank(self, totals: dict[str, Array]) -> None:
+        for name, storage in self._shared_sums().items():
+            storage.set(totals[name] * (self.group.rank == 0))
 
     def _parts(self) -> dict[str, Any]:
         return {"model": self.network, "optimizer": self.optimizer, "average": self.average}

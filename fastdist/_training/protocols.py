@@ -99,6 +99,9 @@ class Learner(Protocol):
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
         """Set some of the settings that `describe` lists."""
 
+    def gather_state(self) -> None:
+        """Bring to rank 0 whatever the ranks hold in shares, for its `state_dict`."""
+
     def state_dict(self) -> dict[str, Any]:
         """Return the learner's entries of a checkpoint, which may share its memory. It never communicates."""
 
@@ -109,8 +112,8 @@ class Learner(Protocol):
 class Adapter(Protocol):
     """A Python module that makes a kind of network's learner, and runs such a network once it is trained."""
 
-    def group_for(self, comm: Any) -> Group:
-        """Return the ranks that `fit`'s argument means."""
+    def group_for(self, comm: Any, device: str) -> Group:
+        """Return the ranks that `fit`'s argument means, ready to send from the device."""
 
     def learning(
         self, call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]

@@ -203,6 +203,7 @@ class Run:
         self._is_saved = True
         if self.folder is None:
             return
+        self.learner.gather_state()
         with failing_together(self._group, SettingError), explained("The run's state cannot be saved"):
             state = self.state_dict() if self._group.rank == 0 else {}
         save_checkpoint(self.folder.path / CHECKPOINT, state, comm=self._group)

@@ -2,7 +2,9 @@
 
 import functools
 import pickle
+import signal
 import sys
+import tempfile
 
 import pytest
 
@@ -534,6 +536,19 @@ def check_a_whole_job_has_the_bits_of_one_rank():
         assert whole_job(pools) == whole_job(pools, comm=None)
     each = {"loss": jobs.loss_of_each_token}
     assert whole_job(False, **each) == whole_job(False, comm=None, **each)
+
+
+def check_a_job_that_a_signal_stops_resumes_on_one_rank():
+    def stop(progress):
+        if fd.world().rank == 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+    with tempfile.TemporaryDirectory() as folder:  # only rank 0's is used
+        with pytest.raises(SystemExit):
+            whole_job(False, on_step=stop, out=folder)
+        if fd.world().rank == 0:
+            assert fd.load_checkpoint(f"{folder}/checkpoint.safetensors")["step"] == 1
+            assert whole_job(False, out=folder, resume=True, comm=None) == whole_job(False, comm=None)
 
 
 def check_a_rank_reads_only_its_share_and_transforms_it_alike():

@@ -4,6 +4,7 @@ import io
 import json
 import signal
 import sys
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -375,6 +376,26 @@ def check_metrics_and_callbacks_give_one_history_on_any_ranks():
         return result(train(**options, on_step=lambda progress: not (last and progress["step"] == 8)))
 
     assert_equal(history("auto"), history(None))
+
+
+class Counter(nn.Layer):
+    def __init__(self):
+        self.seen = fd.Variable(0.0, trainable=False, synchronization="on_read", aggregation="sum")
+
+    def forward(self, x, training):
+        self.seen.assign_add(float(len(x) * training))
+        return x
+
+    def backward(self, dy):
+        return dy
+
+
+def check_a_sum_of_the_ranks_shares_is_saved_and_returned_whole():
+    with tempfile.TemporaryDirectory() as folder:  # only rank 0's is used
+        for epochs in 1, 2:
+            made = network(0.2, Counter())
+            model = train(made, epochs=epochs, out=folder, resume=True, checkpoint_every=2)
+    assert [each.layers[1].seen.numpy() for each in (made, model.network)] == [2 * len(X)] * 2
 
 
 def check_ranks_whose_weights_have_parted_are_an_error():

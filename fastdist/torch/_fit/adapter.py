@@ -33,12 +33,15 @@ from fastdist.torch._fit.trained import encode_targets as encode_targets
 from fastdist.torch._fit.trained import evaluate as evaluate
 from fastdist.torch._fit.trained import inference as inference
 from fastdist.torch._fit.trained import load_for_model as load_for_model
-from fastdist.torch._groups import group_of
+from fastdist.torch._groups import choose_gpu, group_of
 from fastdist.torch._passes.passes import Passes
 
 
-def group_for(comm: Any) -> Group:
-    return group_of(comm)
+def group_for(comm: Any, device: str) -> Group:
+    group = group_of(comm)
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # fit then tells all ranks of a bad device
+        choose_gpu(group, device)
+    return group
 
 
 @contextlib.contextmanager

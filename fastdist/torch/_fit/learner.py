@@ -128,6 +128,9 @@ class ModuleLearner:
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
         self._updater.set_rates(settings)  # the other settings are in the optimizer's own state
 
+    def gather_state(self) -> None:
+        """Every rank has all of a module's state."""
+
     def state_dict(self) -> dict[str, Any]:
         average = self._average.state_dict()
         return {
@@ -144,7 +147,7 @@ class ModuleLearner:
         averages = state.from_dense(saved["average"]["averages"], self._module.state_dict())
         self._average.load_state_dict(saved["average"] | {"averages": averages})
         self._updater.load_state_dict(saved)
-        self._passes.resume(saved.get("plan"))
+        self._passes.resume(saved["plan"])
 
     def notes(self) -> Iterator[str]:
         if resting := sum(not part.training for part in self._module.modules()):

@@ -9,14 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastdist._backend import backend_named
 from fastdist._backend.arrays import in_pieces
-from fastdist._comm import rank_on_host
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
 from fastdist._training.protocols import Call
 from fastdist.torch._fit.structures import main_output
-from fastdist.torch._groups import sending
+from fastdist.torch._groups import choose_gpu
 
 Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 
@@ -32,15 +30,12 @@ def dtype_of(network: nn.Module) -> str:
 
 def move_to_device(call: Call) -> None:
     """Take the module, the loss and the optimizer's slots to this rank's GPU, if the call asks for one."""
-    name = backend_named(call.device, rank_on_host(call.group)).name
-    if name == "cpu":
+    index = choose_gpu(call.group, call.device)
+    if index is None:
         return
-    device = name.replace("gpu", "cuda")
-    torch.cuda.set_device(device)
     for module in call.network, call.loss:
         if isinstance(module, nn.Module):
-            module.to(device)
-    sending(call.group, first_float(call.network))
+            module.to(f"cuda:{index}")
     if call.optimizer is not None:  # which takes its slots to the parameters
         call.optimizer.load_state_dict(call.optimizer.state_dict())
 
