@@ -158,10 +158,10 @@ def fit(
 
     progress, given = Progress(speaks=group.rank == 0), adapter.attributes_of(network)
     with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(StopSignals(listening=out is not None))
         folder = _folder(out, call, stack)
         name = folder.command["model"] if folder and folder.command else type(network).__name__
         with adapter.learning(call, data, validation, functools.partial(_prepared, call, folder)) as learner:
-            signals = stack.enter_context(StopSignals(listening=folder is not None))
             run = Run(call, learner, given, folder, progress)
             outcome = _train(run, signals, name, device)
         data = learner.data
@@ -291,7 +291,7 @@ def _say_how_it_ended(run: Run, signal: str | None) -> None:
             how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
             line += f" To continue, repeat it with {how}"
         say(line)
-    elif not is_auto:
+    elif not is_auto and run.learner.data.test is not None:
         advice = stopping.advice(history)
         if advice:
             say(advice)

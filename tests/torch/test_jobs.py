@@ -88,6 +88,15 @@ def test_a_scalar_loss_skips_a_validation_batch_in_which_nothing_counts():
     assert model.history[0]["test_loss"] == pytest.approx(token_loss(module(**batch), y).item(), 1e-12)
 
 
+def test_validation_holds_only_a_piece_of_a_batchs_logits():
+    module, sizes = nn.Sequential(nn.Embedding(9, 2), nn.Linear(2, 20_000)), []
+    module.register_forward_hook(lambda _, x, logits: sizes.append(logits.nbytes))
+    tokens = torch.arange(64 * 16).reshape(64, 16) % 9
+    model = quietly(module, (tokens[:2], tokens[:2]), validation=(tokens, tokens), epochs=1)
+    model.evaluate(tokens, tokens)
+    assert max(sizes) < 64 * 16 * 20_000 * 4 / 4
+
+
 def test_collate_gets_whole_batches_and_draws_by_the_seed_and_the_step():
     def draws(seed):
         seen = []

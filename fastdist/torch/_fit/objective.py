@@ -143,15 +143,14 @@ class Objective:
     def on_arrays(self, outputs: NDArray[Any], y: NDArray[Any]) -> tuple[float, None]:
         """Return the loss of a batch of arrays, in the form of `nn`'s losses."""
         with torch.no_grad():
-            losses = self(torch.tensor(outputs, device=self.device), torch.tensor(y, device=self.device))
-        total, count = sum_and_count(losses, len(y))
+            total, count = sum_and_count(self(torch.tensor(outputs), torch.tensor(y)), len(y))
         return total / count, None
 
-    @property
-    def device(self) -> torch.device:
-        """Where the loss has tensors of its own, such as the classes' weights."""
-        own = self.function.state_dict().values() if isinstance(self.function, torch.nn.Module) else ()
-        return next((tensor.device for tensor in own), torch.device("cpu"))
+    def on_cpu(self) -> "Objective":
+        """Return it with its own tensors, such as the classes' weights, where a model computes."""
+        if not isinstance(self.function, torch.nn.Module):
+            return self
+        return replace(self, function=copy.deepcopy(self.function).cpu())
 
     def _as_torch_takes_them(self, main: Tensor, y: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(y, Tensor):

@@ -111,7 +111,7 @@ def evaluate(
         with explained(_cannot_take(inputs)), OnKernels():
             return network(*args, **kwargs)
 
-    loader = Loader(inputs, Feed.of(network, inputs), Objective.of(loss))
+    loader = Loader(inputs, Feed.of(network, inputs), Objective.of(loss).on_cpu())
     with state.in_eval(network), explained("The model's loss cannot compare its outputs with y"):
         return Scorer(forward, loader, targets, _PREDICTED_ROWS).evaluate(split, group)
 
