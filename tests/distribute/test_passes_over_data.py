@@ -103,3 +103,16 @@ def test_a_masked_array_is_refused_wherever_it_hides(x):
     for use in (fd.moments, fd.Variable, lambda x: list(strategy.distribute_dataset([{"x": x}]))):
         with pytest.raises(TypeError, match="masked array.*mask="):
             use(x)
+
+
+@pytest.mark.parametrize("x", list(HIDDEN.values())[:-1], ids=list(HIDDEN)[:-1])
+def test_so_is_one_in_the_data_of_fit_or_predict(x):
+    model = fd.fit(fd.nn.Dense(1, 2), (np.eye(2, 1), [0, 1]), epochs=1)
+    uses = [
+        lambda: fd.fit(fd.nn.Dense(1, 2), (x, [0, 1]), epochs=1),
+        lambda: fd.fit(fd.nn.Dense(1, 1), (np.ones((2, 1)), x), loss=fd.nn.mean_squared_error, epochs=1),
+        lambda: model.predict(x),
+    ]
+    for use in uses:
+        with pytest.raises((TypeError, ValueError), match="masked array"):
+            use()

@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 import torch
 from torch import nn
 
+import fastdist as fd
 import fastdist.torch as fdt
 from fastdist.torch import _groups
 from fastdist.torch._messages import C10d
@@ -70,6 +71,32 @@ def test_a_rank_chooses_its_gpu_by_any_launchers_local_rank(monkeypatch, nccl_ra
     with pytest.raises(FirstMessage):
         nccl_rank.group.barrier()
     assert nccl_rank.events == [("current", 1), ("sends from", 1)]
+
+
+def test_fit_chooses_it_before_its_first_message(monkeypatch, nccl_rank):
+    monkeypatch.setenv("SLURM_LOCALID", "1")
+    with pytest.raises(FirstMessage):
+        fd.fit(nn.Linear(2, 2), (torch.ones(4, 2), torch.arange(4) % 2), device="gpu", comm=nccl_rank.group)
+    assert nccl_rank.events == [("current", 1), ("sends from", 1)]
+
+
+def assert_optimized_layers_are_torchs(device):
+    theirs = nn.Sequential(
+        *(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.ConvTranspose2d(32, 16, 2, 2)),
+        *(nn.Flatten(2), nn.Linear(256, 64)),
+    ).to(device, torch.float64)
+    ours, x = fdt.optimize(fdt.convert(copy.deepcopy(theirs))), normal(4, 32, 8, 8).to(device)
+    assert_same(step(ours, x), step(theirs, x))
+
+
+def test_optimized_layers_leave_a_gpus_tensors_to_torch(posing, monkeypatch):
+    monkeypatch.setattr("fastdist.torch._layers.autograd.call", lambda *_: pytest.fail("a CPU kernel ran"))
+    assert_optimized_layers_are_torchs("cpu")
+
+
+@pytest.mark.gpu
+def test_optimized_layers_match_torch_on_a_gpu(cuda):
+    assert_optimized_layers_are_torchs("cuda")
 
 
 def test_a_step_takes_three_launches_a_layer_and_never_waits(posing):
