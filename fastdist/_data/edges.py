@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from fastdist._data.columns.notation import NO_NUMBER, is_number, number_in
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Column, Table
 from fastdist._wording import setting
@@ -51,7 +51,7 @@ def _count_steadily(headers: list[str]) -> bool:
     return bool(steps[0] > 0 and np.allclose(steps, steps[0]))
 
 
-def leave_out_totals(parser: Parser, targets: list[Column], totals: bool | None) -> None:
+def leave_out_totals(parser: NumberParser, targets: list[Column], totals: bool | None) -> None:
     """Drop a last row of totals. Unless the user has said whether there is one, look for it."""
     table = parser.table
     if totals is None:
@@ -76,7 +76,7 @@ def _ends_with_the_word(column: Column) -> bool:
     return bool(cells.counts()[cells.codes[-1]] == 1)
 
 
-def _ends_with_its_sum(parser: Parser, column: Column) -> bool:
+def _ends_with_its_sum(parser: NumberParser, column: Column) -> bool:
     if not any(map(str.isdigit, _last_text(column))):
         return False
     values = parser.numbers(column).values

@@ -10,8 +10,8 @@ from fastdist._data import edges, splits, weights
 from fastdist._data.columns.base import Shift
 from fastdist._data.columns.encoding import TableInputs, side_by_side
 from fastdist._data.columns.identifiers import codes_of
-from fastdist._data.columns.learning import Learner
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.learning import ColumnLearner
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.dataset import Stored
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column, Table
@@ -72,7 +72,7 @@ def read_for_scoring(
 ) -> Scored:
     """Read a later table as training read its own."""
     table = read_table(source, name, reading)
-    parser = Parser(table, inputs.missing, reading.decimal)
+    parser = NumberParser(table, inputs.missing, reading.decimal)
     columns = [table.column(each, "with the targets") for each in target_names(targets)]
     edges.leave_out_totals(parser, columns, reading.totals)
     rows, y = encode_targets(parser, targets, inputs.target_notations)
@@ -93,7 +93,9 @@ def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: 
         raise DataError(f"{name} lacks the rows that the resumed run was trained on. Repeat its options.")
     arrays = _arrays(table, rows, y, kept, held) | {"x_train": found["x"]}
     if reading.weights not in (None, weights.BALANCED):
-        arrays["weights"] = _weights(Parser(table, inputs.missing, reading.decimal), reading, rows, kept)
+        arrays["weights"] = _weights(
+            NumberParser(table, inputs.missing, reading.decimal), reading, rows, kept
+        )
     log.notes.append(_what_was_read(table, table.rows - len(arrays["unused_rows"])))
     log.notes.append("The columns keep the encoding that the run began with, and the rows their splits")
     return Encoded(arrays, inputs, targets, {"source": table.layout})
@@ -103,9 +105,9 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
     table = read_table(source, name, reading)
     edges.require_header(table, [column for each in reading.target for column in table.find(each)])
     wanted = _target_columns(table, reading)
-    parser = Parser(table, tuple(reading.missing), reading.decimal)
+    parser = NumberParser(table, tuple(reading.missing), reading.decimal)
     edges.leave_out_totals(parser, wanted, reading.totals)
-    learner = Learner(parser, reading, log)
+    learner = ColumnLearner(parser, reading, log)
     if table.rows < 3:
         raise DataError(f"{name} has {table.rows} rows below its header; training needs at least three.")
 
@@ -158,7 +160,9 @@ def _target_columns(table: Table, reading: Reading) -> list[Column]:
     return wanted
 
 
-def _input_columns(table: Table, targets: list[Column], learner: Learner, reading: Reading) -> list[Column]:
+def _input_columns(
+    table: Table, targets: list[Column], learner: ColumnLearner, reading: Reading
+) -> list[Column]:
     unused = {*targets, *(column for column, option in learner.named.items() if option == "ignore")}
     if reading.weights not in (None, weights.BALANCED):
         unused.add(table.column(str(reading.weights), f"for {setting('weights')}"))
@@ -189,7 +193,7 @@ def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> 
 
 
 def _kin(
-    learner: Learner, parser: Parser, reading: Reading, rows: splits.Rows, log: Log
+    learner: ColumnLearner, parser: NumberParser, reading: Reading, rows: splits.Rows, log: Log
 ) -> splits.Kin | None:
     """Find which of the rows must stay together: copies, and those of one group."""
     table, keys = parser.table, learner.keys
@@ -228,7 +232,9 @@ def _arrays(
     return arrays | {"unused_rows": np.flatnonzero(is_unused)}
 
 
-def _weights(parser: Parser, reading: Reading, rows: splits.Rows, kept: splits.Rows) -> NDArray[np.float64]:
+def _weights(
+    parser: NumberParser, reading: Reading, rows: splits.Rows, kept: splits.Rows
+) -> NDArray[np.float64]:
     """Return the training rows' weights. A bad one is refused wherever the split has put it."""
     column = parser.table.column(str(reading.weights), f"for {setting('weights')}")
     given, subject = parser.numbers(column).checked(), f"the column {column.name!r}"

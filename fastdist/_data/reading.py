@@ -16,8 +16,8 @@ from fastdist._wording import setting
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 QUOTINGS = ("double", "backslash", "single", "none")
 _LISTS = ("target", "ignore", "categories", "numbers", "dates", "date_format", "missing")
-_FOR_FILES = ("encoding", "header", "separator", "quoting", "sheet")
-_FOR_TABLES = (*_LISTS, *_FOR_FILES, "groups", "first_year", "decimal", "totals")
+_FOR_FILES = ("encoding", "header", "separator", "quoting", "decimal", "sheet")
+_FOR_TABLES = (*_LISTS, *_FOR_FILES, "groups", "first_year", "totals")
 
 
 @dataclass
@@ -104,6 +104,14 @@ class Reading:
             if is_given and each.name in _FOR_TABLES and each.name not in but:
                 given = setting(each.name, False if value is False else None)
                 raise DataError(f"{given} is for a table, which {name} is not. Leave it out.")
+
+
+def reading_for_model(as_is: bool, file_options: dict[str, Any]) -> Reading:
+    """Return the reading of examples for a trained model, which knows all but how a file is written."""
+    for name in file_options:
+        if name not in _FOR_FILES:
+            raise TypeError(f"{name} is no option for a table's file. Those are {', '.join(_FOR_FILES)}.")
+    return Reading(as_is=as_is, **file_options)
 
 
 def is_date_format(form: str) -> bool:

@@ -9,6 +9,7 @@ from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.loading import load_dataset
 from fastdist._data.reading import Reading
 from fastdist._data.targets import targets_from_json
+from fastdist._wording import warn
 
 
 def load_as_stored(origin: Origin, state: dict[str, Any], group: Group) -> Dataset:
@@ -27,7 +28,17 @@ def as_stored(data: Dataset, state: dict[str, Any], group: Group) -> Dataset:
     is_alike = data.fingerprint == state["fingerprint"]
     if is_alike or data.origin is None or _stored(data.origin, state) is None:
         return adopting(data, state)
-    return load_as_stored(data.origin, state, group)
+    again = load_as_stored(data.origin, state, group)
+    if (
+        again.fingerprint == state["fingerprint"]
+        and again.inputs.shape != data.inputs.shape
+        and group.rank == 0
+    ):
+        warn(
+            f"the resumed run reads {data.source} as before, with examples of shape {again.inputs.shape}. "
+            f"Its network must take that shape, and not the data's example_shape, {data.inputs.shape}."
+        )
+    return again
 
 
 def adopting(data: Dataset, state: dict[str, Any]) -> Dataset:

@@ -107,7 +107,8 @@ def host_reading(path: Path, group: Group) -> Iterator[Host]:
     """Find the ranks that read this very file. A collective. One that cannot share reads for itself."""
     source = file = None
     with contextlib.suppress(OSError):
-        source = [socket.gethostname(), (status := path.stat()).st_dev, status.st_ino]
+        status = path.stat()
+        source = [socket.gethostname(), status.st_dev, status.st_ino]
     gather = functools.partial(gather_json, group)
     first = gather(source or group.rank).index(source or group.rank)
     if group.size > 1:
@@ -118,7 +119,8 @@ def host_reading(path: Path, group: Group) -> Iterator[Host]:
 
 def _check_memory(pending: list[Pending]) -> None:
     sizes = [math.prod(item.shape) * item.dtype.itemsize for item in pending]
-    if sum(sizes) > (available := min(memory_limits().values())):
+    available = min(memory_limits().values())
+    if sum(sizes) > available:
         largest = pending[sizes.index(max(sizes))]
         raise DataError(
             f"{largest.name} does not fit in memory: the data takes {sum(sizes) / 1e9:,.1f} GB, of "

@@ -10,7 +10,7 @@ from fastdist._data.columns.base import Candidate
 from fastdist._data.columns.categories import in_one_case, places_among, without_missing
 from fastdist._data.columns.notation import NO_NUMBER, Notation, is_number, meaning
 from fastdist._data.columns.numbers import numbers_in, placeholder_in
-from fastdist._data.columns.parsing import Numbers, Parser
+from fastdist._data.columns.parsing import NumberParser, Numbers
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Cells, Column
 from fastdist._data.targets import FEW_NUMBERS, Classes, Targets, whole_numbers_are_classes
@@ -169,7 +169,7 @@ def target_names(targets: Targets) -> list[str]:
 
 
 def encode_targets(
-    parser: Parser, targets: Targets, notations: list[Notation]
+    parser: NumberParser, targets: Targets, notations: list[Notation]
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """Return a later table's rows that have a target, and their targets as the model's loss takes them."""
     table, names = parser.table, target_names(targets)
@@ -187,7 +187,9 @@ def encode_targets(
     return np.flatnonzero(known), y[known]
 
 
-def class_numbers(parser: Parser, column: Column, classes: Classes, notation: Notation) -> NDArray[np.int64]:
+def class_numbers(
+    parser: NumberParser, column: Column, classes: Classes, notation: Notation
+) -> NDArray[np.int64]:
     """Return each row's class, or -1 where it has no label."""
     cells, missing, labels = column.cells(), parser.missing, classes.texts()
     if classes.labels.dtype.kind in "if" and column.kind == "text":

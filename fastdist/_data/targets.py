@@ -67,7 +67,8 @@ class Classes:
             order = np.argsort(classes)
             numbers = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
             numbers[classes[numbers] != labels] = -1
-        if (unknown := np.flatnonzero(numbers < 0)).size:
+        unknown = np.flatnonzero(numbers < 0)
+        if unknown.size:
             raise self.unknown_label(f"{name}[{unknown[0]}]", labels[unknown[:1]].item())
         return numbers
 
@@ -92,7 +93,8 @@ class Values:
         columns = values.reshape(len(values), -1).astype(np.float64)
         with np.errstate(all="ignore"):
             means, deviations = mean_and_deviation(columns)
-        if (bad := np.flatnonzero(~np.isfinite(deviations) | (np.ptp(columns, axis=0) == 0))).size:
+        bad = np.flatnonzero(~np.isfinite(deviations) | (np.ptp(columns, axis=0) == 0))
+        if bad.size:
             raise DataError(
                 f"the target {names[bad[0]]} is constant, or beyond float64's range. It cannot be learned."
             )

@@ -11,7 +11,7 @@ from fastdist._comm import Group
 from fastdist._data.columns.base import Shift
 from fastdist._data.columns.encoding import TableInputs
 from fastdist._data.columns.notation import Notation
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.dataset import Inputs, Split
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, require_unmasked
@@ -73,7 +73,7 @@ def _read_rows(
         log.notes += table.notes
         for column in (table.column(each, f"to {setting('keep')}") for each in keep):
             kept[column.name] = column.cells().by_row()
-        matrix, shifts = inputs.encode(Parser(table, inputs.missing, reading.decimal))
+        matrix, shifts = inputs.encode(NumberParser(table, inputs.missing, reading.decimal))
         _report(shifts, reading, log)
         return {"x": matrix}, None
 
@@ -111,7 +111,9 @@ def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -
         labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
         if labels.shape == (len(examples),):
             table = table_of("y", [targets.name], [labels])
-            numbers = class_numbers(Parser(table, inputs.missing), table.columns[0], targets, Notation())
+            numbers = class_numbers(
+                NumberParser(table, inputs.missing), table.columns[0], targets, Notation()
+            )
             absent = np.flatnonzero(numbers < 0)
             if absent.size:
                 raise DataError(f"y[{absent[0]}] is missing. Give it a label, or remove the example.")

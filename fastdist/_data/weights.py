@@ -43,7 +43,8 @@ def normalised(
 
     `rows` are their places in a table, for a message.
     """
-    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+    bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if bad.size:
         where = f"for example {bad[0]}" if rows is None else f"in row {rows[bad[0]] + 1}"
         raise DataError(
             f"{name} has {weights[bad[0]]} {where}, but every weight must be finite and at least 0."

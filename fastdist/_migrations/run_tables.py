@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.base import Encoding
+from fastdist._data.columns.base import ColumnEncoding
 from fastdist._data.columns.categories import without_missing
 from fastdist._data.columns.notation import Notation, meaning
 from fastdist._data.columns.numbers import NumberEncoding
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.errors import DataError
 from fastdist._data.readers import workbook
 from fastdist._data.readers.delimited import opened_text
@@ -42,7 +42,7 @@ def layouts(source: Any) -> Iterator[dict[str, Any]]:
         yield {"totals": False, "quoting": quoting}
 
 
-def with_decimal_point(column: Encoding) -> Encoding:
+def with_decimal_point(column: ColumnEncoding) -> ColumnEncoding:
     return replace(column, notation=_POINT) if isinstance(column, NumberEncoding) else column
 
 
@@ -51,7 +51,7 @@ def targets_in(
 ) -> tuple[NDArray[Any], NDArray[np.bool_], str | list[str]]:
     """Return each row's targets, whether it has them, and the name of labels or the names of values."""
     table = read_table(source, name, reading)
-    parser = Parser(table, tuple(reading.missing), reading.decimal)
+    parser = NumberParser(table, tuple(reading.missing), reading.decimal)
     columns = [table.column(each, "with the targets") for each in reading.target]
     if not columns:
         raise DataError("the run had a target.")
@@ -91,7 +91,7 @@ def _were_measured(distinct: NDArray[np.float64], rows: int) -> bool:
 
 
 def _text_labels(
-    source: Any, parser: Parser, column: Column, reading: Reading, former_rules: bool
+    source: Any, parser: NumberParser, column: Column, reading: Reading, former_rules: bool
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     cells = column.cells()
     if former_rules:

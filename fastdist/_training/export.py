@@ -171,7 +171,8 @@ def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
     if inputs.dtype is None:
         return graph.input("x", np.float32, inputs.stored_shape)
     offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
-    x = graph.input("x", dtype := _precision(graph, "x", offset, scale), inputs.stored_shape)
+    dtype = _precision(graph, "x", offset, scale)
+    x = graph.input("x", dtype, inputs.stored_shape)
     if inputs.examples(np.empty((0, *inputs.stored_shape)), "x").channels_first:
         x = graph("Transpose", x, perm=[0, 2, 3, 1])
     x = graph("Reshape", x, [-1, np.size(offset)] if scaling.means else [-1, *inputs.shape])

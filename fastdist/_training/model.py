@@ -10,7 +10,7 @@ from fastdist import _migrations
 from fastdist._comm import ALONE
 from fastdist._data.dataset import Split
 from fastdist._data.examples import Examples
-from fastdist._data.reading import Reading
+from fastdist._data.reading import reading_for_model
 from fastdist._data.targets import Classes
 from fastdist._data.using import read_examples
 from fastdist._training import inference
@@ -30,6 +30,8 @@ class Model:
     dicts. A model of pictures also takes a path, a folder, or a list of paths or of Pillow's images.
 
     Examples that are clearly unlike training's, as in other units, are a ValueError unless ``as_is=True``.
+    The `file_options` say how a table's file is written, as for `load_data`: `encoding`, `header`,
+    `separator`, `quoting`, `decimal` and `sheet`.
 
     Examples
     --------
@@ -75,17 +77,19 @@ class Model:
         """The metrics of each epoch: the lines of ``metrics.jsonl``."""
         return self._trained.history
 
-    def predict(self, x: Any, *, as_is: bool = False) -> NDArray[Any]:
+    def predict(self, x: Any, *, as_is: bool = False, **file_options: Any) -> NDArray[Any]:
         """Return each example's label or, if the model does not classify, its predicted values."""
-        found = inference.predictions(self._trained, self._examples(x, as_is), ALONE)
+        found = inference.predictions(self._trained, self._examples(x, as_is, file_options), ALONE)
         targets = self._trained.targets
         return targets.decode(found) if isinstance(targets, Classes) else found
 
-    def predict_proba(self, x: Any, *, as_is: bool = False) -> NDArray[Any]:
+    def predict_proba(self, x: Any, *, as_is: bool = False, **file_options: Any) -> NDArray[Any]:
         """Return each example's probabilities, with a column for each of `classes`."""
-        return inference.predictions(self._trained, self._examples(x, as_is), ALONE, probabilities=True)
+        return inference.predictions(
+            self._trained, self._examples(x, as_is, file_options), ALONE, probabilities=True
+        )
 
-    def evaluate(self, x: Any, y: Any, *, as_is: bool = False) -> dict[str, Any]:
+    def evaluate(self, x: Any, y: Any, *, as_is: bool = False, **file_options: Any) -> dict[str, Any]:
         """Return the ``loss`` on these examples, and further scores.
 
         A classifier has ``accuracy``; ``baseline_accuracy``, that of always guessing the commonest of `y`;
@@ -94,7 +98,7 @@ class Model:
         are the true classes. A model of the squared error has ``rmse``, ``mae`` and ``r2``; with a row of
         targets also ``rmse_by_target``, ``mae_by_target`` and ``r2_by_target``.
         """
-        trained, examples = self._trained, self._examples(x, as_is)
+        trained, examples = self._trained, self._examples(x, as_is, file_options)
         y = adapter_of(trained.network).encode_targets(y, examples, trained.inputs, trained.targets)
         split = Split(examples, y)
         return inference.evaluation(trained, split, ALONE, _MOST_CONFUSED_CLASSES)
@@ -115,8 +119,8 @@ class Model:
         if wide := export(self._trained, Path(path)).get("float64"):
             warn(wide, stacklevel=2)
 
-    def _examples(self, x: Any, as_is: bool) -> Examples:
-        return read_examples(x, self._trained.inputs, Reading(as_is=as_is), ALONE).examples
+    def _examples(self, x: Any, as_is: bool, file_options: dict[str, Any]) -> Examples:
+        return read_examples(x, self._trained.inputs, reading_for_model(as_is, file_options), ALONE).examples
 
 
 def model_of(trained: Trained) -> Model:

@@ -54,6 +54,12 @@ def test_units_with_signs_decimal_commas_and_plurals(write):
     assert_allclose(numbers(data, "c"), [0, *np.negative(AMOUNTS[1:])], atol=1e-9)
 
 
+def test_dollars_have_thousands_and_debts_in_brackets(write):
+    cells = [f"(${n:,})" if n % 3 else f"${n:,}" for n in range(1000, 1000 + 7 * ROWS, 7)]
+    expected = [-n if n % 3 else n for n in range(1000, 1000 + 7 * ROWS, 7)]
+    assert_allclose(numbers(load(write({"a": cells, "y": BASE["y"]})), "a"), expected)
+
+
 def test_mixed_units_are_a_question(write):
     kilos = [f"{amount} kg" for amount in AMOUNTS]
     for table in (
@@ -74,6 +80,7 @@ def test_mixed_units_are_a_question(write):
         ["4G", "5G"],
         ["1st", "2nd", "3rd"],
         [f"{n}{seat}" for n in range(1, 15) for seat in "AB"],
+        [f"{n} {street}" for n in range(1, 15) for street in ("Main", "Oak")],
         ["2", "3", "5more"],
     ],
 )
@@ -139,6 +146,10 @@ def test_a_placeholder_in_the_target_is_a_question(write, placeholder, rows):
         load(path)
     assert_allclose(targets_of(load(path, missing=placeholder)), np.delete(y, rows))
     assert_allclose(targets_of(load(path, numbers="y")), y)
+
+
+def test_a_negative_class_is_no_placeholder():
+    assert load({"x": NOISE, "y": repeated(-10, 0, 10)}).targets.labels.tolist() == [-10, 0, 10]
 
 
 @pytest.mark.parametrize("word", ["Total", ""])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fastdist as fd
 from fastdist import nn
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.errors import DataError
 from fastdist._data.readers.tables import read_table
 from fastdist._data.reading import Reading
@@ -219,7 +219,7 @@ def test_a_cell_is_the_same_number_early_and_late_in_a_file(write, cell):
     found = []
     for cells in (["1"] * 200 + [cell], ["one"] * 200 + [cell]):
         table = read_table(write({"a": cells, "b": cells}), "", Reading())
-        read = Parser(table, ()).numbers(table.columns[0])
+        read = NumberParser(table, ()).numbers(table.columns[0])
         found.append((read.values[-1], read.strays()[-1:].any()))
     np.testing.assert_equal(*found)
 

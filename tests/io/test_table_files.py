@@ -160,3 +160,12 @@ def test_a_header_of_a_million_commas_is_refused(write):
 
 def test_a_nul_in_a_cell_shifts_no_other(write):
     assert cells_of(write("a,b\nx\0\0,1\ny,2\n")) == {"a": ["x", "y"], "b": ["1", "2"]}
+
+
+def test_a_model_takes_the_options_that_its_questions_name(write):
+    model = model_of({"1": NOISE, "y": BASE["y"]})
+    path = write("1,234\n".encode("utf-16"))
+    found = model.predict_proba(path, encoding="utf-16", header=False, separator="tab", decimal=",")
+    assert_allclose(found, model.predict_proba({"1": [1.234]}))
+    with pytest.raises(TypeError, match="target is no option for a table's file"):
+        model.predict(path, target="y")

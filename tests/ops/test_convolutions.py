@@ -43,7 +43,9 @@ def naive_passes(geometry, x, weights, bias, dy):
     by_group = weights.astype(float).reshape(geometry.groups, geometry.outputs, *geometry.size, -1)
     y, dx, dweights = (np.zeros_like(array) for array in (dy_by_group, x_by_group, by_group))
     for (i, j), (k, m) in itertools.product(np.ndindex(geometry.output), np.ndindex(geometry.size)):
-        line, column = np.multiply((i, j), geometry.stride) + np.multiply((k, m), geometry.dilation) - geometry.padding
+        line, column = (
+            np.multiply((i, j), geometry.stride) + np.multiply((k, m), geometry.dilation) - geometry.padding
+        )
         if 0 <= line < geometry.picture[0] and 0 <= column < geometry.picture[1]:
             pixel, gradient, tap = x_by_group[:, line, column], dy_by_group[:, i, j], by_group[:, :, k, m]
             y[:, i, j] += np.einsum("ngi,goi->ngo", pixel, tap)

@@ -5,6 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
+import fastdist as fd
+from fastdist._comm import ALONE
+from fastdist._data.data import dataset_of
+from fastdist._migrations.runs import run_state
+from fastdist._training.resumed_data import resumed_data
 from tests.cli.commands import run_here, run_on
 from tests.released import older_readings
 from tests.released.test_formats_2_and_3 import THIRD, assert_resumed_as_then
@@ -50,3 +55,11 @@ def test_its_model_predicts_what_it_did_then(tmp_path, name):
     np.testing.assert_allclose(
         np.load(tmp_path / "y.npy"), np.load(FOLDER / f"{name}_predicted.npy"), 1e-4, 1e-6
     )
+
+
+def test_a_script_learns_the_shape_that_its_resumed_run_needs():
+    data = fd.load_data(FOLDER / "table.csv", "age", task="classification", decimal=".")
+    stored = run_state(fd.load_checkpoint(FOLDER / "ages_run/checkpoint.safetensors"))["data"]
+    with pytest.warns(UserWarning, match=r"examples of shape \(84,\). Its network must take that shape"):
+        resumed, stored = resumed_data(dataset_of(data), stored, ALONE)
+    assert resumed.fingerprint == stored["fingerprint"]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.readers.table import Cells, Column
 from fastdist._data.reading import Reading
 
@@ -33,7 +33,7 @@ class Candidate:
     """A column of the training table, which each kind in turn may take or decline."""
 
     column: Column
-    parser: Parser
+    parser: NumberParser
     reading: Reading
     named: str | None  # the option that names it: "numbers", "categories" or "dates"
     guesses: list[tuple[str, str]] = field(default_factory=list)  # a title of the log, and an item under it
@@ -45,7 +45,7 @@ class Candidate:
         return self.cells
 
 
-class Graph(Protocol):
+class GraphBuilder(Protocol):
     """An ONNX graph that is being built. Values are known by their names."""
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
@@ -61,7 +61,7 @@ class Graph(Protocol):
 
 
 @dataclass(frozen=True)
-class Encoding(abc.ABC):
+class ColumnEncoding(abc.ABC):
     """How one column becomes inputs. Its fields are its stored form."""
 
     KIND: ClassVar[str]
@@ -77,7 +77,7 @@ class Encoding(abc.ABC):
         """Learn from the training rows, or raise LeftOut. Plain features have None for the `bins`."""
 
     @abc.abstractmethod
-    def read(self, parser: Parser, column: Column) -> Content:
+    def read(self, parser: NumberParser, column: Column) -> Content:
         """Read the column of a later table, as training read its own."""
 
     @abc.abstractmethod
@@ -88,7 +88,7 @@ class Encoding(abc.ABC):
     def slots(self) -> list[Slot]: ...
 
     @abc.abstractmethod
-    def onnx(self, graph: Graph, missing: tuple[str, ...]) -> list[str]:
+    def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         """Add the nodes that compute the column's inputs, and return those."""
 
     @abc.abstractmethod

@@ -8,9 +8,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.base import CATEGORY, FEW, Candidate, Encoding, Graph, LeftOut, Shift, Slot
+from fastdist._data.columns.base import (
+    CATEGORY,
+    FEW,
+    Candidate,
+    ColumnEncoding,
+    GraphBuilder,
+    LeftOut,
+    Shift,
+    Slot,
+)
 from fastdist._data.columns.notation import meaning
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.readers.table import MISSING, Cells, Column
 from fastdist._from_json import require
 from fastdist._wording import setting
@@ -21,7 +30,7 @@ _BOOLEANS = {"true": ("1",), "false": ("0",)}
 
 
 @dataclass(frozen=True)
-class CategoryEncoding(Encoding):
+class CategoryEncoding(ColumnEncoding):
     """One input for each category. Text that sets no input is not kept."""
 
     KIND = "category"
@@ -58,7 +67,7 @@ class CategoryEncoding(Encoding):
         spellings = [text for text in self.spellings or () if folded(text) in kept] or None
         return replace(self, categories=categories, rare_share=rare_rows / len(training), spellings=spellings)
 
-    def read(self, parser: Parser, column: Column) -> Cells:
+    def read(self, parser: NumberParser, column: Column) -> Cells:
         return column.cells()
 
     def stored(self, content: Cells, missing: tuple[str, ...]) -> list[NDArray[Any]]:
@@ -68,7 +77,7 @@ class CategoryEncoding(Encoding):
     def slots(self) -> list[Slot]:
         return [Slot(CATEGORY, np.zeros((3, len(self.categories))))]
 
-    def onnx(self, graph: Graph, missing: tuple[str, ...]) -> list[str]:
+    def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         """A graph cannot fold letter case, so it gets the usual spellings of each category."""
         texts = [*self.categories, *(self.spellings or ()), *MISSING, *missing]
         for text in self.categories:

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.base import Candidate, Encoding, Graph, LeftOut, Slot
+from fastdist._data.columns.base import Candidate, ColumnEncoding, GraphBuilder, LeftOut, Slot
 from fastdist._data.columns.numbers import extremes
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.columns.scale import Scale
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Column
@@ -37,7 +37,7 @@ _LAST_CLEAR_YEAR = 2040  # a later one is as likely to be a century earlier
 
 
 @dataclass(frozen=True)
-class Part:
+class DatePart:
     """The days since 1970, the weekday from 0 for Monday, or the hour with its fraction."""
 
     name: str
@@ -45,9 +45,9 @@ class Part:
 
 
 @dataclass(frozen=True)
-class DateEncoding(Encoding):
+class DateEncoding(ColumnEncoding):
     KIND = "date"
-    parts: list[Part]
+    parts: list[DatePart]
     format: str | None = None  # of the cells that are not ISO 8601
     first_year: int = _FIRST_YEAR  # of the hundred that two digits stand for
 
@@ -69,12 +69,12 @@ class DateEncoding(Encoding):
             values = _part_of(content[training], name)
             low, high = extremes(values)
             if low < high:
-                parts.append(Part(name, Scale.learned(values, bins, narrow=False)))
+                parts.append(DatePart(name, Scale.learned(values, bins, narrow=False)))
         if not parts:
             raise LeftOut("one value")
         return replace(self, parts=parts)
 
-    def read(self, parser: Parser, column: Column) -> NDArray[np.float64]:
+    def read(self, parser: NumberParser, column: Column) -> NDArray[np.float64]:
         """A time with a zone is taken in UTC, and one without as it stands."""
         cells, absent = column.cells(), (*MISSING, *parser.missing)
         found = [math.nan if text in absent else self._seconds(text) for text in cells.texts]
@@ -97,7 +97,7 @@ class DateEncoding(Encoding):
     def slots(self) -> list[Slot]:
         return [part.scale.slot() for part in self.parts]
 
-    def onnx(self, graph: Graph, missing: tuple[str, ...]) -> list[str]:
+    def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         seconds = graph.column(self.name, np.float64, "dates")
         return [
             x for part in self.parts for x in part.scale.onnx(graph, _onnx_part(graph, seconds, part.name))
@@ -128,7 +128,7 @@ def _part_of(seconds: NDArray[np.float64], part: str) -> NDArray[np.float64]:
     return days + 3 - np.floor((days + 3) / 7) * 7
 
 
-def _onnx_part(graph: Graph, seconds: str, part: str) -> str:
+def _onnx_part(graph: GraphBuilder, seconds: str, part: str) -> str:
     """Compute `_part_of` in the graph."""
     elapsed = graph("Div", seconds, np.float64(_DAY))
     if part == "days":

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._core import expand_table
-from fastdist._data.columns.base import Content, Encoding, Graph, Shift
+from fastdist._data.columns.base import ColumnEncoding, Content, GraphBuilder, Shift
 from fastdist._data.columns.categories import CategoryEncoding
 from fastdist._data.columns.dates import DateEncoding
 from fastdist._data.columns.notation import Notation
 from fastdist._data.columns.numbers import NumberEncoding
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.examples import Examples
 from fastdist._from_json import require, typed
 
 # In the order in which they are asked. The last declines nothing.
-KINDS: tuple[type[Encoding], ...] = (DateEncoding, NumberEncoding, CategoryEncoding)
+KINDS: tuple[type[ColumnEncoding], ...] = (DateEncoding, NumberEncoding, CategoryEncoding)
 _COPIED_ROWS = 1024  # that stay in the cache while their columns are laid side by side
 
 
@@ -27,7 +27,7 @@ _COPIED_ROWS = 1024  # that stay in the cache while their columns are laid side 
 class TableInputs:
     """The data has one value for each row and slot. Only a batch is expanded to the network's inputs."""
 
-    columns: list[Encoding]
+    columns: list[ColumnEncoding]
     dtype: str
     missing: tuple[str, ...]  # as the user named them
     target_notations: list[Notation]  # of the target's columns, if they hold numbers
@@ -65,7 +65,7 @@ class TableInputs:
             "target_notations": [asdict(notation) for notation in self.target_notations],
         }
 
-    def encode(self, parser: Parser) -> tuple[NDArray[Any], list[Shift]]:
+    def encode(self, parser: NumberParser) -> tuple[NDArray[Any], list[Shift]]:
         """Return a later table's stored values, and the ways in which it is unlike training's."""
         columns = [parser.table.column(encoding.name, "for the model") for encoding in self.columns]
         stored, shifts = [], []
@@ -77,7 +77,7 @@ class TableInputs:
                 shifts.append(Shift(f"{parser.table.subject(column)} {shift.description}", shift.grave))
         return side_by_side(stored), shifts
 
-    def stored(self, encoding: Encoding, content: Content) -> list[NDArray[Any]]:
+    def stored(self, encoding: ColumnEncoding, content: Content) -> list[NDArray[Any]]:
         return [values.astype(self.dtype) for values in encoding.stored(content, self.missing)]
 
     def batch(self, examples: Examples, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
@@ -86,7 +86,7 @@ class TableInputs:
         assert cells.shape[1:] == rules.shape
         return expand_table(np.ascontiguousarray(cells, bins.dtype), rules, starts, bins)
 
-    def onnx(self, graph: Graph) -> str:
+    def onnx(self, graph: GraphBuilder) -> str:
         """Add an input for each column, and return what the network takes."""
         return graph(
             "Concat", *(x for column in self.columns for x in column.onnx(graph, self.missing)), axis=1

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.columns import identifiers
-from fastdist._data.columns.base import Candidate, Content, Encoding, LeftOut
+from fastdist._data.columns.base import Candidate, ColumnEncoding, Content, LeftOut
 from fastdist._data.columns.categories import CategoryEncoding
 from fastdist._data.columns.encoding import KINDS
 from fastdist._data.columns.leaks import leak_warning
-from fastdist._data.columns.parsing import Parser
+from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.columns.scale import bins_for
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column
@@ -21,10 +21,10 @@ from fastdist._wording import listed, setting
 MOST_CATEGORIES = 50_000  # of all columns together: each is an input of the network
 
 
-class Learner:
+class ColumnLearner:
     """Recognises each column on all rows, and then learns its encoding on the training rows."""
 
-    def __init__(self, parser: Parser, reading: Reading, log: Log) -> None:
+    def __init__(self, parser: NumberParser, reading: Reading, log: Log) -> None:
         self._parser, self._reading, self._log = parser, reading, log
         self._name = parser.table.name
         self.named: dict[Column, str] = {}  # by the option that names them
@@ -34,7 +34,7 @@ class Learner:
                 other = self.named.setdefault(parser.table.column(name, purpose), option)
                 if other != option:
                     raise DataError(f"{setting(other)} and {setting(option)} both name {name!r}. Choose one.")
-        self.recognised: list[tuple[Encoding, Content]] = []
+        self.recognised: list[tuple[ColumnEncoding, Content]] = []
         self.keys: dict[str, NDArray[np.intp]] = {}
         self._summaries: dict[str, list[str]] = defaultdict(list)
         self._left_out: list[str] = []
@@ -60,7 +60,7 @@ class Learner:
 
     def learn(
         self, training: NDArray[np.int64], y: NDArray[Any]
-    ) -> tuple[list[Encoding], list[NDArray[Any]]]:
+    ) -> tuple[list[ColumnEncoding], list[NDArray[Any]]]:
         """Return the encodings, and their stored values in every row. `y` has the training rows' targets."""
         bins = None
         if self._reading.features == "rich":
@@ -85,7 +85,7 @@ class Learner:
         self._require_inputs(encodings)
         return encodings, stored
 
-    def _require_inputs(self, encodings: list[Encoding]) -> None:
+    def _require_inputs(self, encodings: list[ColumnEncoding]) -> None:
         if not encodings:
             raise DataError(f"{self._name} has no column to learn from. {'. '.join(self.notes()[:1])}")
         counts = {e.name: len(e.categories) for e in encodings if isinstance(e, CategoryEncoding)}

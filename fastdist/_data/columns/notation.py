@@ -61,7 +61,8 @@ def is_number(text: str) -> bool:
 def without_unit(text: str) -> tuple[str, str]:
     """Split a text such as `-$1,200` or `12.5 kg` into its number and its unit. Any other has the unit ""."""
     text = text.translate(_FULL_WIDTH)
-    match = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
+    signed = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text  # as accountants write a debt
+    match = _WITH_UNIT.fullmatch(signed) if len(text) <= _LONGEST else None
     if match is None or (match["after"] or "").lower() in _NO_UNITS:
         return text, ""
     unit = (match["before"] or "") + (match["after"] or "")

@@ -1,6 +1,7 @@
 """Columns of numbers."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.base import FEW, Candidate, Encoding, Graph, LeftOut, Shift, Slot
+from fastdist._data.columns.base import FEW, Candidate, ColumnEncoding, GraphBuilder, LeftOut, Shift, Slot
 from fastdist._data.columns.notation import Notation, numbers_among, unit_key
-from fastdist._data.columns.parsing import SECONDS, Numbers, Parser
+from fastdist._data.columns.parsing import SECONDS, NumberParser, Numbers
 from fastdist._data.columns.scale import Scale
 from fastdist._data.errors import DataError
 from fastdist._data.moments import equal_but_for_rounding, needs_float64
@@ -18,11 +19,12 @@ from fastdist._data.readers.table import Cells, Column, text_of
 from fastdist._wording import setting
 
 _MOST_UNITS = 8  # with more, the words after the numbers are names
+_NAME = re.compile("[A-Z]([a-z]{2,})?")  # as in the seat 12A, or the address 12 Main
 _SAMPLED = 1000
 
 
 @dataclass(frozen=True)
-class NumberEncoding(Encoding):
+class NumberEncoding(ColumnEncoding):
     KIND = "number"
     scale: Scale
     notation: Notation
@@ -56,7 +58,7 @@ class NumberEncoding(Encoding):
             raise LeftOut("one value")
         return replace(self, scale=Scale.learned(values, bins, narrow=True), span=[low + 0.0, high + 0.0])
 
-    def read(self, parser: Parser, column: Column) -> NDArray[np.float64]:
+    def read(self, parser: NumberParser, column: Column) -> NDArray[np.float64]:
         return parser.numbers(column, self.notation).checked()
 
     def stored(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> list[NDArray[Any]]:
@@ -65,7 +67,7 @@ class NumberEncoding(Encoding):
     def slots(self) -> list[Slot]:
         return [self.scale.slot()]
 
-    def onnx(self, graph: Graph, missing: tuple[str, ...]) -> list[str]:
+    def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         is_wide = needs_float64(self.scale.mean, self.scale.deviation)
         dtype = np.float64 if is_wide else np.float32
         x = graph.column(self.name, dtype, "float64" if is_wide else "units" if self.notation.unit else None)
@@ -138,8 +140,9 @@ def _with_its_unit(numbers: Numbers, name: str, is_named: bool, fixes: tuple[str
     values = numbers.values[~np.isnan(numbers.values)]
     has_fractions, has_many = bool((values != np.floor(values)).any()), len(np.unique(values)) > FEW
     are_measured = len(kinds) <= _MOST_UNITS and 10 * counts[has_unit].sum() > len(values)
-    if len(kinds) > 1:  # unlike the seats 12A and 12B
-        are_measured &= has_many and (has_fractions or not all(len(u) == 1 and u.isalpha() for u in kinds))
+    if len(kinds) > 1:
+        are_names = all(map(_NAME.fullmatch, set(units[has_unit]))) and not has_fractions
+        are_measured &= has_many and not are_names
     if not kinds or not (is_named or (are_measured and (has_many or has_fractions))):
         return numbers
 
@@ -187,10 +190,12 @@ def placeholder_in(values: NDArray[np.float64]) -> float | None:
         if not extreme.is_integer() or abs(extreme) < 9:
             continue
         is_extreme = values == extreme
-        low, high = extremes(np.where(is_extreme, np.nan, values))
+        others = np.where(is_extreme, np.nan, values)
+        low, high = extremes(others)
         is_nines = abs(extreme) >= 99 and set(f"{abs(extreme):.0f}") == {"9"}
         is_repeated = extreme < 0 and np.count_nonzero(is_extreme) >= 3
         is_far = max(low - extreme, extreme - high) > high - low > 0
+        is_repeated = is_repeated and ((low < others) & (others < high)).any()  # unlike -10, 0 and 10
         if (is_nines or is_repeated) and (is_far or extreme < 0 <= low):
             return extreme
     return None

@@ -72,7 +72,7 @@ class Numbers:
 
 
 @dataclass
-class Parser:
+class NumberParser:
     """Reads the columns of one table.
 
     A column's decimal mark is the first of these: the one that the user has named, that its own cells show,
@@ -111,6 +111,8 @@ class Parser:
         split = [("nan", "") if text in absent else without_unit(text) for text in cells.texts]
         texts = [text for text, _ in split]
         mark, doubt = self._mark_for(column, texts, cells.counts(), trained)
+        if doubt and "," in doubt and any(unit in ("$", "£", "¥") for _, unit in split):
+            mark, doubt = ".", None  # as these are always written
         numbers = [number_in(text, mark or ".") for text in texts]
         units = [None if number is None else unit for number, (_, unit) in zip(numbers, split, strict=True)]
         values = self._without_missing(np.array([math.nan if n is None else n for n in numbers], np.float64))

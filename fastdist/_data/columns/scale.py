@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._core import expand_table
-from fastdist._data.columns.base import BINNED_NUMBER, BINNED_OR_MISSING, PLAIN_NUMBER, Graph, Slot
+from fastdist._data.columns.base import BINNED_NUMBER, BINNED_OR_MISSING, PLAIN_NUMBER, GraphBuilder, Slot
 from fastdist._data.moments import equal_but_for_rounding, mean_and_deviation, needs_float64, total
 from fastdist._from_json import require
 
@@ -74,7 +74,7 @@ class Scale:
         bins[2, : len(self.edges)] = self.centres
         return Slot(BINNED_OR_MISSING if self.flags_missing else BINNED_NUMBER, bins)
 
-    def onnx(self, graph: Graph, x: str) -> list[str]:
+    def onnx(self, graph: GraphBuilder, x: str) -> list[str]:
         """Return the inputs that _kernels/core/expand.pxi computes, from a column of float64."""
         absent = graph("IsNaN", graph.cast(x, np.float32))
         wide = graph("Div", graph("Sub", x, np.float64(self.mean)), np.float64(self.deviation))

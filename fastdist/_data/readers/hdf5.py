@@ -56,7 +56,8 @@ def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
 def _whole(file: Any, name: str, path: Path, depth: int = 0) -> Any:
     """Return the data set, if all that it needs is there. HDF5 would fill in zeros for a missing source."""
     h5py = sys.modules["h5py"]
-    if (dataset := file.get(name)) is None:
+    dataset = file.get(name)
+    if dataset is None:
         link = file.get(name, getlink=True)
         where = f"{link.path} in {getattr(link, 'filename', path)}" if hasattr(link, "path") else None
         raise DataError(f"{name} in {path} {f'is a link to {where}, which ' if where else ''}is missing.")
@@ -78,7 +79,8 @@ def _whole(file: Any, name: str, path: Path, depth: int = 0) -> Any:
             if source == "."
             else [holder.parent / source, Path(source), holder.parent / Path(source).name]
         )
-        if (found := next((place for place in places if place.is_file()), None)) is None:
+        found = next((place for place in places if place.is_file()), None)
+        if found is None:
             raise DataError(
                 f"{name} in {path} is virtual, and its source {source} is missing. Put it beside {holder}."
             )
