@@ -19,6 +19,7 @@ LAYERS = {
     "grouped": ("direct", Geometry(9, 17, 2, (6, 7), (4, 5), dilation=(2, 2), **THREE)),
     "depthwise": ("depthwise", Geometry(1, 1, 117, (5, 9), (5, 9), **THREE)),
     "strided depthwise": ("depthwise", Geometry(1, 1, 24, (7, 15), (4, 8), stride=(2, 2), **THREE)),
+    "long depthwise": ("depthwise", Geometry(1, 1, 5, (1, 300), (1, 300), **THREE)),
     "F(2×2)": ("winograd 2", Geometry(32, 80, 1, (9, 11), (9, 11), **THREE)),
     "F(4×4)": ("winograd 4", Geometry(48, 16, 1, (13, 14), (13, 14), **THREE)),
     "wide F(4×4)": ("winograd 4", Geometry(272, 96, 1, (3, 5), (3, 5), **THREE)),

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import fastdist as fd
 import fastdist.torch as fdt
 from fastdist._backend.layers import choices
 from tests.torch.test_layer_kernels import choose, laid_out, one_torch_thread  # noqa: F401
@@ -317,6 +318,32 @@ def test_a_captured_model_computes_on_new_input(capture):
     ours, theirs = pair(small_network().eval())
     first, second = torch.randn(2, 4, 3, 6, 6)
     assert_alike([capture(ours, first)(second)], [theirs(second)])
+
+
+def test_fit_gives_an_optimized_model_the_same_bits():
+    data = torch.randn(16, 3, 6, 6), torch.arange(16) % 5
+    models = pair(small_network())
+    for model in models:
+        fd.fit(model, data, epochs=1, batch_size=8)
+    assert all(map(torch.equal, *(model.state_dict().values() for model in models)))
+
+
+@pytest.mark.slow
+def test_an_onnx_export_computes_on_new_input(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    ours, theirs = pair(small_network().eval())
+    first, second = torch.randn(2, 4, 3, 6, 6)
+    torch.onnx.export(ours, (first,), tmp_path / "model.onnx", input_names=["x"], dynamo=True)
+    [y] = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": second.numpy()})
+    assert_alike([torch.from_numpy(y)], [theirs(second).detach()])
+
+
+def test_second_derivatives_of_a_weight_that_is_used_twice():
+    shared, x, results = nn.Linear(8, 8), torch.randn(4, 8), []
+    for layer in pair(shared):
+        [slope] = torch.autograd.grad(layer(layer(x).tanh()).square().sum(), layer.weight, create_graph=True)
+        results.append([slope, *torch.autograd.grad(slope.square().sum(), list(layer.parameters()))])
+    assert_alike(*results)
 
 
 def test_modes_see_torchs_own_operators():

@@ -2,6 +2,7 @@
 
 cdef enum:
     BAND_PIXELS = 48  # GROUP vectors of each stay in the L1 cache for all the taps
+    LONGEST_BAND = 256  # a longer line is cut, or its sum's rounding error would grow with it
 
 
 cdef struct DepthwiseGradient:
@@ -23,6 +24,11 @@ cdef inline Span outputs_inside(
     while first < stop and (stop - 1) * stride + offset >= extent:
         stop -= 1
     return Span(first, stop - first)
+
+
+cdef struct Band:
+    Py_ssize_t picture
+    Span lines, columns
 
 
 cdef struct Patch:
@@ -57,34 +63,29 @@ cdef inline void add_patches(
             deliver(totals + tap * d.x.channels + channel + v * LANES, sums[v], n, True)
 
 
-cdef void add_band(
-    const DepthwiseGradient* d, Py_ssize_t picture, Span lines, Span channels, real* totals
-) noexcept nogil:
+cdef void add_band(const DepthwiseGradient* d, Band band, Span channels, real* totals) noexcept nogil:
     cdef Patch* patches = <Patch*>room_of_thread(d.rooms)
     cdef Py_ssize_t tap, channel = channels.first, stop = channels.first + channels.count
     cdef Py_ssize_t fetches = d.window.count * divide_up(d.x.channels, GROUP * LANES)
+    cdef Py_ssize_t values = band.lines.count * band.columns.count * d.x.channels
     cdef Span down, across
     cdef Place first
     cdef Stream ahead[2]
     for tap in range(d.window.count):
-        down = outputs_inside(lines, d.window.stride_down, d.window.taps[tap].down, d.x.height)
-        across = outputs_inside(
-            Span(0, d.dy.width), d.window.stride_right, d.window.taps[tap].right, d.x.width
-        )
-        first = Place(picture, down.first, across.first)
+        down = outputs_inside(band.lines, d.window.stride_down, d.window.taps[tap].down, d.x.height)
+        across = outputs_inside(band.columns, d.window.stride_right, d.window.taps[tap].right, d.x.width)
+        first = Place(band.picture, down.first, across.first)
         patches[tap] = Patch(
             pixel_at(&d.x, under_tap(&d.window, tap, first)), pixel_at(&d.dy, first), down.count, across.count
         )
-    first = Place(picture, lines.first + lines.count, 0)
-    if d.channel_parts > 1:
-        ahead[0] = ahead[1] = Stream(totals, 0)
-    else:
-        ahead[0] = stream_of(pixel_at(&d.dy, first), lines.count * d.dy.width * d.dy.channels, fetches)
-        ahead[1] = stream_of(
-            pixel_at(&d.x, under_tap(&d.window, d.window.count - 1, first)),
-            lines.count * d.window.stride_down * d.x.width * d.x.channels,
-            fetches,
-        )
+    first = Place(band.picture, band.lines.first, band.columns.first + band.columns.count)
+    if first.x == d.dy.width:
+        first.y, first.x = first.y + band.lines.count, 0
+    if d.channel_parts > 1:  # most of the next band is another thread's
+        values = 0
+    ahead[0] = stream_of(pixel_at(&d.dy, first), values, fetches)
+    values *= d.window.stride_down * d.window.stride_right
+    ahead[1] = stream_of(pixel_at(&d.x, under_tap(&d.window, d.window.count - 1, first)), values, fetches)
     while channel + GROUP * LANES <= stop:
         add_patches(GROUP, LANES, d, patches, channel, totals, ahead)
         channel += GROUP * LANES
@@ -98,16 +99,19 @@ cdef void add_band(
 
 cdef void differentiate_grains(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef const DepthwiseGradient* d = <DepthwiseGradient*>job
-    cdef Py_ssize_t item, grain, picture, band = even_part(d.dy.height, divide_up(BAND_PIXELS, d.dy.width), 1)
-    cdef Span channels, lines
+    cdef Py_ssize_t item, grain, picture, y, x
+    cdef Py_ssize_t height = even_part(d.dy.height, divide_up(BAND_PIXELS, d.dy.width), 1)
+    cdef Py_ssize_t width = even_part(d.dy.width, LONGEST_BAND, 1)
+    cdef Span channels
+    cdef Band band
     for item in range(start, stop):
         grain = item // d.channel_parts
         channels = share_of(d.x.channels, LINE, item % d.channel_parts, d.channel_parts)
         for picture in range(d.edges[grain], d.edges[grain + 1]):
-            lines = span_from(0, band, d.dy.height)
-            while lines.count > 0:
-                add_band(d, picture, lines, channels, d.table.values + grain * d.table.pitch)
-                lines = span_from(lines.first + band, band, d.dy.height)
+            for y from 0 <= y < d.dy.height by height:
+                for x from 0 <= x < d.dy.width by width:
+                    band = Band(picture, span_from(y, height, d.dy.height), span_from(x, width, d.dy.width))
+                    add_band(d, band, channels, d.table.values + grain * d.table.pitch)
 
 
 def depthwise_gradients(

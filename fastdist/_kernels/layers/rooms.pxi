@@ -2,6 +2,9 @@
 
 from libc.string cimport memset
 
+cdef enum:
+    HUGE_PAGE = 2097152
+
 
 cdef struct Rooms:
     real* zeros
@@ -13,7 +16,9 @@ cdef struct Rooms:
 cdef Rooms reserve_rooms(int threads, Py_ssize_t size, Py_ssize_t zeros, Py_ssize_t shared=0) except *:
     cdef Rooms rooms
     rooms.size, zeros, shared = round_up(size, LINE), round_up(zeros, LINE), round_up(shared, LINE)
-    rooms.zeros = <real*>reserve_bytes((zeros + shared + threads * rooms.size) * sizeof(real))
+    # NumPy asks for huge pages from 4 MiB on. Small pages would fill the L2 cache's sets unevenly.
+    cdef char* memory = reserve_bytes((zeros + shared + threads * rooms.size) * sizeof(real) + 2 * HUGE_PAGE)
+    rooms.zeros = <real*>(memory + (0 - <size_t>memory) % HUGE_PAGE)
     rooms.shared = rooms.zeros + zeros
     rooms.first = rooms.shared + shared
     memset(rooms.zeros, 0, zeros * sizeof(real))

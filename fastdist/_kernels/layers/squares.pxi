@@ -21,18 +21,35 @@ cdef Grid grid_over(const Pictures* y, int side, padding) except *:
     return Grid(side, (side + 2) * (side + 2), down, across, y.count * down * across, padding[0], padding[1])
 
 
-cdef void find_pixels(
+cdef inline void find_sized(
     Square* square, const Pictures* pictures, Place corner, int side, real* outside
 ) noexcept nogil:
     cdef real* first = pixel_at(pictures, corner)
-    cdef bint has_line
-    cdef int i, j
+    cdef Place last = Place(corner.picture, corner.y + side - 1, corner.x + side - 1)
+    cdef Py_ssize_t i, j
     for i in range(side):
-        has_line = <size_t>(corner.y + i) < <size_t>pictures.height
         for j in range(side):
-            square.at[i * side + j] = outside
-            if has_line and <size_t>(corner.x + j) < <size_t>pictures.width:
-                square.at[i * side + j] = first + i * pictures.line_step + j * pictures.pixel_step
+            square.at[i * side + j] = first + i * pictures.line_step + j * pictures.pixel_step
+    if is_inside(pictures, corner) and is_inside(pictures, last):
+        return
+    for i in range(side):
+        if <size_t>(corner.y + i) >= <size_t>pictures.height:
+            for j in range(side):
+                square.at[i * side + j] = outside
+        if <size_t>(corner.x + i) >= <size_t>pictures.width:
+            for j in range(side):
+                square.at[j * side + i] = outside
+
+
+cdef void_not_inlined find_pixels(
+    Square* square, const Pictures* pictures, Place corner, int side, real* outside
+) noexcept nogil:
+    if side == 6:
+        find_sized(square, pictures, corner, 6, outside)
+    elif side == 4:
+        find_sized(square, pictures, corner, 4, outside)
+    else:
+        find_sized(square, pictures, corner, 2, outside)
 
 
 cdef inline void find_inputs(

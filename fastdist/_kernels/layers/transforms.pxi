@@ -90,7 +90,7 @@ cdef inline void transform_line(Transform kind, int side, const vec* v, vec* out
 
 cdef struct Run:
     # Some channels of a square, which are at an offset from the start of each of its pixels or points.
-    const Square* square
+    const volatile Square* square  # or GCC copies it to the stack, which a short run never repays
     Py_ssize_t offset
 
 
