@@ -85,7 +85,7 @@ class _Layer(torch.autograd.Function):
                 if isinstance(kernel, Linear) or dy.shape[0] <= kernel.passes.pictures_in_a_piece():
                     dy = kernel.rearranged(dy)  # once for both passes, since the copy stays in a cache
                 if of_weight:
-                    dweight, dbias = _parameter_gradients(kernel, x, dy, weight, of_bias)
+                    dweight, dbias = whole_gradients(kernel, x, dy, weight, of_bias)
                 if of_x:  # last, so that it is still in the cache for the layer before
                     dx = kernel.input_gradient(dy, weight, x)
         if of_bias and dbias is None:
@@ -105,9 +105,10 @@ def _is_plain(dy: Tensor) -> bool:
     return type(dy) is Tensor and dy.layout is torch.strided and not batched and not is_observed()
 
 
-def _parameter_gradients(
+def whole_gradients(
     kernel: Kernel, x: Tensor, dy: Tensor, weight: Tensor, has_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Return the weight's and the bias's gradients over all the examples, in grains that suit the threads."""
     if isinstance(kernel, Linear):
         x, dy = x.flatten(0, -2), dy.flatten(0, -2)
     examples = x.shape[0]
