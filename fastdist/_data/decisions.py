@@ -21,7 +21,7 @@ class Decisions:
 
     options: dict[str, Any]  # the user's
     layouts: dict[str, Any] = field(default_factory=dict)  # how the "source" and the "test" data are laid out
-    unused_rows: NDArray[np.int64] | None = None
+    unused_rows: NDArray[np.int64] | None = None  # that have a target, but are in no split
     test_rows: NDArray[np.int64] | None = None  # None if the test split is not held out from the source
 
     def split(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64] | None]:

@@ -43,11 +43,9 @@ def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored
     if reading.test is None:
         return encoded
     arrays, inputs, targets, layouts = encoded
-    layout = (
-        stored.decisions.layouts.get("test", {})
-        if stored
-        else {"totals": None if reading.totals else reading.totals}
-    )
+    layout = {"totals": None} if reading.totals else {}  # that the source has them says nothing of this table
+    if stored:
+        layout = stored.decisions.layouts.get("test", {})
     tested = read_for_scoring(
         reading.test, name_of(reading.test, "test"), inputs, targets, replace(reading, **layout)
     )
@@ -91,12 +89,12 @@ def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: 
     kept, held = decisions.split(rows)
     if len(kept) < 2 or (held is not None and len(held) == 0):
         raise DataError(f"{name} lacks the rows that the resumed run was trained on. Repeat its options.")
-    arrays = _arrays(table, rows, y, kept, held) | {"x_train": found["x"]}
+    arrays = _arrays(rows, y, kept, held) | {"x_train": found["x"]}
     if reading.weights not in (None, weights.BALANCED):
         arrays["weights"] = _weights(
             NumberParser(table, inputs.missing, reading.decimal), reading, rows, kept
         )
-    log.notes.append(_what_was_read(table, table.rows - len(arrays["unused_rows"])))
+    log.notes.append(_what_was_read(table, len(rows) - len(arrays["unused_rows"])))
     log.notes.append("The columns keep the encoding that the run began with, and the rows their splits")
     return Encoded(arrays, inputs, targets, {"source": table.layout})
 
@@ -129,7 +127,7 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
     if isinstance(targets, Values):
         y = targets.standardised(y)
 
-    arrays = _arrays(table, rows, y, kept, held)
+    arrays = _arrays(rows, y, kept, held)
     if kin is not None:
         arrays["kin"] = kin[kept]
     if reading.weights not in (None, weights.BALANCED):
@@ -220,16 +218,13 @@ def _kin(
     return kin
 
 
-def _arrays(
-    table: Table, rows: splits.Rows, y: NDArray[Any], kept: splits.Rows, held: splits.Rows | None
-) -> Arrays:
-    arrays = {"rows_train": rows[kept], "y_train": y[kept]}
-    is_unused = np.ones(table.rows, bool)
-    is_unused[rows[kept]] = False
+def _arrays(rows: splits.Rows, y: NDArray[Any], kept: splits.Rows, held: splits.Rows | None) -> Arrays:
+    """Divide the rows that have a target. Only a resumed run may leave some of them unused."""
+    arrays, used = {"rows_train": rows[kept], "y_train": y[kept]}, kept
     if held is not None:
         arrays |= {"rows_test": rows[held], "y_test": y[held]}
-        is_unused[rows[held]] = False
-    return arrays | {"unused_rows": np.flatnonzero(is_unused)}
+        used = np.concatenate([kept, held])
+    return arrays | {"unused_rows": np.delete(rows, used)}
 
 
 def _weights(

@@ -29,11 +29,8 @@ def as_stored(data: Dataset, state: dict[str, Any], group: Group) -> Dataset:
     if is_alike or data.origin is None or _stored(data.origin, state) is None:
         return adopting(data, state)
     again = load_as_stored(data.origin, state, group)
-    if (
-        again.fingerprint == state["fingerprint"]
-        and again.inputs.shape != data.inputs.shape
-        and group.rank == 0
-    ):
+    is_reshaped = again.fingerprint == state["fingerprint"] and again.inputs.shape != data.inputs.shape
+    if is_reshaped and group.rank == 0:
         warn(
             f"the resumed run reads {data.source} as before, with examples of shape {again.inputs.shape}. "
             f"Its network must take that shape, and not the data's example_shape, {data.inputs.shape}."

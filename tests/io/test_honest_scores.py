@@ -159,6 +159,13 @@ def test_a_resumed_run_guesses_nothing_again(write, tmp_path, monkeypatch):
             assert whole.read_bytes() == parts.read_bytes()
 
 
+def test_a_row_that_has_gained_its_label_is_other_data(write, tmp_path, capsys):
+    words = "--target", "y", "--max-steps", 1, "--resume", "--out", tmp_path / "run"
+    assert run_here("train", "--data", write(BASE | {"y": ["", *BASE["y"][1:]]}), *words) == 0
+    assert run_here("train", "--data", write(BASE), *words) == 1
+    assert "holds other examples or labels" in capsys.readouterr().err
+
+
 def test_a_model_of_groups_needs_no_such_column_later():
     model = model_of({"site": repeated(*"abcdefghij"), **BASE}, groups="site")
     assert len(model.predict({"x": [0.5]})) == 1
