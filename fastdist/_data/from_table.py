@@ -43,7 +43,8 @@ def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored
     if reading.test is None:
         return encoded
     arrays, inputs, targets, layouts = encoded
-    layout = {"totals": None} if reading.totals else {}  # that the source has them says nothing of this table
+    # That the source has totals says nothing of this table.
+    layout: dict[str, Any] = {"totals": None} if reading.totals else {}
     if stored:
         layout = stored.decisions.layouts.get("test", {})
     tested = read_for_scoring(

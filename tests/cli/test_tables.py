@@ -17,7 +17,7 @@ TABLE = pandas.read_csv(PENGUINS)
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
-    run_on(4, ["train", "--data", PENGUINS, "--target", "species", "--out", folder])
+    run_on(4, ["train", "--data", PENGUINS, "--target", "species", "--epochs", 10, "--out", folder])
     return folder / "model.safetensors"
 
 
@@ -25,7 +25,7 @@ def classifier(tmp_path_factory):
 def regressor(tmp_path_factory):
     folder = tmp_path_factory.mktemp("regressor")
     targets = "--target", "body_mass_g", "--target", "flipper_length_mm"
-    run_on(None, ["train", "--data", PENGUINS, *targets, "--out", folder])
+    run_on(None, ["train", "--data", PENGUINS, *targets, "--epochs", 10, "--out", folder])
     return folder / "model.safetensors"
 
 
@@ -123,6 +123,8 @@ def test_a_label_like_a_formula_stays_text(tmp_path):
     data.write_text(
         "x,@kind\n" + "".join(f"{row % 2},{['=1+1', '+SUM(A1)'][row % 2]}\n" for row in range(20))
     )
-    assert run_here("train", "--data", data, "--target", "@kind", "--out", tmp_path / "run") == 0
+    assert (
+        run_here("train", "--data", data, "--target", "@kind", "--epochs", 10, "--out", tmp_path / "run") == 0
+    )
     assert run_here("predict", tmp_path / "run/model.safetensors", data, "--out", out) == 0
     assert rows_of(out)[:3] == [["'@kind"], ["'=1+1"], ["'+SUM(A1)"]]

@@ -22,7 +22,7 @@ def on_rank(rank, size):
 
 
 def check_loading_takes_twice_the_file():
-    layer = nn.Dense(1, SIZE // 4, bias=False)
+    layer = nn.Dense(1, SIZE // 4, bias=False, seed=0)
     with own_folder() as folder:
         for target in (layer, layer.weight, np.ones(SIZE // 4, np.float32)):
             fd.save_checkpoint(folder / "file", {"a": target}, comm="auto")

@@ -271,6 +271,7 @@ def test_a_table_of_only_new_categories_is_a_question(write, tmp_path, capsys):
     assert (run_here(*words), (tmp_path / "y.csv").exists(), run_here(*words, "--as-is")) == (1, False, 0)
 
 
+@pytest.mark.slow
 def test_a_small_table_with_little_noise_is_learnt_as_boosting_learns_it(write, tmp_path):
     ensemble, random = pytest.importorskip("sklearn.ensemble"), np.random.default_rng(0)
     x = random.uniform(0, 10, (700, 3)).round(2)
@@ -287,6 +288,13 @@ def test_a_small_table_with_little_noise_is_learnt_as_boosting_learns_it(write, 
     peer = ensemble.HistGradientBoostingRegressor().fit(x[~is_tested], y[~is_tested]).predict(x[is_tested])
     assert np.std(predicted - truth) < 1.2 * np.std(peer - truth)
     assert "held_out_loss" in metrics_in(tmp_path / "run")[-1]
+
+
+def test_a_small_table_gets_thirty_epochs_to_improve(write, tmp_path):
+    words = "--target", "y", "--checkpoint-every", 999, "--out", tmp_path / "run"
+    assert run_here("train", "--data", write(BASE), *words) == 0
+    losses = [line["held_out_loss"] for line in metrics_in(tmp_path / "run")]
+    assert 30 < len(losses) < 1000 and min(losses[-30:]) > min(losses[:-30]) - 1e-3
 
 
 def test_a_table_with_a_schedule_has_a_fixed_length(write, tmp_path):

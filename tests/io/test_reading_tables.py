@@ -315,7 +315,7 @@ def test_each_guess_names_the_flag_that_overrules_it(write):
     table = {
         "year": range(1900, 2000),
         "zip": repeated("01234", "98125", "7"),
-        "t": repeated(-200, 1, 2),
+        "t": repeated(-200, 1, 2, -200, 3, 4),
         **BASE,
     }
     data = load(path := write(table))
