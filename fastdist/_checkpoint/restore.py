@@ -94,7 +94,7 @@ def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Ch
     count, how = storage.cluster.size, storage.aggregation
     has_rows = isinstance(node, dict) and "replicas" in node
     rows = arrays[node["replicas"]] if has_rows else _saved_array(node, arrays, name)[None]
-    _check_fit(to_numpy(target), rows[0, ...], name)
+    _check_fit(storage.value, rows[0, ...], name)
     if len(rows) != count:
         if how is None and has_rows and rows.any():
             raise CheckpointError(
@@ -183,13 +183,15 @@ def _check_fit(old: NDArray[Any], new: NDArray[Any], name: str) -> None:
 
 
 def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Change:
-    old, new = to_numpy(target), _saved_array(node, arrays, name)
-    _check_fit(old, new, name)
+    new = _saved_array(node, arrays, name)
     if isinstance(target, Variable):
         storage = storage_of(target)
+        _check_fit(storage.value, new, name)
         remainder = arrays[node["remainder"]] if "remainder" in node else None
         saved = State(new, node.get("debias_weight", 0.0), remainder)
         return Change(name, storage.restore, saved, storage.state())
+    old = to_numpy(target)
+    _check_fit(old, new, name)
     old = old.copy()
     if is_tensor(target):
         return Change(name, target.detach().copy_, to_tensor(new), to_tensor(old))
