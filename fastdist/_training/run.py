@@ -22,7 +22,7 @@ from fastdist._training.protocols import Call, Learner, Weights
 from fastdist._training.run_folder import CHECKPOINT, RunFolder
 from fastdist._training.settings import Callback
 from fastdist._training.signals import StopSignals
-from fastdist._training.validation import Validation
+from fastdist._training.validation import DivergedError, Validation
 from fastdist._wording import setting
 
 # Past this many epochs, they are evidently short, and saving may take only a tenth of the time.
@@ -73,7 +73,7 @@ class Run:
         self._in_on_epoch = False  # from the end of an epoch until its call has returned
         self._patient_steps = stopping.PATIENT_STEPS  # a run keeps the rule that it began with
         self.identity = Identity(call, learner, given)
-        self._validation = Validation(learner, self.settings.metrics, self._is_sound, self._diverged)
+        self._validation = Validation(learner, self.settings.metrics, self.identity.probe)
 
         self.has_advanced = False  # in this try
         self._saved_step, self._is_saved, self._next_save = 0, True, 0.0
@@ -116,7 +116,10 @@ class Run:
 
     def finish(self) -> Outcome:
         """Return what the model gets, and leave the latest weights in the network. A collective."""
-        weights, evaluation = self._validation.choose()
+        try:
+            weights, evaluation = self._validation.choose()
+        except DivergedError as error:
+            self._diverged(str(error))
         weights.update(self.learner.hidden_state(self.identity.asked_of_network))
         return Outcome(weights, evaluation)
 
@@ -198,7 +201,7 @@ class Run:
         if self._is_saved:
             return
         started = time.perf_counter()
-        if not self._is_sound():  # a step can ruin the weights after a fine loss
+        if not self._validation.is_sound():  # a step can ruin the weights after a fine loss
             self._diverged("the weights have overflowed")
         self._is_saved = True
         if self.folder is None:
@@ -208,13 +211,6 @@ class Run:
             state = self.state_dict() if self._group.rank == 0 else {}
         save_checkpoint(self.folder.path / CHECKPOINT, state, comm=self._group)
         self._saved_step, self._next_save = self.step, started + 10 * (time.perf_counter() - started)
-
-    def _is_sound(self) -> bool:
-        """Return whether the state is finite, and not so large that the network overflows. A collective."""
-        outputs = self.identity.probe()
-        largest = outputs.reshape(len(outputs), -1).max(axis=1)  # masked logits may be -inf
-        is_sound = bool(np.isfinite(largest).all()) and self.learner.is_finite()
-        return bool(self._group.all_reduce(np.array([is_sound]), "min")[0])
 
     # Steps and epochs.
 
@@ -284,7 +280,10 @@ class Run:
         """Turn the tally into a line of the history."""
         tally, self._tally = self._tally, Tally()
         digest = self._shared_digest()
-        found, own = self._validation.measure(self.history.lines)
+        try:
+            found, own = self._validation.measure(self.history.lines)
+        except DivergedError as error:
+            self._diverged(str(error))
         line = {"epoch": self.epoch, "step": self.step, "train_loss": tally.loss / tally.examples, **found}
         if not all(map(math.isfinite, line.values())):
             self._diverged(
@@ -313,4 +312,4 @@ class Run:
         lower = f"{setting('learning_rate')} under {rate:g}" if rate else f"lower {setting('learning_rate')}"
         raise RunError(
             f"training turned non-finite at step {self.step}: {symptom}. {kept}. Try {how}a {lower}."
-        )
+        ) from None

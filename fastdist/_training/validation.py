@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fastdist._data.dataset import Split
 from fastdist._training import callbacks, scores, stopping
@@ -12,21 +15,30 @@ from fastdist._training.scores import Evaluation
 from fastdist._wording import warn
 
 
+class DivergedError(Exception):
+    """The network's numbers are no longer finite. The argument is the symptom."""
+
+
 class Validation:
-    """Its methods are collectives. `is_sound` tests the network, and `diverged` ends the run."""
+    """Its methods are collectives. `probe` gives the network's outputs for two examples."""
 
     def __init__(
         self,
         learner: Learner,
         metrics: Mapping[str, Callable[[Any, Any], Any]],
-        is_sound: Callable[[], bool],
-        diverged: Callable[[str], NoReturn],
+        probe: Callable[[], NDArray[Any]],
     ) -> None:
-        self._learner, self._data, self._metrics = learner, learner.data, metrics
-        self._is_sound, self._diverged = is_sound, diverged
+        self._learner, self._data, self._metrics, self._probe = learner, learner.data, metrics, probe
         self.best: Weights | None = None  # the averaged weights with the least held-out loss
         self.averaged: Evaluation | None = None  # the present averaged weights' test scores, if known
         self._warned = False
+
+    def is_sound(self) -> bool:
+        """Return whether the state is finite, and not so large that the network overflows."""
+        outputs = self._probe()
+        largest = outputs.reshape(len(outputs), -1).max(axis=1)  # masked logits may be -inf
+        is_sound = bool(np.isfinite(largest).all()) and self._learner.is_finite()
+        return bool(self._learner.group.all_reduce(np.array([is_sound]), "min")[0])
 
     def try_metrics(self) -> None:
         """Compute the user's metrics once, so that a wrong one is found before the first step."""
@@ -81,10 +93,9 @@ class Validation:
         """Score the network as it is now."""
         found = self._learner.evaluate(split, keep_outputs=keep_outputs)
         overflowed = len(found.overflowed)
-        if overflowed == len(split) or (overflowed and not self._is_sound()):
-            self._diverged(
-                f"the network overflows on the {'test' if split is self._data.test else 'held-out'} set"
-            )
+        if overflowed == len(split) or (overflowed and not self.is_sound()):
+            name = "test" if split is self._data.test else "held-out"
+            raise DivergedError(f"the network overflows on the {name} set")
         if overflowed and not self._warned and self._learner.group.rank == 0:
             self._warned = True
             error = scores.overflow_error(split.examples, found.overflowed[0])
