@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from typing import Any
 
 from fastdist._backend.arrays import checksum
 from fastdist._checkpoint.errors import CheckpointError
@@ -29,9 +28,8 @@ def gather_replicas(encoding: Encoding, group: Group) -> None:
             )
 
 
-def refuse_own_values(encoding: Encoding, group: Group) -> None:
-    """Raise on all if a member differs from member 0 in what loading would overwrite. A collective."""
-    own = _digests(encoding)
+def refuse_own_values(own: dict[str, int], group: Group) -> None:
+    """Raise on all if a member has other `digests` than member 0. A collective."""
     first = gather_json(group, own if group.rank == 0 else None)[0]
     with failing_together(group, CheckpointError):
         for name, digest in own.items():
@@ -43,7 +41,8 @@ def refuse_own_values(encoding: Encoding, group: Group) -> None:
                 )
 
 
-def _digests(encoding: Encoding) -> dict[str, Any]:
+def digests(encoding: Encoding) -> dict[str, int]:
+    """Return a checksum of each thing that loading would overwrite on every member."""
     if not encoding.rounds_alike:
         return {}
     digests = {path: zlib.crc32(json.dumps(node).encode()) for path, node in encoding.states.items()}

@@ -53,9 +53,10 @@ def save_checkpoint(path: str | os.PathLike[str], objects: Mapping[str, Any], *,
         _check_names(objects)
         with _explained(f"cannot save {path}", unless=(CheckpointError, TypeError)):
             state = {name: encoding.encode(value, name) for name, value in objects.items()}
+            digests = members.digests(encoding) if group.size > 1 else {}
     members.gather_replicas(encoding, group)
     if group.size > 1:
-        members.refuse_own_values(encoding, group)
+        members.refuse_own_values(digests, group)
     with (
         failing_together(group, CheckpointError),
         _explained(f"cannot save {path}", unless=(CheckpointError,)),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm import CollectiveError, Group, labelled
-from fastdist.torch._collectives import bytes_of
+from fastdist.torch._collectives import bytes_of, gather_rows
 from fastdist.torch._groups import group_of, sending
 from fastdist.torch._state import tensors_of
 
@@ -48,11 +48,28 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
 @torch.no_grad()
 def broadcast_tensor(tensor: Tensor, group: Group, what: str) -> None:
     """Overwrite it with rank 0's."""
-    if tensor.numel() > 0 and group.size > 1:
+    if group.size > 1 and tensor.layout is not torch.strided:
+        _broadcast_sparse(tensor, group, what)
+    elif group.size > 1 and tensor.numel() > 0:
         # As bytes, since NumPy lacks some of torch's dtypes.
         data = bytes_of(mine := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor))
         data[...] = labelled.broadcast(group, data, 0, what)
         tensor.copy_(mine)
+
+
+def _broadcast_sparse(tensor: Tensor, group: Group, what: str) -> None:
+    """Rank 0 may have another number of entries, so they are gathered, with none from the other ranks."""
+    entries = tensor.cpu().to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
+    sent = slice(None if group.rank == 0 else 0)
+    indices = gather_rows(entries.indices().T[sent].contiguous(), group, what)
+    values = gather_rows(entries.values()[sent], group, what)
+    first = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()
+    if tensor.layout is not torch.sparse_coo:
+        is_blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        blocks = tensor.values().shape[1:3] if is_blocked else None
+        first = first.to_sparse(layout=tensor.layout, blocksize=blocks)
+        tensor.resize_as_sparse_(first.to(tensor.device))  # or their numbers of entries must be equal
+    tensor.copy_(first)
 
 
 def average_gradients(model: nn.Module, comm: Any = "auto") -> None:

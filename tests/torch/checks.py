@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 from unittest import mock
 
 import ml_dtypes
@@ -111,6 +112,19 @@ def check_gradients_weigh_examples_and_not_ranks():
     fdt.global_mean(model(x)).backward()
     fdt.average_gradients(model)
     assert model.weight.grad.item() == pytest.approx(4)
+
+
+def check_sparse_buffers_are_broadcast():
+    rank, model = fdt.communicator().rank, nn.Module()
+    own = torch.ones(4, 4).triu(rank) * (rank + 1)
+    with warnings.catch_warnings(action="ignore"):  # torch calls the compressed layouts a beta
+        sparse = own.to_sparse(), own.bfloat16().to_sparse(), own.to_sparse_csr(), own.to_sparse_bsr(2)
+    for number, tensor in enumerate(sparse):
+        model.register_buffer(f"sparse{number}", tensor)
+    fdt.broadcast_state(model)
+    assert [buffer.to_dense().tolist() for buffer in model.buffers()] == [
+        torch.ones(4, 4).triu().tolist()
+    ] * 4
 
 
 def check_unused_parameters_count_as_zero():
