@@ -2,6 +2,7 @@
 
 A choice follows the layer and the size of one picture. It never follows the batch, the threads, the CPU or a
 timing, since the bits would then follow them too. Sizes that decide the order of a sum are marked "(bits)".
+The others may follow anything.
 """
 
 import math
@@ -33,9 +34,7 @@ class WinogradBlocking:
     width: int  # outputs at a time
     few_turns: int  # up to this many, each turn transforms the weights for itself
     chunk: int  # squares of a weight's gradient that are summed in registers (bits)
-    kept_bytes: int = (
-        10 << 20
-    )  # the most that transformed weights may take, since they should stay in a cache
+    kept_bytes: int = 10 << 20  # of transformed weights at most, since they should stay in a cache
     gradient_height: int = 256  # outputs in a block of that gradient
     gradient_width: int = 64  # and inputs
 
@@ -80,7 +79,7 @@ def has_large_groups(geometry: Geometry) -> bool:
 
 
 def choose_method(geometry: Geometry, in_grains: bool) -> Method:
-    """Choose for the outputs and the input's gradient. In grains, torch's operator needs a call for each."""
+    """Choose for the outputs and the input's gradient. `in_grains` is true under `fit`."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and not has_large_groups(geometry):
@@ -100,10 +99,10 @@ def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
     pixels = examples * geometry.pixels
     if geometry.inputs == geometry.outputs == 1:
         return pixels * geometry.weights >= 200_000
-    # With a few rows, packing the weights takes longer than multiplying them.
-    return pixels >= 16 and pixels * geometry.weights // geometry.groups >= (
-        2_000_000 if geometry.taps > 1 else 8_000_000
-    )
+    if pixels < 16:
+        return False  # packing the weights would take longer than multiplying them
+    least = 2_000_000 if geometry.taps > 1 else 8_000_000
+    return pixels * geometry.weights // geometry.groups >= least
 
 
 def count_grains(geometry: Geometry, examples: int) -> int:

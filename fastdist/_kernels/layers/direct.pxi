@@ -60,7 +60,9 @@ cdef void multiply_rows(
     while rows.count > 0:
         tile.rows = rows_of_next_tile(rows.count)
         find_rows(d, &place, tile.rows, block.channels.first, inputs, &outputs)
-        if tile.ahead_step:
+        if rows.count < 3 * HEIGHT:  # a prefetch past the end would walk the page tables with every term
+            tile.ahead, tile.ahead_step = <char*>panels, 0
+        elif tile.ahead_step:
             tile.ahead = <char*>(inputs[d.window.count - 1].at[0] + 2 * tile_span)
         for column from 0 <= column < block.columns.count by PANEL:
             tile.columns = min(block.columns.count - column, <Py_ssize_t>PANEL)

@@ -45,14 +45,15 @@ cdef inline void aim_ahead(
 ) noexcept nogil:
     """Let each of a chunk's first tiles fetch one cache line of every pixel of the next chunk."""
     cdef Py_ssize_t lines_of_dy = divide_up(item.rows.count, LINE)
+    tile.ahead, tile.ahead_step = <char*>chunk.x, 0
+    if chunk.pixels.first + chunk.pixels.count == count_pixels(&g.dy):
+        return
     if turn < lines_of_dy:
         tile.ahead = <char*>(chunk.next_dy + turn * LINE)
         tile.ahead_step = g.dy.pixel_step * sizeof(real)
     elif (turn - lines_of_dy) * LINE < min(item.columns.count, g.x.channels):
         tile.ahead = <char*>(chunk.next_x + (turn - lines_of_dy) * LINE)
         tile.ahead_step = g.window.stride_right * g.x.pixel_step * sizeof(real)
-    else:
-        tile.ahead, tile.ahead_step = <char*>chunk.x, 0
 
 
 cdef inline void take_steps(
