@@ -158,5 +158,6 @@ def assert_matches_plain_loop(module, data, make_optimizer=sgd, tolerance=1e-10,
 
 
 def bits_of(model):
-    weights = {name: tensor.numpy().tobytes() for name, tensor in model.network.state_dict().items()}
+    state = model.network.state_dict()
+    weights = {name: tensor.to_dense().numpy().tobytes() for name, tensor in state.items()}
     return weights, [{k: v for k, v in line.items() if k != "samples_per_second"} for line in model.history]

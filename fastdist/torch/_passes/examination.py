@@ -19,7 +19,7 @@ from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.module_call import Batch, ModuleCall
 from fastdist.torch._passes.probe import is_close, is_same
 from fastdist.torch._passes.shares import share_of
-from fastdist.torch._passes.sites import Pattern
+from fastdist.torch._passes.sites import Pattern, Site
 from fastdist.torch._passes.snapshot import ALL_VALUES, Change
 from fastdist.torch._passes.tracker import Tracker
 from fastdist.torch._passes.watcher import Observations, Rehearsal, Setting, Watcher, spans_batch
@@ -106,6 +106,7 @@ class _Examination:
                 plan.channels_last = False
                 return self.examine()
         if not plan.reproducible:
+            plan.seeds_apart |= whole.generators[1] != first.generators[1]
             return None
 
         lost = self._track(first, output_axes, compares=not draws)
@@ -122,7 +123,8 @@ class _Examination:
             plan.mixing = plan.mixing or f"an example's result depends on the rest of its batch: {cause}"
         elif lost is not None:
             plan.rounding, plan.is_suspect = plan.rounding or lost.cause, plan.is_suspect or is_suspect
-        plan.branches |= {site for site, _ in set(first.seen.escaped) ^ set(second.seen.escaped)}
+        plan.seeds_apart |= whole.generators[1] != first.generators[1]
+        plan.branches = _branches(whole, first, second) | plan.branches
         return None
 
     def _run(
@@ -156,6 +158,8 @@ class _Examination:
             )
         if with_loss and self._trains:
             self._try_loss(call, rows[0])
+        if self._plan.activation_bytes is None:
+            self._plan.activation_bytes = mode.seen.activation_bytes // examples
         found = self._gradients(call) if self._trains else []
         changes = {(id(change.container), change.key): change for change in self._snapshot.changes()}
         return _Run(
@@ -262,7 +266,6 @@ class _Examination:
             key not in first.changes or first.changes[key].value != whole.changes[key].value for key in own
         )
         if whole.generators[1] != first.generators[1]:
-            plan.seeds_apart = True
             plan.rounding = (
                 plan.rounding or "the network draws for each example from NumPy's or Python's generator"
             )
@@ -308,9 +311,9 @@ class _Examination:
         try:
             call = ModuleCall(tracker, self._batch.inputs(self._first), self._key)
             outputs = [_sketch(tensor, examples) for tensor in call.tensors]
+            if output_axes is not None and len(output_axes) == len(call.tensors):
+                self._check_axes(call, tracker, output_axes)
             if self._trains:
-                if output_axes is not None and len(output_axes) == len(call.tensors):
-                    self._check_axes(call, tracker, output_axes)
                 self._track_loss(call, tracker)
             found = self._gradients(call) if self._trains else []
         except MemoryError:
@@ -423,6 +426,18 @@ class _Shifted:
 
     def _shifted(self, rows: slice) -> slice:
         return slice(rows.start + self.start, rows.stop + self.start)
+
+
+def _branches(whole: _Run, first: _Run, second: _Run) -> dict[Site, bool | None]:
+    """Return the sites at which two parts read different values, with the whole's answer if that is a truth."""
+    found: dict[Site, bool | None] = {}
+    traces = (run.seen.escaped for run in (whole, first, second))
+    for (site, together), *apart in zip(*traces, strict=False):
+        if any(own != site for own, _ in apart):
+            break  # they have gone different ways
+        if apart[0] != apart[1]:
+            found.setdefault(site, {"True": True, "False": False}.get(together))
+    return found
 
 
 def _parameters_reached(loss: Tensor) -> set[Tensor]:

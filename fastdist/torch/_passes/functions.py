@@ -78,7 +78,7 @@ _IN_PLACE_OPERATORS = _names("iadd isub imul idiv itruediv ifloordiv imod ipow i
 
 _BATCH_NORMS = {functional.batch_norm, torch.batch_norm, _functional.batch_norm}
 _CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv_transpose1d, functional.conv_transpose2d
-_LAYERS = {functional.linear: "linear"} | dict.fromkeys(_CONVOLUTIONS, "convolution")
+_LAYERS = {functional.linear: "linear", functional.embedding: "embedding"} | dict.fromkeys(_CONVOLUTIONS, "convolution")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ class Traits:
     is_metadata: bool = False
     escapes: bool = False
     differentiates: bool = False
-    layer: str | None = None  # "convolution", "linear" or "batch norm", for which we have kernels
+    layer: str | None = None  # the kind, if we have kernels for it
     writes: bool = False  # to its first argument
     updates: bool = False
     draws: bool = False  # or may, as attention does if it has dropout

@@ -43,6 +43,8 @@ class OnKernels(TorchFunctionMode):
 
     def layer(self, call: LayerCall, traits: Traits) -> Tensor | None:
         """Return the outputs, or None if torch's function should run after all."""
+        if traits.layer == "embedding":  # torch's own is as quick on one grain
+            return None
         return run_layer(call, channels_last=self.channels_last)
 
     def batch_norm(self, call: NormCall) -> Tensor | None:

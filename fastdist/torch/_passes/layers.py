@@ -15,8 +15,9 @@ from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.statistics import global_statistics
 from fastdist.torch import _batch_norm, _formulas, _functional
 from fastdist.torch._groups import name_of
-from fastdist.torch._layers import Kernel, Linear, convolution_for, linear_for, transposed_convolution_for
+from fastdist.torch._layers import Kernel, Linear, convolution_for, linear_for, transposed_convolution_for, whole_gradients
 from fastdist.torch._passes.axes import direct_apply
+from fastdist.torch._passes.embedding import Embedding
 from fastdist.torch._tensors import computing_on, empty_like, to_tensor
 
 _WHAT = "a batch norm"
@@ -56,6 +57,8 @@ class LayerCall(NamedTuple):
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any], *, in_grains: bool) -> "LayerCall | None":
+        if function is functional.embedding:
+            return cls._of_embedding(*args, **kwargs)
         names, weight_axes, find_kernel = _CONVOLUTIONS.get(function, (_USUAL, 2, None))
         options = dict(zip(names, args, strict=False)) | kwargs
         x, weight, bias = options.pop("input", None), options.pop("weight", None), options.pop("bias", None)
@@ -69,6 +72,17 @@ class LayerCall(NamedTuple):
         if kernel is None:
             return None
         return cls(x, weight, bias, kernel, lambda *tensors: function(*tensors, **options))
+
+    @classmethod
+    def _of_embedding(cls, x: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> "LayerCall | None":
+        is_usual = not any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+        is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu and weight.ndim == 2
+        if not (is_usual and is_plain and x.ndim and weight.dtype in (torch.float32, torch.float64)):
+            return None
+        if torch._C._are_functorch_transforms_active() or not -len(weight) <= (padding_idx or 0) < len(weight):
+            return None
+        kernel: Any = Embedding(None if padding_idx is None else padding_idx % len(weight))
+        return cls(x, weight, None, kernel, lambda x, weight, _: functional.embedding(x, weight, padding_idx))
 
 
 # It takes a kernel, x, dy and the weight, and sees to the gradients of the weight and the bias itself.
@@ -97,9 +111,7 @@ class _Layer(torch.autograd.Function):
             if ctx.collect is not None:
                 ctx.collect(kernel, x, dy, weight)
             elif needs_dweight or needs_dbias:
-                ((_, dweight, dbias),) = kernel.parameter_gradients(
-                    x, dy, weight, needs_dbias, [1], [0, len(x)]
-                )
+                dweight, dbias = whole_gradients(kernel, x, dy, weight, needs_dbias)
             dx = kernel.input_gradient(dy, weight, x) if needs_dx else None
         return dx, dweight if needs_dweight else None, dbias, None
 
@@ -107,6 +119,8 @@ class _Layer(torch.autograd.Function):
 def _differentiable_gradients(
     function: Callable[..., Tensor], inputs: tuple[Any, ...], needs: tuple[bool, ...], dy: Tensor
 ) -> list[Tensor | None]:
+    # Aliases, since x may itself depend on the weight.
+    inputs = tuple(None if tensor is None else tensor.view_as(tensor) for tensor in inputs)
     wanted = [tensor for tensor, is_needed in zip(inputs, needs, strict=False) if is_needed]
     found = iter(torch.autograd.grad(function(*inputs), wanted, dy, create_graph=True))
     return [next(found) if is_needed else None for is_needed in needs[: len(inputs)]]

@@ -27,6 +27,7 @@ from fastdist.torch._passes.watcher import Setting
 _Result = TypeVar("_Result")
 
 EXAMINED = 5  # the number of examples in a first check
+_MOST_ATTEMPTS = 200  # at one pass. Each settles a doubt, so few are ever needed
 _ANOTHER_SIZE = "the network cannot take a batch of another size"
 
 
@@ -116,6 +117,8 @@ class Passes:
     def measured(self, batches: Callable[[], Iterable[Batch]]) -> Iterator[None]:
         """Give the batch norms that train the statistics of some batches, for a block. A collective."""
         norms: list[Any] = [layer for layer in self._module.modules() if _trains_statistics(layer)]
+        if self._needs_its_batch_size():  # it keeps the moving statistics
+            norms = []
         buffers = [
             buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None
         ]
@@ -173,6 +176,9 @@ class Passes:
     def _holds_bits(self) -> bool:
         return self.plan.holds_bits(has_hooks=_has_hooks(self._module.modules()))
 
+    def _needs_its_batch_size(self) -> bool:
+        return (self.plan.mixing or "").startswith(_ANOTHER_SIZE)
+
     def _refuse_mixing(self) -> None:
         if self.plan.mixing and self.plan.reproducible and self._group.size > 1:
             raise SettingError(
@@ -208,7 +214,9 @@ class Passes:
     def _way(self, attempt: Attempt, has_hooks: bool) -> Callable[[Attempt], Any]:
         if not (attempt.has_doubts and self.plan.holds_bits(has_hooks=has_hooks)):
             return steps.plain
-        return steps.by_grains if self.plan.by_grains and not has_hooks else steps.tracked
+        weight_bytes = sum(parameter.nbytes for parameter in attempt.parameters.values())
+        accumulates = self.plan.accumulates(len(attempt.batch), weight_bytes, has_hooks=has_hooks)
+        return steps.by_grains if accumulates else steps.tracked
 
     def _until_sure(
         self,
@@ -219,7 +227,7 @@ class Passes:
     ) -> _Result:
         """Return the result of the first attempt in which the module does nothing that is unexamined."""
         is_divisible = count_grains(len(batch)) > 1  # otherwise every rank runs all of it
-        while True:
+        for _ in range(_MOST_ATTEMPTS):
             snapshot = Snapshot(self._module, self._loss)
             with self._running(snapshot) as has_hooks, generators.kept():
                 in_grains = self.plan.holds_bits(has_hooks=has_hooks)
@@ -234,6 +242,10 @@ class Passes:
             snapshot.restore()
             gradients.take_gradients(list(parameters.values()))
             self._examine_again(batch, _parts_of(doubt.rows, len(batch)), key, parameters, doubt)
+        raise SettingError(
+            f"The network ran new code in each of {_MOST_ATTEMPTS} attempts at one step. Let its forward take "
+            "the same path for the same examples, and draw only from the global generators."
+        )
 
     def _is_check_due(self, step: int) -> bool:
         """Where the examples cannot be followed, a weight or a factor that was zero may start to mix them."""
@@ -261,7 +273,7 @@ class Passes:
         doubt: Doubt | None = None,
     ) -> None:
         plan, promise = self.plan, self._promise()
-        if not (plan.mixing or "").startswith(_ANOTHER_SIZE):
+        if not self._needs_its_batch_size():
             with self._running(Snapshot(self._module, self._loss)):
                 try:
                     self._examine(batch, parts, key, parameters)
@@ -320,7 +332,7 @@ def _settle(plan: Plan, doubt: Doubt) -> None:
             if chain not in plan.patterns:
                 plan.patterns.add(chain, assumed)
     if "branch" in findings:
-        plan.branches.add(findings["branch"])
+        plan.branches.setdefault(findings["branch"], None)
     if "batch norm" in findings:
         plan.by_grains = False
     if "loss reads beside" in findings:

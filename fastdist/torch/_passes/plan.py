@@ -9,6 +9,9 @@ from fastdist.torch._passes.axes import Axis
 from fastdist.torch._passes.probe import Rule
 from fastdist.torch._passes.sites import Patterns, Site
 
+_FEW_BYTES = 1 << 23
+_ACTIVATIONS_PER_WEIGHT = 4  # about half of them are kept, and the tree would hold three sets of gradients
+
 # What a checkpoint keeps. The rest of a plan can be learnt again, with the same result.
 _DECISIONS = (
     "channels_last",
@@ -20,6 +23,7 @@ _DECISIONS = (
     "is_suspect",
     "mixing",
     "output_bytes",
+    "activation_bytes",
 )
 
 
@@ -34,13 +38,15 @@ class Plan:
         default_factory=set
     )  # some of those, in a form that is quicker
     patterns: Patterns = field(default_factory=Patterns)
-    branches: set[Site] = field(default_factory=set)  # where parts of a batch may go different ways
+    # Where parts of a batch may read different values, each with the answer that a whole batch then gives.
+    branches: dict[Site, bool | None] = field(default_factory=dict)
     output_axes: dict[tuple[int, ...], list[Axis | None]] = field(default_factory=dict)  # by their ndims
     rules: dict[Any, Rule] = field(default_factory=dict)
     leftovers: set[str] = field(default_factory=set)  # attributes that hold something of the latest examples
     reached: set[Tensor] = field(default_factory=set)  # the parameters on which the loss was seen to depend
 
     output_bytes: int | None = None  # of one example, at the first check
+    activation_bytes: int | None = None
     channels_last: bool = True  # the module gives the same results if its pictures lie that way
     by_grains: bool = True  # it can be called on one grain at a time, having no batch norm and no state
     has_backward_code: bool = False  # which must see gradients at their true scale
@@ -55,6 +61,16 @@ class Plan:
         if not self.reproducible or self.mixing or self.is_suspect:
             return False
         return self.rounding is None or (self.by_grains and not has_hooks)
+
+    def accumulates(self, examples: int, weight_bytes: int, *, has_hooks: bool) -> bool:
+        """Return whether to call a module that `holds_bits` on one grain at a time.
+
+        That saves activations, but each call goes over all the weights and leaves a gradient of their size.
+        """
+        if not self.by_grains or has_hooks:
+            return False
+        affordable = max(_FEW_BYTES, _ACTIVATIONS_PER_WEIGHT * weight_bytes)
+        return self.rounding is not None or examples * (self.activation_bytes or 0) > affordable
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _DECISIONS}

@@ -101,7 +101,7 @@ class Attempt:
         ndims = tuple(tensor.ndim for tensor in call.tensors)
         found = self.setting.plan.output_axes.get(ndims)
         if found is None:
-            call.mode.seen.new_sites.add(f"outputs of {ndims}")
+            call.mode.seen.new_sites |= {f"outputs of {ndims}"} - self.setting.plan.sites
             found = [axes.FIRST if ndim else None for ndim in ndims]
         shapes = [
             [size for index, size in enumerate(tensor.shape) if axis is None or index != axis.index]

@@ -11,12 +11,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils import checkpoint
 
+from fastdist._comm import labelled
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist.torch._passes import axes, generators
 from fastdist.torch._passes.arguments import leaves_of, outline_of, tensors_in, with_leaves
@@ -26,6 +28,7 @@ from fastdist.torch._passes.layers import LayerCall, NormCall, run_batch_norm, r
 from fastdist.torch._passes.probe import Count, Rule, probe
 from fastdist.torch._passes.shared import Entry, SharedTensors
 from fastdist.torch._passes.shares import Share
+from fastdist.torch._passes.sites import Site
 from fastdist.torch._passes.watcher import Setting, Watcher
 
 _Tag = Axis | Count | None
@@ -72,11 +75,17 @@ class Tracker(Watcher):
         for tensor in tensors_in(inputs):
             self._tagged(tensor, FIRST)
 
+    def of_whole_batch(self, answer: bool, site: Site) -> bool:
+        """All ranks go the way that one rank would, since the other way may round differently."""
+        prevailing = self.plan.branches[site]
+        answers = labelled.gather(self.sums.group, np.array([answer]), "a branch on the examples' values")
+        return answer if prevailing is None or prevailing not in answers else prevailing
+
     def layer(self, call: LayerCall, traits: Traits) -> Tensor | None:
         axis, weight, bias = self.tag_of(call.x), call.weight, call.bias
         if not isinstance(axis, Axis) or not self._are_shared(weight, bias):
             return None
-        if axis.index >= (call.x.ndim - 1 if traits.layer == "linear" else 1):
+        if axis.index >= (call.x.ndim - 1 if traits.layer == "linear" else call.x.ndim if traits.layer == "embedding" else 1):
             return None
         collect = None
         if torch.is_grad_enabled() and bias is not None and bias.requires_grad and not weight.requires_grad:
@@ -131,12 +140,12 @@ class Tracker(Watcher):
             traits = Traits(function.__name__, is_custom=True)
         given = args, kwargs
         leaves = leaves_of(given)
-        place = traits.template_place
-        if place is not None and place < len(leaves) and isinstance(leaves[place], Tensor):
-            leaves[place] = leaves[place].new_empty(0)
         tags: list[Any] = [self.tag_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
         if traits.is_sized:
             self._tag_counts(traits, leaves, tags)
+        place = traits.template_place
+        if place is not None and place < len(leaves) and isinstance(leaves[place], Tensor):
+            leaves[place], tags[place] = leaves[place].new_empty(0), None
         if not any(tags):
             self.has_backward_code |= traits.is_custom
             return super().other(function, traits, args, kwargs)
@@ -187,8 +196,13 @@ class Tracker(Watcher):
             tags[0] = Axis(tags[0].index)
         rule = self._rule(function, traits, given, call, leaves, tags)
         if not rule.follows:
+            # Whole numbers are combined to sort the examples by their lengths, or to trim their padding.
+            mixes = rule.mixes and any(
+                isinstance(tag, Axis) and (leaf.is_floating_point() or leaf.is_complex())
+                for leaf, tag in zip(leaves, tags, strict=True)
+            )
             return self._run_losing(
-                self._lost(traits.name, mixes=rule.mixes), function, traits, given, leaves
+                self._lost(traits.name, mixes=mixes), function, traits, given, leaves
             )
 
         self.has_backward_code |= traits.is_custom
@@ -372,6 +386,8 @@ class Tracker(Watcher):
         return result
 
     def _lost(self, name: str, *, mixes: bool) -> Lost:
+        if self.seen.last_escape and not mixes:  # the values have probably come back in a new tensor
+            return Lost(self.seen.last_escape, mixes)
         return Lost(self.describe(f"combines examples, by {name}" if mixes else f"calls {name}"), mixes)
 
     def _tagged(self, tensor: Tensor, tag: Axis | Lost) -> Tensor:

@@ -43,6 +43,7 @@ class Observations:
     trains_batch_norm: bool = False
     # Only in a rehearsal:
     numbers: dict[Chain, list[tuple[int, ...]]] = field(default_factory=dict)
+    activation_bytes: int = 0
     has_drawn_apart: bool = False
     last_escape: str | None = None
 
@@ -87,12 +88,20 @@ class Watcher(OnKernels):
         result = self.dispatch(func, traits, args, kwargs)
         if self.rehearsal is not None and isinstance(result, Tensor):
             self.is_half |= result.dtype in (torch.float16, torch.bfloat16)
+            if result.grad_fn is not None and result._base is None and not self.is_backward:
+                self.seen.activation_bytes += result.numel() * result.itemsize
         if traits.escapes and frame is not None:
-            self._note_escape(site_of(frame), traits, result)
+            self._note_escape(site := site_of(frame), traits, result)
+            if type(result) is bool and self.plan.branches.get(site) is not None:
+                return self.of_whole_batch(result, site)
         return result
 
     def adopt(self, inputs: Any) -> None:
         """Take note of the module's arguments, whose first axes hold the examples."""
+
+    def of_whole_batch(self, answer: bool, site: Site) -> bool:
+        """Return the answer to go on with, at a branch where parts of a batch may answer differently."""
+        return answer
 
     def batch_norm(self, call: NormCall) -> Tensor | None:
         if not call.training:
@@ -166,7 +175,7 @@ class Watcher(OnKernels):
     def _note_escape(self, site: Site, traits: Traits, result: Any) -> None:
         if isinstance(result, bool | int | float) and traits.name != "data_ptr":
             self.seen.escaped.append((site, repr(result)))
-        if self.rehearsal is not None and not self.is_backward:
+        if self.rehearsal is not None and not isinstance(result, bool):
             self.seen.last_escape = self.describe(f"reads a tensor's values, by {traits.name}")
 
     def _keep_before_write(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:

@@ -1,0 +1,41 @@
+"""An embedding's gradient over several grains, without a table of zeros for each."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdist._comm import tree
+from fastdist.torch._layers import Root
+
+
+class Embedding:
+    """As much of a `Kernel` as a layer needs whose input has no gradient."""
+
+    def __init__(self, padding: int | None) -> None:
+        self._padding = padding
+
+    def forward(self, x: Tensor, weight: Tensor, bias: None, channels_last: bool) -> Tensor:
+        return torch.embedding(weight, x)
+
+    def rearranged(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def parameter_gradients(
+        self, x: Tensor, dy: Tensor, weight: Tensor, has_bias: bool, nodes: Iterable[int], edges: Iterable[Any]
+    ) -> list[Root]:
+        """Add up only the rows that these grains have used. The others are zero in every term."""
+        used, places = torch.unique(x, return_inverse=True)
+        subtrees = tree.Subtrees[Tensor](Tensor.add_)
+        for node, (start, stop) in zip(nodes, itertools.pairwise(edges), strict=True):
+            rows = torch.ops.aten.embedding_dense_backward(dy[start:stop], places[start:stop], len(used), -1, False)
+            subtrees.add(node, rows)
+        roots: list[Root] = []
+        for node, rows in zip(subtrees.nodes, subtrees.sums, strict=True):
+            gradient = torch.zeros_like(weight).index_copy_(0, used.long(), rows)
+            if self._padding is not None:
+                gradient[self._padding] = 0
+            roots.append((node, gradient, None))
+        return roots

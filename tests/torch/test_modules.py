@@ -1,0 +1,39 @@
+"""`fit` runs a module as it is written: on one rank here, and on several in `module_checks.py`."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.support.launch import checks_in
+from tests.torch import architecture_checks, module_cases, module_checks, module_parts
+from tests.torch.fit_networks import assert_matches_plain_loop
+from tests.torch.launch import run_checks
+from tests.torch.test_distributed import require
+
+
+@pytest.mark.parametrize("name", module_cases.CASES)
+def test_on_one_rank_it_has_a_plain_loops_result(name):
+    module_cases.check_case(name, None)
+
+
+@pytest.mark.parametrize("seed", range(7))
+def test_on_one_rank_a_random_module_matches_a_plain_loop(seed):
+    data, batch_size = module_parts.examples(seed)
+    module = module_parts.network(seed, 0.0, torch.float64)
+    with module_cases.as_if_large():
+        assert_matches_plain_loop(module, data, module_checks.gently, 1e-8, epochs=1, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", checks_in(module_checks))
+def test_on_several_ranks(launcher, name):
+    job, passed = run_checks(launcher, 5, module_checks.__name__)
+    assert sum(name in names for names in passed) == 5, job.stdout + job.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", checks_in(architecture_checks))
+def test_a_published_architecture_matches_a_plain_loop_and_has_one_digest(name):
+    require("timm", "transformers")
+    job, passed = run_checks("mpirun", 5, architecture_checks.__name__)
+    assert sum(name in names for names in passed) == 5, job.stdout + job.stderr
