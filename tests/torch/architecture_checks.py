@@ -64,7 +64,9 @@ def t5(dropout):
 
     class Translator(Classifier):
         def forward(self, words, mask):
-            return self.model(input_ids=words, attention_mask=mask, decoder_input_ids=words[:, :4]).logits[:, -1]
+            return self.model(input_ids=words, attention_mask=mask, decoder_input_ids=words[:, :4]).logits[
+                :, -1
+            ]
 
     return Translator(model), x
 
@@ -79,13 +81,22 @@ ARCHITECTURES = {
     "convnext": from_timm("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
     "vit": from_timm("vit_tiny_patch16_224", img_size=32, embed_dim=24, depth=2),
     "swin": from_timm(
-        "swin_tiny_patch4_window7_224", img_size=32, window_size=4, embed_dim=8, depths=(2, 2), num_heads=(2, 2)
+        "swin_tiny_patch4_window7_224",
+        img_size=32,
+        window_size=4,
+        embed_dim=8,
+        depths=(2, 2),
+        num_heads=(2, 2),
     ),
     "gmlp": from_timm("gmlp_ti16_224", img_size=32),
     "mobilevit": from_timm("mobilevit_xxs", 64),
-    "levit": from_timm("levit_128s", 64, img_size=64, embed_dim=(16, 32, 32), depth=(1, 1, 1), num_heads=(2, 2, 2)),
+    "levit": from_timm(
+        "levit_128s", 64, img_size=64, embed_dim=(16, 32, 32), depth=(1, 1, 1), num_heads=(2, 2, 2)
+    ),
     "bert": from_transformers("bert", _BERTS, **_ENCODER),
-    "gpt2": from_transformers("gpt2", ["resid_pdrop", "embd_pdrop", "attn_pdrop"], n_embd=16, n_layer=2, n_head=2),
+    "gpt2": from_transformers(
+        "gpt2", ["resid_pdrop", "embd_pdrop", "attn_pdrop"], n_embd=16, n_layer=2, n_head=2
+    ),
     "llama": from_transformers("llama", ["attention_dropout"], **_ENCODER, num_key_value_heads=1),
     "t5": t5,
 }

@@ -5,7 +5,6 @@ import io
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
 from unittest import mock
 
 import numpy as np
@@ -174,7 +173,9 @@ def a_critic_that_appends_its_batchs_deviation(norm):
     def forward(self, x):
         return self.layer(torch.cat([x, x.std(0).mean().expand(len(x), 1)], 1))
 
-    return Case(around(forward, norm=norm, layer=nn.Linear(9, 8)), WHOLE_BATCH, "(Part) combines examples, by std")
+    return Case(
+        around(forward, norm=norm, layer=nn.Linear(9, 8)), WHOLE_BATCH, "(Part) combines examples, by std"
+    )
 
 
 @with_and_without_batch_norm
@@ -255,7 +256,12 @@ def a_penalty_that_forward_keeps_for_the_loss():
         return x
 
     module = around(forward)
-    return Case(module, WHOLE_BATCH, "mean", lambda outputs, y: functional.cross_entropy(outputs, y) + module[-2].penalty)
+    return Case(
+        module,
+        WHOLE_BATCH,
+        "mean",
+        lambda outputs, y: functional.cross_entropy(outputs, y) + module[-2].penalty,
+    )
 
 
 @case
@@ -366,7 +372,9 @@ def a_sparse_buffer(norm):
 @with_and_without_batch_norm
 def complex_weights(norm):
     weight = nn.Parameter(torch.randn(5, dtype=torch.complex128))
-    return Case(around(lambda self, x: torch.fft.irfft(torch.fft.rfft(x) * self.weight), norm=norm, weight=weight))
+    return Case(
+        around(lambda self, x: torch.fft.irfft(torch.fft.rfft(x) * self.weight), norm=norm, weight=weight)
+    )
 
 
 @with_and_without_batch_norm
@@ -381,8 +389,12 @@ def packed_sequences(norm):
 
 @with_and_without_batch_norm
 def transposed_and_sliced_parameters(norm):
-    first, second = (nn.Parameter(x) for x in (torch.randn(8, 8).double().T, torch.randn(8, 16).double()[:, ::2]))
-    module = around(lambda self, x: functional.linear(x @ self.first, self.second), norm=norm, first=first, second=second)
+    first, second = (
+        nn.Parameter(x) for x in (torch.randn(8, 8).double().T, torch.randn(8, 16).double()[:, ::2])
+    )
+    module = around(
+        lambda self, x: functional.linear(x @ self.first, self.second), norm=norm, first=first, second=second
+    )
     if norm:  # Adam would magnify the rounding in a gradient that is truly zero
         module[0].bias = None
     return Case(module, options={"optimizer": None})
@@ -406,7 +418,9 @@ def a_mean_taken_in_numpy(norm):
 
 @with_and_without_batch_norm
 def a_loop_over_the_examples(norm):
-    module = around(lambda self, x: torch.stack([self.layer(row) for row in x]), norm=norm, layer=nn.Linear(8, 8))
+    module = around(
+        lambda self, x: torch.stack([self.layer(row) for row in x]), norm=norm, layer=nn.Linear(8, 8)
+    )
     return Case(module, ROUNDING if norm else SAME_BITS)
 
 
@@ -491,7 +505,7 @@ def plain_loop(made, data):
 
 
 def as_if_large():
-    """Have a module be called on a grain at a time wherever it can be, as it is if its activations are large."""
+    """Have a module be called on a grain at a time where it can be, as if its activations were large."""
     return mock.patch.multiple(plan, _FEW_BYTES=0, _ACTIVATIONS_PER_WEIGHT=0)
 
 
@@ -503,7 +517,11 @@ def fitted(make, comm, **options):
     """Return a case after `fit`, with its model and its log."""
     made = make()
     options = {"optimizer": sgd(made.module), "validation": rows(20, 1), **made.options, **options}
-    options |= {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "on_step": lambda progress: made.on_step(progress["step"])}
+    options |= {
+        "epochs": EPOCHS,
+        "batch_size": BATCH_SIZE,
+        "on_step": lambda progress: made.on_step(progress["step"]),
+    }
     with contextlib.redirect_stdout(io.StringIO()) as log, as_if_large():
         model = fd.fit(made.module, rows(38), loss=made.loss, comm=comm, **options)
     return made, model, log.getvalue()

@@ -13,7 +13,7 @@ import fastdist as fd
 import fastdist.torch as fdt
 from fastdist._comm import tree
 from fastdist._comm.agreement import gather_json
-from tests.torch import module_cases, module_parts
+from tests.torch import module_cases, module_parts, module_promises
 from tests.torch.fit_networks import assert_matches_plain_loop, quietly, rows
 
 SEEDS = range(*map(int, os.environ.get("MODULE_SEEDS", "7").split(":")))  # seven have all the parts
@@ -93,6 +93,12 @@ def check_each_module_has_a_plain_loops_result_or_an_error():
         except BaseException as error:
             error.add_note(f"in the case {name}")
             raise
+
+
+def check_the_other_promises():
+    group = two_and_three()
+    for promise in module_promises.PROMISES[group.size % 2 :: 2]:
+        promise(group)
 
 
 def check_autocast_around_a_layer_that_is_called_twice_has_one_digest():

@@ -73,7 +73,9 @@ def resampling(c, draw, p):
 
 
 def excitation(c, draw, p):
-    return Part(lambda self, x: x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid(), gate=nn.Conv2d(c, c, 1))
+    return Part(
+        lambda self, x: x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid(), gate=nn.Conv2d(c, c, 1)
+    )
 
 
 def attention_with_the_sequence_first(c, draw, p):
@@ -135,7 +137,9 @@ def stochastic_depth(c, draw, p):
             return x + self.body(x)
         if torch.rand(()) < p:  # for the whole batch
             return x
-        kept = torch.rand(len(x), 1, 1, 1) > p if by_rand else x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(1 - p)
+        kept = (
+            torch.rand(len(x), 1, 1, 1) > p if by_rand else x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(1 - p)
+        )
         return x + self.body(x) * kept
 
     by_rand = draw.random() < 0.5
@@ -170,14 +174,19 @@ def own_function(c, draw, p):
 
 
 def derived_weight(c, draw, p):
-    parametrize = draw.choice([nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm])
+    parametrize = draw.choice(
+        [nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm]
+    )
     return parametrize(nn.Conv2d(c, c, 3, padding=1))
 
 
 def checkpointed(c, draw, p):
     body = nn.Sequential(draw.choice(PARTS[:-2])(c, draw, p), nn.BatchNorm2d(c), nn.Dropout(p))
     is_reentrant = draw.random() < 0.5
-    return Part(lambda self, x: checkpoint(self.body, x.clone(), use_reentrant=is_reentrant and x.requires_grad), body=body)
+    return Part(
+        lambda self, x: checkpoint(self.body, x.clone(), use_reentrant=is_reentrant and x.requires_grad),
+        body=body,
+    )
 
 
 def batch_norm(c, draw):
@@ -188,7 +197,9 @@ def batch_norm(c, draw):
     layout = [torch.contiguous_format, torch.channels_last][c % 4 == 0]
     forwards = [
         lambda self, x: self.norm(x.flatten(2)).view_as(x),
-        lambda self, x: self.norm(x.permute(2, 3, 0, 1).reshape(-1, c)).view(SIDE, SIDE, -1, c).permute(2, 3, 0, 1),
+        lambda self, x: (
+            self.norm(x.permute(2, 3, 0, 1).reshape(-1, c)).view(SIDE, SIDE, -1, c).permute(2, 3, 0, 1)
+        ),
         lambda self, x: self.norm(x.flatten(2).transpose(0, 2)).transpose(0, 2).reshape(x.shape),
     ]
     plain = Part(lambda self, x: self.norm(x.clone(memory_format=layout)), norm=nn.BatchNorm2d(c))

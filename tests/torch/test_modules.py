@@ -4,8 +4,10 @@ import pytest
 
 pytest.importorskip("torch")
 
-from tests.support.launch import checks_in
-from tests.torch import architecture_checks, module_cases, module_checks, module_parts
+import torch
+
+from tests.support.launch import checks_in, launch
+from tests.torch import architecture_checks, module_cases, module_checks, module_parts, module_promises
 from tests.torch.fit_networks import assert_matches_plain_loop
 from tests.torch.launch import run_checks
 from tests.torch.test_distributed import require
@@ -14,6 +16,30 @@ from tests.torch.test_distributed import require
 @pytest.mark.parametrize("name", module_cases.CASES)
 def test_on_one_rank_it_has_a_plain_loops_result(name):
     module_cases.check_case(name, None)
+
+
+@pytest.mark.parametrize("promise", module_promises.PROMISES, ids=lambda promise: promise.__name__)
+def test_on_one_rank(promise):
+    promise(None)
+
+
+ALONE_UNDER_MPIRUN = """
+import torch, fastdist as fd
+from fastdist._threads import usable_cores
+
+class Counting(torch.nn.Linear):
+    def forward(self, x):
+        print("threads", fd.get_num_threads() == len(usable_cores()))
+        return super().forward(x)
+
+fd.fit(Counting(2, 2), (torch.zeros(8, 2), torch.arange(8) % 2), epochs=1)
+"""
+
+
+@pytest.mark.slow
+def test_one_rank_under_mpirun_has_all_its_cores():
+    job = launch(1, "-c", ALONE_UNDER_MPIRUN, env={"OMP_NUM_THREADS": ""})
+    assert "threads True" in job.stdout and "threads False" not in job.stdout, job.stdout + job.stderr
 
 
 @pytest.mark.parametrize("seed", range(7))

@@ -24,13 +24,21 @@ class Embedding:
         return tensor
 
     def parameter_gradients(
-        self, x: Tensor, dy: Tensor, weight: Tensor, has_bias: bool, nodes: Iterable[int], edges: Iterable[Any]
+        self,
+        x: Tensor,
+        dy: Tensor,
+        weight: Tensor,
+        has_bias: bool,
+        nodes: Iterable[int],
+        edges: Iterable[Any],
     ) -> list[Root]:
         """Add up only the rows that these grains have used. The others are zero in every term."""
         used, places = torch.unique(x, return_inverse=True)
         subtrees = tree.Subtrees[Tensor](Tensor.add_)
         for node, (start, stop) in zip(nodes, itertools.pairwise(edges), strict=True):
-            rows = torch.ops.aten.embedding_dense_backward(dy[start:stop], places[start:stop], len(used), -1, False)
+            rows = torch.ops.aten.embedding_dense_backward(
+                dy[start:stop], places[start:stop], len(used), -1, False
+            )
             subtrees.add(node, rows)
         roots: list[Root] = []
         for node, rows in zip(subtrees.nodes, subtrees.sums, strict=True):

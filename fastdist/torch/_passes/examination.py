@@ -429,7 +429,7 @@ class _Shifted:
 
 
 def _branches(whole: _Run, first: _Run, second: _Run) -> dict[Site, bool | None]:
-    """Return the sites at which two parts read different values, with the whole's answer if that is a truth."""
+    """Return the sites at which two parts read different values, with the whole's answer if it is a bool."""
     found: dict[Site, bool | None] = {}
     traces = (run.seen.escaped for run in (whole, first, second))
     for (site, together), *apart in zip(*traces, strict=False):

@@ -78,7 +78,9 @@ _IN_PLACE_OPERATORS = _names("iadd isub imul idiv itruediv ifloordiv imod ipow i
 
 _BATCH_NORMS = {functional.batch_norm, torch.batch_norm, _functional.batch_norm}
 _CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv_transpose1d, functional.conv_transpose2d
-_LAYERS = {functional.linear: "linear", functional.embedding: "embedding"} | dict.fromkeys(_CONVOLUTIONS, "convolution")
+_LAYERS = {functional.linear: "linear", functional.embedding: "embedding"} | dict.fromkeys(
+    _CONVOLUTIONS, "convolution"
+)
 
 
 @dataclass(frozen=True, slots=True)

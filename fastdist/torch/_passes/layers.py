@@ -15,7 +15,14 @@ from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.statistics import global_statistics
 from fastdist.torch import _batch_norm, _formulas, _functional
 from fastdist.torch._groups import name_of
-from fastdist.torch._layers import Kernel, Linear, convolution_for, linear_for, transposed_convolution_for, whole_gradients
+from fastdist.torch._layers import (
+    Kernel,
+    Linear,
+    convolution_for,
+    linear_for,
+    transposed_convolution_for,
+    whole_gradients,
+)
 from fastdist.torch._passes.axes import direct_apply
 from fastdist.torch._passes.embedding import Embedding
 from fastdist.torch._tensors import computing_on, empty_like, to_tensor
@@ -74,12 +81,16 @@ class LayerCall(NamedTuple):
         return cls(x, weight, bias, kernel, lambda *tensors: function(*tensors, **options))
 
     @classmethod
-    def _of_embedding(cls, x: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> "LayerCall | None":
+    def _of_embedding(
+        cls, x: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    ) -> "LayerCall | None":
         is_usual = not any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
         is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu and weight.ndim == 2
         if not (is_usual and is_plain and x.ndim and weight.dtype in (torch.float32, torch.float64)):
             return None
-        if torch._C._are_functorch_transforms_active() or not -len(weight) <= (padding_idx or 0) < len(weight):
+        if torch._C._are_functorch_transforms_active() or not -len(weight) <= (padding_idx or 0) < len(
+            weight
+        ):
             return None
         kernel: Any = Embedding(None if padding_idx is None else padding_idx % len(weight))
         return cls(x, weight, None, kernel, lambda x, weight, _: functional.embedding(x, weight, padding_idx))

@@ -243,8 +243,8 @@ class Passes:
             gradients.take_gradients(list(parameters.values()))
             self._examine_again(batch, _parts_of(doubt.rows, len(batch)), key, parameters, doubt)
         raise SettingError(
-            f"The network ran new code in each of {_MOST_ATTEMPTS} attempts at one step. Let its forward take "
-            "the same path for the same examples, and draw only from the global generators."
+            f"The network ran new code in each of {_MOST_ATTEMPTS} attempts at one step. Let its forward "
+            "take the same path for the same examples, and draw only from the global generators."
         )
 
     def _is_check_due(self, step: int) -> bool:

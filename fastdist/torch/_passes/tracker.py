@@ -85,7 +85,9 @@ class Tracker(Watcher):
         axis, weight, bias = self.tag_of(call.x), call.weight, call.bias
         if not isinstance(axis, Axis) or not self._are_shared(weight, bias):
             return None
-        if axis.index >= (call.x.ndim - 1 if traits.layer == "linear" else call.x.ndim if traits.layer == "embedding" else 1):
+        if axis.index >= (
+            call.x.ndim - 1 if traits.layer == "linear" else call.x.ndim if traits.layer == "embedding" else 1
+        ):
             return None
         collect = None
         if torch.is_grad_enabled() and bias is not None and bias.requires_grad and not weight.requires_grad:
@@ -201,9 +203,7 @@ class Tracker(Watcher):
                 isinstance(tag, Axis) and (leaf.is_floating_point() or leaf.is_complex())
                 for leaf, tag in zip(leaves, tags, strict=True)
             )
-            return self._run_losing(
-                self._lost(traits.name, mixes=mixes), function, traits, given, leaves
-            )
+            return self._run_losing(self._lost(traits.name, mixes=mixes), function, traits, given, leaves)
 
         self.has_backward_code |= traits.is_custom
         if _can_run_whole(traits, rule, given[1], leaves, tags):
