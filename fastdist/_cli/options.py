@@ -203,7 +203,11 @@ def _add_train_options(parser: _Parser) -> None:
     )
     add("--max-steps", type=count, metavar="N", help="stop at this step if --epochs has not been reached")
     add("--batch-size", type=count, default=256, metavar="N", help="over all ranks (default: %(default)s)")
-    add("--optimizer", choices=OPTIMIZERS, default="adam", help="(default: %(default)s)")
+    add(
+        "--optimizer",
+        choices=OPTIMIZERS,
+        help="(default: adam; for a table under auto, adamw with a weight decay of 1)",
+    )
     add(
         "--learning-rate",
         type=functools.partial(_number, positive=True),

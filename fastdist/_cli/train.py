@@ -27,7 +27,7 @@ from fastdist._training.resumed_data import load_for_run
 from fastdist._training.resuming import require_same_command
 from fastdist._training.run_folder import RunFolder, opened_folder
 
-LEARNING_RATE, EPOCHS = 1e-3, 10
+LEARNING_RATE, EPOCHS, TABLE_DECAY = 1e-3, 10, 1.0
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}  # in nn, and in torch
 _READING = inspect.signature(load_data).parameters.keys() - {"source", "comm"}  # each has a flag
 
@@ -49,6 +49,9 @@ def _train(options: Namespace, folder: RunFolder, group: Group) -> None:
     network = _network(options, data[0], group)
     transform = augmentation(options.augment, data[0].example_shape)
     epochs = options.epochs or _default_epochs(options, folder, data[0])
+    if _gets_table_decay(options, folder, data[0], epochs):
+        options.optimizer, options.weight_decay = "adamw", TABLE_DECAY
+    options.optimizer = options.optimizer or "adam"
     fit(
         network,
         data.pop(),  # with the only reference, fit can free it before it draws the curves
@@ -104,6 +107,16 @@ def _default_epochs(options: Namespace, folder: RunFolder, data: Data) -> Any:
     if folder.saved:
         return "auto" if folder.saved["settings"]["epochs"] == "auto" else EPOCHS
     return "auto" if dataset_of(data).is_table and options.schedule == "constant" else EPOCHS
+
+
+def _gets_table_decay(options: Namespace, folder: RunFolder, data: Data, epochs: Any) -> bool:
+    """The mlp learns a table by heart within a few epochs, which ends its run. Decay delays that."""
+    is_unasked = options.optimizer is None and options.weight_decay is None
+    if not (is_unasked and epochs == "auto" and options.model == "mlp" and dataset_of(data).is_table):
+        return False
+    if folder.saved:
+        return folder.saved["settings"]["optimizer"] == "adamw"
+    return options.learning_rate is None  # a larger rate would multiply the decay
 
 
 def _optimizer(options: Namespace, folder: RunFolder, network: Any) -> Any:

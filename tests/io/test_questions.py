@@ -297,6 +297,21 @@ def test_a_small_table_gets_thirty_epochs_to_improve(write, tmp_path):
     assert 30 < len(losses) < 1000 and min(losses[-30:]) > min(losses[:-30]) - 1e-3
 
 
+def test_a_table_gets_weight_decay_unless_the_optimizer_is_the_users(write, tmp_path):
+    def weights(name, *flags):
+        words = "train", "--data", write(BASE), "--target", "y", "--resume", "--out", tmp_path / name
+        assert run_here(*words, "--max-steps", 2, *flags) == 0
+        assert run_here(*words, "--max-steps", 4) == 0  # a resumed run keeps the one that it began with
+        return metrics_in(tmp_path / name)[-1]["weights"]
+
+    assert weights("default") == weights("named", "--optimizer", "adamw", "--weight-decay", 1)
+    assert (
+        weights("rate", "--learning-rate", 0.001)
+        == weights("adam", "--optimizer", "adam")
+        != weights("again")
+    )
+
+
 def test_a_table_with_a_schedule_has_a_fixed_length(write, tmp_path):
     words = "--target", "y", "--schedule", "cosine", "--checkpoint-every", 999, "--out", tmp_path / "run"
     assert run_here("train", "--data", write(BASE), *words) == 0
