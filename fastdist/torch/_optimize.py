@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fastdist._wording import listed
-from fastdist.torch._layers import attention_body, autograd
+from fastdist.torch._layers import LOOKUPS, LayerCall, attention_body, autograd
 from fastdist.torch._module import make_fx_leaf
 from fastdist.torch._state import check_model
+from fastdist.torch._tensors import computing_on
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -90,8 +91,9 @@ class _Redirection(TorchFunctionMode):
     """Sends the calls in one of torch's own `forward` methods to our kernels."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in autograd.LOOKUPS and not kwargs:
-            return autograd.call(func, *args)
+        if func in LOOKUPS and (call := LayerCall.find(func, args, kwargs or {}, in_grains=False)):
+            with computing_on(call.x):
+                return call.run()
         if func is nn.functional.multi_head_attention_forward and set(types) <= {torch.Tensor}:
             with self:
                 return attention_body(*args, **(kwargs or {}))

@@ -440,6 +440,19 @@ def a_branch_that_changes_nothing(norm):
 
 
 @case
+def a_batch_norm_that_a_sum_and_a_relu_overwrite():
+    def forward(self, x):
+        y = self.first(self.layer(x))
+        y += x
+        z = self.second(y.relu_())
+        z += y
+        return self.third(z).relu() + z
+
+    norms = {name: nn.BatchNorm1d(8) for name in ("first", "second", "third")}
+    return Case(around(forward, layer=nn.Linear(8, 8), **norms))
+
+
+@case
 def pictures_that_are_read_by_their_strides():
     def forward(self, x):
         y = self.layer(x.view(-1, 2, 2, 2))

@@ -90,7 +90,9 @@ def assert_optimized_layers_are_torchs(device):
 
 
 def test_optimized_layers_leave_a_gpus_tensors_to_torch(posing, monkeypatch):
-    monkeypatch.setattr("fastdist.torch._layers.autograd.call", lambda *_: pytest.fail("a CPU kernel ran"))
+    monkeypatch.setattr(
+        "fastdist.torch._layers.autograd.LayerCall.run", lambda *_: pytest.fail("a CPU kernel ran")
+    )
     assert_optimized_layers_are_torchs("cpu")
 
 

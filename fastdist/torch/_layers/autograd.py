@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,18 +12,27 @@ from torch.autograd import forward_ad
 
 from fastdist._backend.layers import choices
 from fastdist._comm.tree import leaf
+from fastdist._threads import get_num_threads, limited_to
 from fastdist.torch._layers.kernels import Kernel, Linear
 from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
-from fastdist.torch._tensors import computing_on
 
-# The functions that have kernels, each with its lookup and the number of its weight's axes.
-LOOKUPS: dict[Any, tuple[Callable[..., Kernel | None], int]] = {
-    torch.nn.functional.linear: (linear_for, 2),
-    torch.conv1d: (functools.partial(convolution_for, in_grains=False), 3),
-    torch.conv2d: (functools.partial(convolution_for, in_grains=False), 4),
-    torch.conv_transpose1d: (functools.partial(transposed_convolution_for, in_grains=False), 3),
-    torch.conv_transpose2d: (functools.partial(transposed_convolution_for, in_grains=False), 4),
+_USUAL = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+# The functions that have kernels, each with its lookup, its parameters and the number of its weight's axes.
+LOOKUPS: dict[Any, tuple[Callable[..., Kernel | None], tuple[str, ...], int]] = {
+    torch.nn.functional.linear: (lambda *tensors, in_grains: linear_for(*tensors), _USUAL[:3], 2),
+    torch.conv1d: (convolution_for, _USUAL, 3),
+    torch.conv2d: (convolution_for, _USUAL, 4),
+    torch.conv_transpose1d: (transposed_convolution_for, _TRANSPOSED, 3),
+    torch.conv_transpose2d: (transposed_convolution_for, _TRANSPOSED, 4),
 }
+# It takes a kernel, x, dy and the weight, and sees to the gradients of the weight and the bias itself.
+Collect: TypeAlias = Callable[[Kernel, Tensor, Tensor, Tensor], None]
+
+
+def direct_apply(function: Any) -> Any:
+    """Return an autograd function's `apply` without its Python, which serves only torch.func's transforms."""
+    return super(torch.autograd.Function, function).apply
 
 
 def is_observed() -> bool:
@@ -38,60 +46,86 @@ def is_observed() -> bool:
     )
 
 
-def call(function: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> Tensor:
-    """Return `function(x, weight, bias, *settings)`, for one of the functions in `LOOKUPS`."""
-    lookup, axes = LOOKUPS[function]
-    kernel = lookup(x, weight, bias, *settings)
-    if kernel is None or weight.ndim != axes:
-        return function(x, weight, bias, *settings)
-    examples = math.prod(x.shape[:-1]) if isinstance(kernel, Linear) else x.shape[0]
-    if not choices.is_worth_a_call(kernel.geometry, examples):
-        return function(x, weight, bias, *settings)
-    if isinstance(kernel, Linear):
-        x = kernel.rearranged(x)  # once for both passes
-    return _Layer.apply(x, weight, bias, _Call(kernel, function, settings))  # type: ignore[no-untyped-call]
+class LayerCall(NamedTuple):
+    """A call of one of torch's functions, with the kernel that can stand in for it."""
 
-
-@dataclass(frozen=True, slots=True)
-class _Call:
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
     kernel: Kernel
-    function: Callable[..., Tensor]
-    settings: tuple[Any, ...]
+    by_torch: Callable[[Tensor, Tensor], Tensor]  # of x and the weight
+
+    @classmethod
+    def find(cls, function: Any, args: Any, kwargs: dict[str, Any], *, in_grains: bool) -> "LayerCall | None":
+        """Return None if torch's own function should run. Only `in_grains` does that ignore the batch's size."""
+        lookup, names, axes = LOOKUPS[function]
+        options = dict(zip(names, args, strict=False)) | kwargs
+        if len(args) > len(names) or not {"input", "weight"} <= options.keys() <= set(names):
+            return None
+        x, weight, bias = options.pop("input"), options.pop("weight"), options.pop("bias", None)
+        kernel = lookup(x, weight, bias, **options, in_grains=in_grains)
+        if kernel is None or weight.ndim != axes:
+            return None
+        examples = math.prod(x.shape[:-1]) if isinstance(kernel, Linear) else x.shape[0]
+        if not (in_grains or choices.is_worth_a_call(kernel.geometry, examples)):
+            return None
+        return cls(x, weight, bias, kernel, functools.partial(function, **options))
+
+    def run(self, *, channels_last: bool = False, collect: Collect | None = None) -> Tensor:
+        """Return the outputs, on the kernels' own number of threads.
+
+        Pictures get torch's layout, unless their channels are to be last whatever the arguments' are.
+        """
+        x, kernel = self.x, self.kernel
+        if isinstance(kernel, Linear):
+            x = kernel.rearranged(x)  # once for both passes
+        return _apply(x, self.weight, self.bias, (kernel, self.by_torch, channels_last, collect))
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+        ctx.kernel, ctx.by_torch, channels_last, ctx.collect = rest
         # Each of the two is needed only for the other's gradient. Otherwise its layout is enough.
         of_x, of_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
-        ctx.call, ctx.layouts = call, ((x.shape, x.stride()), (weight.shape, weight.stride()))
-        channels_last = x.ndim == weight.ndim == 4 and any(_is_channels_last(*each) for each in ctx.layouts)
-        with computing_on(x):
-            return call.kernel.forward(x, weight, bias, channels_last)
+        ctx.layouts, ctx.threads = ((x.shape, x.stride()), (weight.shape, weight.stride())), get_num_threads()
+        if x.ndim == weight.ndim == 4:
+            channels_last = channels_last or any(_is_channels_last(*layout) for layout in ctx.layouts)
+        return ctx.kernel.forward(x, weight, bias, channels_last and x.ndim == 4)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = (
-            torch.empty_strided(*layout, dtype=dy.dtype, device="meta") if saved is None else saved
-            for saved, layout in zip(ctx.saved_tensors, ctx.layouts, strict=True)
-        )
-        kernel, (of_x, of_weight, of_bias, _) = ctx.call.kernel, ctx.needs_input_grad
-        dx = dweight = dbias = None
-        if torch.is_grad_enabled() or not _is_plain(dy):
-            dx, dweight = _differentiate_by_torch(ctx, x, weight, dy)
-        else:
-            with computing_on(dy):
-                if isinstance(kernel, Linear) or dy.shape[0] <= kernel.passes.pictures_in_a_piece():
-                    dy = kernel.rearranged(dy)  # once for both passes, since the copy stays in a cache
-                if of_weight:
-                    dweight, dbias = whole_gradients(kernel, x, dy, weight, of_bias)
-                if of_x:  # last, so that it is still in the cache for the layer before
-                    dx = kernel.input_gradient(dy, weight, x)
-        if of_bias and dbias is None:
-            channel_axis = dy.ndim - 1 if isinstance(kernel, Linear) else 1
-            dbias = dy.sum([axis for axis in range(dy.ndim) if axis != channel_axis])
-        return dx, dweight, dbias, None
+        saved = ctx.saved_tensors  # a checkpoint runs the module's code again here, under any mode
+        with torch._C.DisableTorchFunction(), limited_to(ctx.threads):
+            x, weight = (
+                torch.empty_strided(*layout, dtype=dy.dtype, device="meta") if tensor is None else tensor
+                for tensor, layout in zip(saved, ctx.layouts, strict=True)
+            )
+            return *_gradients(ctx, x, weight, dy), None
+
+
+_apply = direct_apply(_Layer)
+
+
+def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
+    kernel, (of_x, of_weight, of_bias, _) = ctx.kernel, ctx.needs_input_grad
+    dx = dweight = dbias = None
+    if ctx.collect is None and (torch.is_grad_enabled() or not _is_plain(dy)):
+        dx, dweight = _differentiate_by_torch(ctx, x, weight, dy)
+    else:
+        if kernel.shares_a_copy(dy):
+            dy = kernel.rearranged(dy)
+        if ctx.collect is not None:
+            ctx.collect(kernel, x, dy, weight)
+        elif of_weight:
+            dweight, dbias = _whole_gradients(kernel, x, dy, weight, of_bias)
+        if of_x:  # last, so that it is still in the cache for the layer before
+            dx = kernel.input_gradient(dy, weight, x)
+    if of_bias and dbias is None:
+        channel_axis = dy.ndim - 1 if isinstance(kernel, Linear) else 1
+        dbias = dy.sum([axis for axis in range(dy.ndim) if axis != channel_axis])
+    return dx, dweight, dbias
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,7 +139,7 @@ def _is_plain(dy: Tensor) -> bool:
     return type(dy) is Tensor and dy.layout is torch.strided and not batched and not is_observed()
 
 
-def whole_gradients(
+def _whole_gradients(
     kernel: Kernel, x: Tensor, dy: Tensor, weight: Tensor, has_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Return the weight's and the bias's gradients over all the examples, in grains that suit the threads."""
@@ -133,7 +167,7 @@ def _differentiate_by_torch(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> 
             else operand.view_as(operand)
             for operand in (x, weight)
         ]
-        y = ctx.call.function(*operands, None, *ctx.call.settings)
+        y = ctx.by_torch(*operands)
         wanted = [operand for operand, is_needed in zip(operands, needed, strict=True) if is_needed]
         gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return [next(gradients) if is_needed else None for is_needed in needed]

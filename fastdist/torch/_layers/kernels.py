@@ -54,6 +54,10 @@ class Kernel(abc.ABC):
     def rearranged(self, tensor: Tensor) -> Tensor:
         """Return `x` or `dy` as the kernels read it, so that several passes can share one copy."""
 
+    def shares_a_copy(self, dy: Tensor) -> bool:
+        """Return whether both gradients should read one `rearranged` dy, because that stays in a cache."""
+        return isinstance(self, Linear) or len(dy) <= self.passes.pictures_in_a_piece()
+
 
 class Convolution(Kernel):
     """`F.conv1d` or `F.conv2d`."""

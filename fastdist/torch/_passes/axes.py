@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdist.torch._layers.autograd import direct_apply
+
 _ATTRIBUTE = "_fastdist_examples"
 _ALIGNMENT = 64  # the last bits of a matrix product depend on its operands' addresses, up to this
 
@@ -139,11 +141,6 @@ class _Join(torch.autograd.Function):
         axis, sizes = ctx.cut
         with torch._C.DisableTorchFunction():
             return None, None, *([None] * len(sizes) if whole is None else split(whole, axis, sizes))
-
-
-def direct_apply(function: Any) -> Any:
-    """Return an autograd function's `apply` without its Python, which serves only torch.func's transforms."""
-    return super(torch.autograd.Function, function).apply
 
 
 # As `split` and `join`, under autograd. The gradients' parts also lie as if they were alone.

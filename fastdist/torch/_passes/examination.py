@@ -28,6 +28,7 @@ _SKETCHED_VALUES = 1 << 14  # of an example's outputs, or of a gradient, that ar
 # Of the largest output. Where a module is seen to combine examples, only rounding is forgiven.
 _TOLERANCES = {torch.float64: (1e-5, 1e-11), torch.float32: (1e-3, 2e-5)}
 _LOSS_VALUES = 1 << 16  # the largest tensor in which a loss is seen to keep state
+_BOOLS = {"True": True, "False": False}
 _HALF_TOLERANCE = 0.06
 _GRADIENT_TOLERANCE = 0.1  # a rounding that crosses a ReLU's corner changes a few examples' gradient much
 
@@ -57,12 +58,16 @@ def examine(
     parts: tuple[slice, slice],
     key: generators.Key,
     parameters: dict[str, Tensor],
-) -> None:
-    """Add what the module does with two parts of a batch to its plan. The setting's snapshot is eager."""
+) -> dict[Site, bool]:
+    """Add what the module does with two parts of a batch to its plan. The setting's snapshot is eager.
+
+    Return which way the two parts together went at each of the module's branches on values.
+    """
     examination = _Examination(replace(setting, rehearsal=Rehearsal()), batch, parts, key, parameters)
     with generators.kept(), gradients.hooks_hidden(list(parameters.values())):
         try:
             examination.examine()
+            return examination.answers
         finally:
             setting.snapshot.restore()
             gradients.take_gradients(list(parameters.values()))
@@ -81,6 +86,7 @@ class _Examination:
         self._batch, (self._first, self._second), self._key = batch, parts, key
         self._parameters = parameters
         self._trains = torch.is_grad_enabled()
+        self.answers: dict[Site, bool] = {}
 
     def examine(self) -> None:
         plan, rehearsal = self._plan, self._setting.rehearsal
@@ -88,6 +94,7 @@ class _Examination:
         # The whole lies in memory as under torch, so that the comparison also tries our layouts.
         whole = self._run([self._first, self._second], channels_last=False)
         rehearsal.is_first = False
+        self.answers = {site: _BOOLS[value] for site, value in whole.seen.escaped if value in _BOOLS}
         try:
             second, first = self._run([self._second]), self._run([self._first], with_loss=True)
         except BatchSizeError:
@@ -436,7 +443,7 @@ def _branches(whole: _Run, first: _Run, second: _Run) -> dict[Site, bool | None]
         if any(own != site for own, _ in apart):
             break  # they have gone different ways
         if apart[0] != apart[1]:
-            found.setdefault(site, {"True": True, "False": False}.get(together))
+            found.setdefault(site, _BOOLS.get(together))
     return found
 
 

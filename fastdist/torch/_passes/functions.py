@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from fastdist.torch import _functional
+from fastdist.torch._layers import LOOKUPS
 
 
 def _names(text: str) -> frozenset[str]:
@@ -77,10 +78,10 @@ DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_d
 _IN_PLACE_OPERATORS = _names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor")
 
 _BATCH_NORMS = {functional.batch_norm, torch.batch_norm, _functional.batch_norm}
-_CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv_transpose1d, functional.conv_transpose2d
-_LAYERS = {functional.linear: "linear", functional.embedding: "embedding"} | dict.fromkeys(
-    _CONVOLUTIONS, "convolution"
-)
+_LAYERS = dict.fromkeys(LOOKUPS, "convolution") | {
+    functional.linear: "linear",
+    functional.embedding: "embedding",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fastdist._comm.sums import LOCAL
 from fastdist.torch import _formulas, _functional
-from fastdist.torch._layers import attention_body
+from fastdist.torch._layers import LayerCall, attention_body
+from fastdist.torch._passes.batch_norm import Normalization, NormCall
+from fastdist.torch._passes.embedding import find_embedding
 from fastdist.torch._passes.functions import Traits, traits_of
-from fastdist.torch._passes.layers import LayerCall, NormCall, run_batch_norm, run_layer
 
 
 class OnKernels(TorchFunctionMode):
@@ -30,8 +32,11 @@ class OnKernels(TorchFunctionMode):
     def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if traits.layer == "batch norm":
             return self._dispatch_batch_norm(function, traits, args, kwargs)
-        if traits.layer is not None:
-            call = LayerCall.of(function, args, kwargs, in_grains=self.in_grains)
+        if traits.layer is not None and not torch._C._are_functorch_transforms_active():
+            if traits.layer == "embedding":
+                call = find_embedding(*args, **kwargs)
+            else:
+                call = LayerCall.find(function, args, kwargs, in_grains=self.in_grains)
             self.has_convolved |= traits.layer == "convolution"
             y = call and self.layer(call, traits)
             if y is not None:
@@ -45,11 +50,11 @@ class OnKernels(TorchFunctionMode):
         """Return the outputs, or None if torch's function should run after all."""
         if traits.layer == "embedding":  # torch's own is as quick on one grain
             return None
-        return run_layer(call, channels_last=self.channels_last)
+        return call.run(channels_last=self.channels_last)
 
     def batch_norm(self, call: NormCall) -> Tensor | None:
         """Return the outputs, or None if torch's function should run after all."""
-        return run_batch_norm(call, LOCAL)
+        return Normalization(call, LOCAL).outputs()
 
     def other(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (traits.reshapes and self.channels_last and self.has_convolved):

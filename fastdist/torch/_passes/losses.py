@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from fastdist._comm import Group
 from fastdist._comm.sums import Sums
 from fastdist.torch._collectives import gather_rows
+from fastdist.torch._layers.autograd import direct_apply
 from fastdist.torch._passes import axes
 from fastdist.torch._passes.arguments import leaves_of, with_leaves
 from fastdist.torch._passes.axes import Axis, Lost
@@ -86,7 +87,7 @@ class _Gather(torch.autograd.Function):
             return rows_of(whole, axis, share).mul_(factor), None, None, None, None
 
 
-differentiably_gathered = axes.direct_apply(_Gather)
+differentiably_gathered = direct_apply(_Gather)
 
 
 class _Substituting(TorchFunctionMode):

@@ -42,6 +42,7 @@ class ModuleCall:
         mode.adopt(pytree.tree_leaves(inputs))
         with self._seeing_autograd_functions(), mode:
             outputs = mode.setting.module(*args, **kwargs)
+        mode.finish()
         self.leaves, self._structure = pytree.tree_flatten(outputs)
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
@@ -69,6 +70,7 @@ class ModuleCall:
             _engine_run_backward(
                 tensors, upstream, False, False, (), allow_unreachable=True, accumulate_grad=True
             )
+        self.mode.finish()
 
     def _seeing_autograd_functions(self) -> contextlib.AbstractContextManager[None]:
         return (

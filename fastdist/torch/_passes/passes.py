@@ -20,6 +20,7 @@ from fastdist.torch._passes.kernels import OnKernels
 from fastdist.torch._passes.module_call import Batch
 from fastdist.torch._passes.plan import Plan
 from fastdist.torch._passes.shares import count_grains, grain_rows
+from fastdist.torch._passes.sites import Site
 from fastdist.torch._passes.snapshot import ALL_VALUES, Snapshot
 from fastdist.torch._passes.steps import Attempt, Doubt
 from fastdist.torch._passes.watcher import Setting
@@ -258,9 +259,9 @@ class Passes:
 
     def _examine(
         self, batch: Batch, parts: tuple[slice, slice], key: generators.Key, parameters: dict[str, Tensor]
-    ) -> None:
+    ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
-        examine(
+        return examine(
             Setting(self._module, self.plan, snapshot, self.plan.reproducible), batch, parts, key, parameters
         )
 
@@ -273,15 +274,16 @@ class Passes:
         doubt: Doubt | None = None,
     ) -> None:
         plan, promise = self.plan, self._promise()
+        answers: dict[Site, bool] = {}
         if not self._needs_its_batch_size():
             with self._running(Snapshot(self._module, self._loss)):
                 try:
-                    self._examine(batch, parts, key, parameters)
+                    answers = self._examine(batch, parts, key, parameters)
                 except BatchSizeError as error:
                     plan.mixing = plan.mixing or f"{_ANOTHER_SIZE} ({error.__cause__})"
                     plan.channels_last = False
         if doubt is not None:
-            _settle(plan, doubt)
+            _settle(plan, doubt, answers)
         self._refuse_mixing()
         if self._promise() != promise and self._group.rank == 0:
             self._say(
@@ -323,7 +325,7 @@ class Passes:
             self._until_sure(work, batch, (self._seed, "measuring", seen), {})
 
 
-def _settle(plan: Plan, doubt: Doubt) -> None:
+def _settle(plan: Plan, doubt: Doubt, answers: dict[Site, bool]) -> None:
     """Make sure that the same doubt does not come again, whatever the examination has seen of it."""
     findings = doubt.findings
     if doubt.seen is not None:
@@ -332,7 +334,7 @@ def _settle(plan: Plan, doubt: Doubt) -> None:
             if chain not in plan.patterns:
                 plan.patterns.add(chain, assumed)
     if "branch" in findings:
-        plan.branches.setdefault(findings["branch"], None)
+        plan.branches.setdefault(findings["branch"], answers.get(findings["branch"]))
     if "batch norm" in findings:
         plan.by_grains = False
     if "loss reads beside" in findings:

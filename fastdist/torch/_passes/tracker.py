@@ -20,11 +20,13 @@ from torch.utils import checkpoint
 
 from fastdist._comm import labelled
 from fastdist._comm.sums import LOCAL, Sums
+from fastdist.torch._layers import LayerCall
 from fastdist.torch._passes import axes, generators
 from fastdist.torch._passes.arguments import leaves_of, outline_of, tensors_in, with_leaves
 from fastdist.torch._passes.axes import FIRST, Axis, Lost
+from fastdist.torch._passes.batch_norm import Normalization, NormCall
 from fastdist.torch._passes.functions import DROPOUTS, Traits
-from fastdist.torch._passes.layers import LayerCall, NormCall, run_batch_norm, run_layer
+from fastdist.torch._passes.fusion import Fusion
 from fastdist.torch._passes.probe import Count, Rule, probe
 from fastdist.torch._passes.shared import Entry, SharedTensors
 from fastdist.torch._passes.shares import Share
@@ -58,6 +60,16 @@ class Tracker(Watcher):
         self.lost: Lost | None = None
         self.has_backward_code = False
         self._owner = next(_owners)
+        self._fusion = Fusion(lambda tensor: self.tag_of(tensor) == FIRST, poisons=self.rehearsal is not None)
+
+    def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        fused = self._fusion.meet(traits, args, kwargs)
+        return (
+            super().dispatch(function, traits, args, kwargs) if fused is None else self._tagged(fused, FIRST)
+        )
+
+    def finish(self) -> None:
+        self._fusion.finish()
 
     def tag_of(self, tensor: Tensor) -> Axis | Lost | None:
         found = axes.tag_of(tensor)
@@ -100,7 +112,7 @@ class Tracker(Watcher):
             )
 
         def run(x: Tensor) -> Tensor:
-            return run_layer(call._replace(x=x), channels_last=self.channels_last, collect=collect)
+            return call._replace(x=x).run(channels_last=self.channels_last, collect=collect)
 
         return self._with_examples_first(run, call.x, axis)
 
@@ -109,7 +121,7 @@ class Tracker(Watcher):
         if not self._are_shared(call.weight, call.bias, call.mean, call.variance):
             return None
         if tag is None and not (call.training and self.spans_batch(call.x)):
-            return run_batch_norm(call, LOCAL)
+            return Normalization(call, LOCAL).outputs()
         if isinstance(tag, Axis) and tag.index == 1:
             return None
         if not isinstance(tag, Axis) or (call.mask is not None and tag != FIRST):
@@ -117,7 +129,7 @@ class Tracker(Watcher):
             if call.training:  # the other ranks expect the collective
                 self.lose(tag)
             return self._tagged(
-                run_batch_norm(call, self.sums if call.training else LOCAL, counts=counts), tag
+                Normalization(call, self.sums if call.training else LOCAL, counts=counts).outputs(), tag
             )
 
         weight, bias = self._whole(call.weight), self._whole(call.bias)
@@ -125,7 +137,8 @@ class Tracker(Watcher):
 
         def run(x: Tensor) -> Tensor:
             own = call._replace(x=x, weight=weight, bias=bias)
-            return run_batch_norm(own, self.sums, counts=counts) if has_sums else run_batch_norm(own, LOCAL)
+            norm = Normalization(own, self.sums, counts=counts) if has_sums else Normalization(own, LOCAL)
+            return self._fusion.put_off(norm) if x is call.x and call.mask is None else norm.outputs()
 
         return self._with_examples_first(run, call.x, tag)
 

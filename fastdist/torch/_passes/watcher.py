@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist.torch._passes import generators
 from fastdist.torch._passes.arguments import leaves_of, tensors_in
+from fastdist.torch._passes.batch_norm import Normalization, NormCall
 from fastdist.torch._passes.functions import DROPOUTS, Traits, traits_of
 from fastdist.torch._passes.kernels import OnKernels
-from fastdist.torch._passes.layers import NormCall, run_batch_norm
 from fastdist.torch._passes.plan import Plan
 from fastdist.torch._passes.shares import Share
 from fastdist.torch._passes.sites import Chain, Pattern, Site, chain_of, describe_caller, numbers_in, site_of
@@ -99,6 +99,9 @@ class Watcher(OnKernels):
     def adopt(self, inputs: Any) -> None:
         """Take note of the module's arguments, whose first axes hold the examples."""
 
+    def finish(self) -> None:
+        """Do whatever has been put off, as the module's code has ended."""
+
     def of_whole_batch(self, answer: bool, site: Site) -> bool:
         """Return the answer to go on with, at a branch where parts of a batch may answer differently."""
         return answer
@@ -116,9 +119,9 @@ class Watcher(OnKernels):
 
     def normalize(self, call: NormCall) -> Tensor | None:
         if not call.training or self._has_whole_batch or not self.spans_batch(call.x):
-            return run_batch_norm(call, LOCAL)
+            return Normalization(call, LOCAL).outputs()
         self.seen.trains_batch_norm = True
-        return run_batch_norm(call, self.sums, counts=self.share.counts)
+        return Normalization(call, self.sums, counts=self.share.counts).outputs()
 
     def spans_batch(self, x: Tensor) -> bool:
         """Return whether a batch norm's input has the examples. That of a weight's norm has none."""

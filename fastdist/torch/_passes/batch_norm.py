@@ -1,0 +1,248 @@
+"""Batch norm under autograd, with the statistics and the gradients' sums that `nn` has too."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastdist._backend import Backend, Operands, Statistics, backend_for
+from fastdist._comm.sums import Sums
+from fastdist._ops.batch_norm import global_backward
+from fastdist._ops.statistics import global_statistics
+from fastdist.torch import _batch_norm, _formulas, _functional
+from fastdist.torch._groups import name_of
+from fastdist.torch._layers.autograd import direct_apply
+from fastdist.torch._tensors import computing_on, empty_like, to_array, to_tensor
+
+_WHAT = "a batch norm"
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_NORM_PARAMETERS: dict[Any, tuple[str, ...]] = {
+    functional.batch_norm: tuple(inspect.signature(functional.batch_norm).parameters),
+    torch.batch_norm: (
+        "input",
+        "weight",
+        "bias",
+        "running_mean",
+        "running_var",
+        "training",
+        "momentum",
+        "eps",
+    ),
+}
+
+
+class NormCall(NamedTuple):
+    """A call of batch norm: torch's, or that of our `SyncBatchNorm` without its residual and ReLU."""
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    mean: Tensor | None
+    variance: Tensor | None
+    training: bool
+    momentum: float | None
+    eps: float
+    batches: Tensor | None = None
+    mask: Tensor | None = None
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "NormCall | None":
+        """Return None for a call that only torch can make, or refuse."""
+        if function is _functional.batch_norm:
+            x, weight, bias, _, own = args
+            call = cls(
+                x,
+                weight,
+                bias,
+                own.mean,
+                own.variance,
+                own.training,
+                own.momentum,
+                own.eps,
+                own.batches,
+                own.mask,
+            )
+        else:
+            named = dict(zip(_NORM_PARAMETERS[function], args, strict=False)) | kwargs
+            call = cls(
+                named["input"],
+                named.get("weight"),
+                named.get("bias"),
+                named.get("running_mean"),
+                named.get("running_var"),
+                named.get("training", False),
+                named.get("momentum", 0.1),
+                named.get("eps", 1e-5),
+            )
+        x = call.x
+        is_usual = type(x) is Tensor and x.ndim >= 2 and x.dtype in _FLOATS and (x.is_cpu or x.is_cuda)
+        if not is_usual or torch._C._are_functorch_transforms_active():
+            return None
+        # On a GPU, inference is no quicker with our kernels.
+        return (
+            call
+            if call.training or (x.is_cpu and call.mean is not None and call.variance is not None)
+            else None
+        )
+
+
+class _Checked(NamedTuple):
+    """Stands for the `Batch` of `_ops`, whose checks suit arrays of any layout."""
+
+    backend: Backend
+    operands: Operands
+
+
+def _checked(*arguments: Any) -> Any:
+    operands = _batch_norm.operands_of(*arguments)
+    return _Checked(backend_for(operands.x), operands)
+
+
+def _computing_on(x: Tensor) -> Any:
+    """On a CPU the kernels keep their own threads, of which torch has only one."""
+    return torch._C.DisableTorchFunction() if x.is_cpu else computing_on(x)
+
+
+def _without_rows(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor[:0] for tensor in tensors]
+
+
+class Normalization:
+    """A batch norm whose statistics are known: those of the examples that count in all of `sums`.
+
+    Creating it is a collective, and so is its backward pass. If the sums are reproducible, that gives the
+    weight and the bias their whole gradients on every rank.
+    """
+
+    def __init__(self, call: NormCall, sums: Sums, *, counts: bool = True) -> None:
+        self.call, self._sums, self._counts = call._replace(x=_batch_norm.dense(call.x)), sums, counts
+        with torch.no_grad(), _computing_on(call.x):
+            self._statistics = self._measured() if call.training else self._given()
+
+    def outputs(
+        self, residual: Tensor | None = None, *, relu: bool = False, over: Tensor | None = None
+    ) -> Tensor:
+        """Return ``relu(batch_norm(x) + residual)``. It may be written `over` a `blank`, as if in place."""
+        return self._node(over, residual, relu, is_blank=False)
+
+    def blank(self, residual: Tensor | None = None, *, over: Tensor | None = None) -> Tensor:
+        """Return the outputs without a ReLU. They have their place in the graph, but no values until `fill`."""
+        return self._node(over, residual, False, is_blank=True)
+
+    def fill(self, blank: Tensor, residual: Tensor | None) -> None:
+        x, weight, bias = self.call[:3]
+        with torch.no_grad(), _computing_on(x):
+            batch = _checked(x, weight, bias, self.call.eps, self.call.mask, False, residual)
+            batch.backend.forward(batch.operands, self._statistics, to_array(blank))
+
+    def _node(self, over: Tensor | None, residual: Tensor | None, relu: bool, *, is_blank: bool) -> Tensor:
+        call = self.call
+        state = _State(self._statistics, call.eps, relu, self._sums, self._counts)
+        return _apply(over, call.x, call.weight, call.bias, residual, (state, call.mask, is_blank))
+
+    def _measured(self) -> Statistics:
+        call = self.call
+        x, mask = (call.x, call.mask) if self._counts else _without_rows(call.x, call.mask)
+        statistics = global_statistics(_checked(x, None, None, call.eps, mask), self._sums, _WHAT)
+        if call.mean is not None and call.variance is not None:
+            running = _batch_norm.running(call.mean, call.variance, call.batches, call.momentum, x)
+            _batch_norm.track(statistics, running, _WHAT)
+        return statistics
+
+    def _given(self) -> Statistics:
+        call, packed = self.call, np.zeros((3, self.call.x.shape[1]))
+        assert call.mean is not None and call.variance is not None
+        packed[0] = _batch_norm.per_channel("running_mean", call.mean, call.x)
+        packed[1] = _batch_norm.per_channel("running_var", call.variance, call.x)
+        return Statistics(packed, given=True)
+
+
+class _State(NamedTuple):
+    statistics: Statistics
+    eps: float
+    relu: bool
+    sums: Sums
+    counts: bool
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        over: Tensor | None,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        rest: tuple[_State, Tensor | None, bool],
+    ) -> Tensor:
+        ctx.state, mask, is_blank = rest
+        state = ctx.state
+        with _computing_on(x):
+            y, target = empty_like(x, to_array(x)) if over is None else (over, to_array(over))
+            if not is_blank:
+                batch = _checked(x, weight, bias, state.eps, mask, state.relu, residual)
+                batch.backend.forward(batch.operands, state.statistics, target)
+        if over is not None:
+            ctx.mark_dirty(over)
+        ctx.set_materialize_grads(False)
+        # The bias and the residual only tell where the ReLU let the gradient through.
+        ctx.save_for_backward(x, weight, bias if state.relu else None, residual if state.relu else None, mask)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:  # a blank that was written over
+            return (None,) * 6
+        x, weight, bias, residual, mask = ctx.saved_tensors
+        state, needs = ctx.state, ctx.needs_input_grad[1:5]
+        with torch._C.DisableTorchFunction(), _computing_on(x):
+            own, upstream = _batch_norm.dense(x), dy
+            if not state.counts:
+                own, upstream, residual, mask = _without_rows(own, upstream, residual, mask)
+            if torch.is_grad_enabled():
+                comm = None if state.statistics.given else name_of(state.sums.group)
+                inputs, packed = (own, weight, bias, residual), to_tensor(state.statistics.packed)
+                found: Any = _formulas.gradients(
+                    upstream, inputs, mask, state.relu, packed, state.eps, comm, _WHAT
+                )
+            else:
+                found = _gradients(state, own, weight, bias, residual, mask, upstream, needs[0] or needs[3])
+            dx, dweight, dbias, dresidual = found
+            if not state.counts and dx is not None:
+                dx = dresidual = x * 0 + dx.sum()  # a second derivative must reach the same collectives
+        gradients = dx, dweight, dbias, dy if dresidual is None else dresidual
+        return (
+            None,
+            *(found if is_needed else None for found, is_needed in zip(gradients, needs, strict=True)),
+            None,
+        )
+
+
+_apply = direct_apply(_Normalize)
+
+
+def _gradients(
+    state: _State,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    dy: Tensor,
+    needs_dx: bool,
+) -> tuple[Tensor | None, ...]:
+    batch = _checked(x, weight, bias, state.eps, mask, state.relu, residual)
+    dx, of_x = empty_like(x, batch.operands.x) if needs_dx else (None, None)
+    dresidual, of_residual = (
+        empty_like(x, batch.operands.x) if needs_dx and residual is not None else (None, None)
+    )
+    upstream = _batch_norm._like_x("dy", dy, x)
+    sums = global_backward(batch, state.statistics, upstream, of_x, of_residual, state.sums)
+    dweight, dbias = sums.astype(
+        np.float64 if weight is None or weight.dtype is torch.float64 else np.float32
+    )
+    return dx, to_tensor(dweight), to_tensor(dbias), dresidual
