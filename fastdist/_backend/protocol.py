@@ -28,6 +28,7 @@ class Operands:
     epsilon: float = 0.0
     relu: bool = False
     residual: Array = None
+    ceiling: float = 0.0  # of the ReLU, as 6 for ReLU6; 0 is none. Only the CPU takes one
 
 
 @dataclass(slots=True, eq=False)

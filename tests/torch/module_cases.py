@@ -446,10 +446,12 @@ def a_batch_norm_that_a_sum_and_a_relu_overwrite():
         y += x
         z = self.second(y.relu_())
         z += y
-        return self.third(z).relu() + z
+        return self.capped(self.third(z).relu() + z)
 
     norms = {name: nn.BatchNorm1d(8) for name in ("first", "second", "third")}
-    return Case(around(forward, layer=nn.Linear(8, 8), **norms))
+    capped = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU6(inplace=True))
+    nn.init.constant_(capped[0].weight, 7)
+    return Case(around(forward, layer=nn.Linear(8, 8), capped=capped, **norms))
 
 
 @case

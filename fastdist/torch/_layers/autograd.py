@@ -57,7 +57,7 @@ class LayerCall(NamedTuple):
 
     @classmethod
     def find(cls, function: Any, args: Any, kwargs: dict[str, Any], *, in_grains: bool) -> "LayerCall | None":
-        """Return None if torch's own function should run. Only `in_grains` does that ignore the batch's size."""
+        """Return None if torch's own function should run. `in_grains`, the batch's size has no say."""
         lookup, names, axes = LOOKUPS[function]
         options = dict(zip(names, args, strict=False)) | kwargs
         if len(args) > len(names) or not {"input", "weight"} <= options.keys() <= set(names):

@@ -96,8 +96,9 @@ class _Checked(NamedTuple):
     operands: Operands
 
 
-def _checked(*arguments: Any) -> Any:
+def _checked(*arguments: Any, ceiling: float = 0.0) -> Any:
     operands = _batch_norm.operands_of(*arguments)
+    operands.ceiling = ceiling
     return _Checked(backend_for(operands.x), operands)
 
 
@@ -122,15 +123,16 @@ class Normalization:
         with torch.no_grad(), _computing_on(call.x):
             self._statistics = self._measured() if call.training else self._given()
 
-    def outputs(
-        self, residual: Tensor | None = None, *, relu: bool = False, over: Tensor | None = None
-    ) -> Tensor:
-        """Return ``relu(batch_norm(x) + residual)``. It may be written `over` a `blank`, as if in place."""
-        return self._node(over, residual, relu, is_blank=False)
+    def outputs(self) -> Tensor:
+        return self._node(None, None)
+
+    def rectified(self, residual: Tensor | None, ceiling: float, *, over: Tensor | None) -> Tensor:
+        """Return ``relu(outputs + residual)``, capped unless the ceiling is 0. It may go `over` a blank."""
+        return self._node(over, residual, relu=True, ceiling=ceiling)
 
     def blank(self, residual: Tensor | None = None, *, over: Tensor | None = None) -> Tensor:
-        """Return the outputs without a ReLU. They have their place in the graph, but no values until `fill`."""
-        return self._node(over, residual, False, is_blank=True)
+        """Return ``outputs + residual``, with their place in the graph but no values until `fill`."""
+        return self._node(over, residual, is_blank=True)
 
     def fill(self, blank: Tensor, residual: Tensor | None) -> None:
         x, weight, bias = self.call[:3]
@@ -138,9 +140,17 @@ class Normalization:
             batch = _checked(x, weight, bias, self.call.eps, self.call.mask, False, residual)
             batch.backend.forward(batch.operands, self._statistics, to_array(blank))
 
-    def _node(self, over: Tensor | None, residual: Tensor | None, relu: bool, *, is_blank: bool) -> Tensor:
+    def _node(
+        self,
+        over: Tensor | None,
+        residual: Tensor | None,
+        *,
+        relu: bool = False,
+        ceiling: float = 0.0,
+        is_blank: bool = False,
+    ) -> Tensor:
         call = self.call
-        state = _State(self._statistics, call.eps, relu, self._sums, self._counts)
+        state = _State(self._statistics, call.eps, relu, ceiling, self._sums, self._counts)
         return _apply(over, call.x, call.weight, call.bias, residual, (state, call.mask, is_blank))
 
     def _measured(self) -> Statistics:
@@ -164,6 +174,7 @@ class _State(NamedTuple):
     statistics: Statistics
     eps: float
     relu: bool
+    ceiling: float
     sums: Sums
     counts: bool
 
@@ -184,7 +195,9 @@ class _Normalize(torch.autograd.Function):
         with _computing_on(x):
             y, target = empty_like(x, to_array(x)) if over is None else (over, to_array(over))
             if not is_blank:
-                batch = _checked(x, weight, bias, state.eps, mask, state.relu, residual)
+                batch = _checked(
+                    x, weight, bias, state.eps, mask, state.relu, residual, ceiling=state.ceiling
+                )
                 batch.backend.forward(batch.operands, state.statistics, target)
         if over is not None:
             ctx.mark_dirty(over)
@@ -235,7 +248,7 @@ def _gradients(
     dy: Tensor,
     needs_dx: bool,
 ) -> tuple[Tensor | None, ...]:
-    batch = _checked(x, weight, bias, state.eps, mask, state.relu, residual)
+    batch = _checked(x, weight, bias, state.eps, mask, state.relu, residual, ceiling=state.ceiling)
     dx, of_x = empty_like(x, batch.operands.x) if needs_dx else (None, None)
     dresidual, of_residual = (
         empty_like(x, batch.operands.x) if needs_dx and residual is not None else (None, None)

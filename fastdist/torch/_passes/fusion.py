@@ -5,21 +5,21 @@ own values are never needed. Any other function has them filled in first.
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastdist.torch._passes.axes import FIRST, tag_of
 from fastdist.torch._passes.batch_norm import Normalization
 from fastdist.torch._passes.functions import Traits
 
 
 class Fusion:
-    """`has_examples_first` tells whether a tensor may be a residual. If it `poisons`, a blank holds NaN."""
+    """It serves the tracker whose tags have this `owner`. If it `poisons`, a blank holds NaN."""
 
-    def __init__(self, has_examples_first: Callable[[Tensor], bool], *, poisons: bool) -> None:
-        self._has_examples_first, self._poisons = has_examples_first, poisons
+    def __init__(self, owner: int, *, poisons: bool) -> None:
+        self._owner, self._poisons = owner, poisons
         self._norm: Normalization | None = None
         self._blank: weakref.ref[Tensor]
         self._residual: Tensor | None = None
@@ -41,11 +41,12 @@ class Fusion:
         blank = self._blank()
         if args and args[0] is blank and torch.is_grad_enabled() == self._is_recording:
             assert blank is not None
-            if traits.name == "relu" and (traits.writes or kwargs.get("inplace")):
+            ceiling = _ceiling_of(traits, args, kwargs)
+            if ceiling is not None and (traits.writes or kwargs.get("inplace")):
                 residual, self._norm, self._residual = self._residual, None, None
-                return norm.outputs(residual, relu=True, over=blank)
-            if traits.name == "relu" and self._residual is None:
-                return norm.outputs(relu=True)
+                return norm.rectified(residual, ceiling, over=blank)
+            if ceiling is not None and self._residual is None:
+                return norm.rectified(None, ceiling, over=None)
             if traits.name == "add" and traits.writes and not kwargs and self._can_add(blank, args[1:]):
                 self._residual = args[1]
                 return norm.blank(self._residual, over=blank)
@@ -64,4 +65,12 @@ class Fusion:
             return False
         residual = others[0]
         is_alike = residual.shape == blank.shape and residual.dtype is blank.dtype
-        return is_alike and residual is not blank and self._has_examples_first(residual)
+        return is_alike and residual is not blank and tag_of(residual) == (self._owner, FIRST)
+
+
+def _ceiling_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> float | None:
+    """Return the ceiling of a call that is a ReLU, or 0 if it has none. Return None for any other call."""
+    if traits.name == "hardtanh":  # which is what nn.ReLU6 calls
+        limits = args[1:] or (kwargs.get("min_val"), kwargs.get("max_val"))
+        return 6.0 if tuple(limits) == (0, 6) else None
+    return {"relu": 0.0, "relu6": 6.0}.get(traits.name)

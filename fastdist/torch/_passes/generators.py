@@ -65,7 +65,11 @@ def take_token() -> int:
 
 def seed_grain(token: int, grain: int | None) -> None:
     """Seed torch for a grain's part of a draw or, with None, for whatever follows the draw."""
-    _seed_torch(_number_of((token, -1 if grain is None else grain)))
+    _seed_torch(grain_seed(token, grain))
+
+
+def grain_seed(token: int, grain: int | None) -> int:
+    return _number_of((token, -1 if grain is None else grain))
 
 
 def _seed_torch(number: int) -> None:

@@ -39,11 +39,13 @@ class ModuleCall:
         if mode.plan.seeds_apart:
             generators.seed_python((*key, self.share.grains.start))
         args, kwargs = inputs
-        mode.adopt(pytree.tree_leaves(inputs))
+        mode.adopt(inputs)
         with self._seeing_autograd_functions(), mode:
             outputs = mode.setting.module(*args, **kwargs)
         mode.finish()
-        self.leaves, self._structure = pytree.tree_flatten(outputs)
+        leaves, self._structure = pytree.tree_flatten(outputs)
+        self.leaves = leaves.copy()
+        leaves.clear()  # torch's function leaves this list in a cycle, which would keep the graph alive
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     def outputs(self, tensors: Sequence[Tensor] | None = None) -> Any:

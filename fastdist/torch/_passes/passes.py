@@ -50,6 +50,7 @@ class Passes:
     ) -> None:
         self.plan = Plan(reproducible)
         self._module, self._group, self._seed, self._loss, self._say = module, group, seed, loss, say
+        self._snapshot = Snapshot(module, loss)  # of the latest pass's start
         self._users_threads = torch.get_num_threads()
         # Under an MPI launcher, torch gives itself one thread whatever the number of ranks.
         is_choice = launcher.under_torchrun() or launcher.local_rank() is None
@@ -229,7 +230,7 @@ class Passes:
         """Return the result of the first attempt in which the module does nothing that is unexamined."""
         is_divisible = count_grains(len(batch)) > 1  # otherwise every rank runs all of it
         for _ in range(_MOST_ATTEMPTS):
-            snapshot = Snapshot(self._module, self._loss)
+            snapshot = self._snapshot = self._snapshot.renewed()
             with self._running(snapshot) as has_hooks, generators.kept():
                 in_grains = self.plan.holds_bits(has_hooks=has_hooks)
                 own = Setting(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)

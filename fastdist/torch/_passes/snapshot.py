@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import itertools
 import operator
 import random
 import sys
@@ -63,6 +64,7 @@ class Snapshot:
         self._tensors: list[Tensor] = []
         self._copies: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # a tensor, its memory, and its values
         self._seen: set[int] = set()
+        self._has_lazy_layers = False
 
         self._distant: list[Any] = list(others)
         self._follow([module], held=True)
@@ -74,9 +76,26 @@ class Snapshot:
 
     def before_write(self, target: Tensor) -> None:
         """Keep the values of whichever of the tensors share memory with `target`."""
-        if target.layout is torch.strided:
+        if (
+            id(target) in self._seen and target._base is None and not target.requires_grad
+        ):  # as most buffers are
+            self._copy(target)
+        elif target.layout is torch.strided:
             for tensor in self._by_memory.get(target.untyped_storage().data_ptr(), ()):
                 self._copy(tensor)
+
+    def renewed(self) -> "Snapshot":
+        """Return a snapshot of the module as it is now: this one, if only the values of tensors have changed."""
+        is_same = (
+            not any(self._empty)
+            and all(itertools.starmap(_is_unchanged, self._containers))
+            and all(_read(scope, name) is before for scope, name, before in self._variables)
+        )
+        if not is_same or self._long or self._arrays or self._generators or self._has_lazy_layers:
+            return self.anew(eager_values=-1)
+        self._copies.clear()
+        vars(self).pop("_by_memory", None)  # assigning to `data` moves a tensor
+        return self
 
     def has_changed(self) -> bool:
         return next(self.changes(), None) is not None
@@ -112,7 +131,7 @@ class Snapshot:
 
     def restore(self) -> None:
         """Put everything back. The snapshot can be restored again later."""
-        for container in self._empty:
+        for container in filter(None, self._empty):
             container.clear()
         for container, before in self._containers:
             if not _is_unchanged(container, before):
@@ -212,7 +231,9 @@ class Snapshot:
         if held:
             self.layers.append(layer)
         # A lazy layer keeps the shapes that its first call gives it.
-        if not hasattr(layer, "_initialize_hook"):
+        if hasattr(layer, "_initialize_hook"):
+            self._has_lazy_layers = True
+        else:
             self._keep_container(vars(layer), held)
             self._keep_class(type(layer))
 
@@ -264,7 +285,7 @@ def _is_unchanged(container: Any, before: Any) -> bool:
     if len(container) != len(before):
         return False
     if isinstance(container, dict):
-        return container.keys() == before.keys() and all(
+        return all(map(operator.is_, container, before)) and all(
             map(operator.is_, container.values(), before.values())
         )
     return all(map(operator.is_, container, before))

@@ -21,7 +21,7 @@ from torch.utils import checkpoint
 from fastdist._comm import labelled
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist.torch._layers import LayerCall
-from fastdist.torch._passes import axes, generators
+from fastdist.torch._passes import axes, dropout, generators
 from fastdist.torch._passes.arguments import leaves_of, outline_of, tensors_in, with_leaves
 from fastdist.torch._passes.axes import FIRST, Axis, Lost
 from fastdist.torch._passes.batch_norm import Normalization, NormCall
@@ -60,7 +60,7 @@ class Tracker(Watcher):
         self.lost: Lost | None = None
         self.has_backward_code = False
         self._owner = next(_owners)
-        self._fusion = Fusion(lambda tensor: self.tag_of(tensor) == FIRST, poisons=self.rehearsal is not None)
+        self._fusion = Fusion(self._owner, poisons=self.rehearsal is not None)
 
     def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         fused = self._fusion.meet(traits, args, kwargs)
@@ -191,6 +191,8 @@ class Tracker(Watcher):
         lost = max((tag for tag in tags if isinstance(tag, Lost)), key=lambda tag: tag.mixes, default=None)
         if self.rehearsal is not None and traits.name in DROPOUTS:
             return leaves[0]
+        if token is not None and isinstance(tags[0], Axis) and (rate := dropout.rate_of(function, *given)):
+            return self._dropout(leaves[0], tags[0], rate, token, in_place=given[1].get("inplace", False))
         if traits.reshapes and not isinstance(tags[0], Lost):
             return self._reshape(function, traits, given, tags[0])
         if lost is not None:
@@ -283,6 +285,12 @@ class Tracker(Watcher):
         is_dense = first.is_contiguous() or first.is_contiguous(memory_format=torch.channels_last)
         fills_vectors = first.numel() % (self.share.size * _VECTOR_VALUES) == 0
         return axis if axis == FIRST and is_dense and fills_vectors else None
+
+    def _dropout(self, x: Tensor, axis: Axis, rate: float, token: int, *, in_place: bool) -> Tensor:
+        share = self.share
+        rows = axes.examples_first(x.detach(), axis, share.size)
+        noise = axes.examples_back(dropout.noise(rows, rate, token, share.grains, share.sizes), axis)
+        return self._tagged(x.mul_(noise) if in_place else x * noise, axis)
 
     def _arange(self, result: Tensor) -> Tensor:
         if result.tolist() == list(range(self.share.size)):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm.sums import LOCAL, Sums
-from fastdist.torch._passes import generators
+from fastdist.torch._passes import dropout, generators
 from fastdist.torch._passes.arguments import leaves_of, tensors_in
 from fastdist.torch._passes.batch_norm import Normalization, NormCall
 from fastdist.torch._passes.functions import DROPOUTS, Traits, traits_of
@@ -138,7 +138,10 @@ class Watcher(OnKernels):
 
         token = generators.take_token()
         generators.seed_grain(token, self.share.grains.start)
-        if self.rehearsal is None:
+        if self.rehearsal is None and (rate := dropout.rate_of(function, args, kwargs)) and args[0].ndim:
+            noise = dropout.noise(args[0], rate, token, self.share.grains[:1], [len(args[0])])
+            result = args[0].mul_(noise) if kwargs.get("inplace") else args[0] * noise
+        elif self.rehearsal is None:
             result = function(*args, **kwargs)
         elif traits.name in DROPOUTS:
             result = tensors_in((args, kwargs))[0]

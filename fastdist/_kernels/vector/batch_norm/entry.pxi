@@ -54,7 +54,7 @@ cdef int run_problem(
     p.gamma, p.beta, p.epsilon = <double*>address(gamma), <double*>address(beta), operands.epsilon
     p.job.arrays.x = <element*>address(operands.x)
     p.job.arrays.residual = <element*>address(operands.residual)
-    p.job.arrays.relu = operands.relu
+    p.job.arrays.relu, p.job.arrays.ceiling = operands.relu, operands.ceiling
     p.job.mask = <uint8_t*>address(operands.mask)
     p.job.tiling = plan_tiles(outer, channels, inner, p.job.mask != NULL)
     threads = useful_threads(threads, outer * channels * inner)

@@ -31,6 +31,7 @@ cdef struct Arrays:
     element* out  # y or dx
     element* dresidual  # optional
     bint relu
+    real ceiling  # of the ReLU, or 0 if it has none
 
 
 cdef inline int coefficients_used(Pass kind) noexcept nogil:
@@ -41,7 +42,7 @@ cdef inline int coefficients_used(Pass kind) noexcept nogil:
 
 cdef inline Arrays without_residual(Arrays a, bint relu) noexcept nogil:
     """Inlined with a constant `relu`, this takes the tests of the options out of a loop."""
-    a.residual, a.dresidual, a.relu = NULL, NULL, relu
+    a.residual, a.dresidual, a.relu, a.ceiling = NULL, NULL, relu, 0
     return a
 
 
@@ -64,16 +65,21 @@ cdef inline Pair evaluate(Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_
     """Elements i to i + n. A summing pass adds up `first` and `first * second`; a writing pass stores
     `first` in `out`. Whichever of the two is dy behind the ReLU is also `dresidual`."""
     cdef Pair p
-    cdef vec g, d = load(a.x + i, n) - k.center
+    cdef vec g, y, d = load(a.x + i, n) - k.center
     p.first = p.second = d
     if kind == NORMALIZE:
         p.first = before_activation(a, k, d, i, n)
         if a.relu:
             p.first = keep_positive(p.first, p.first)
+        if a.ceiling != 0:
+            p.first = if_greater(p.first, splat(a.ceiling), splat(a.ceiling), p.first)
     elif kind != MOMENTS:
         g = load(a.dy + i, n)
         if a.relu:
-            g = keep_positive(g, before_activation(a, k, d, i, n))
+            y = before_activation(a, k, d, i, n)
+            g = keep_positive(g, y)
+            if a.ceiling != 0:
+                g = keep_positive(g, splat(a.ceiling) - y)
         if kind == GRADIENT_SUMS:
             p.first = g
         else:

@@ -220,7 +220,7 @@ cdef void sum_tiles(void* argument, Py_ssize_t start, Py_ssize_t stop) noexcept 
         tile = tile_at(&run.job.tiling, index)
         if run.kind == MOMENTS:
             sum_tile(MOMENTS, run.job, a, tile)
-        elif a.residual != NULL:
+        elif a.residual != NULL or a.ceiling != 0:
             sum_tile(GRADIENT_SUMS, run.job, a, tile)
         elif a.relu:
             sum_tile(GRADIENT_SUMS, run.job, without_residual(a, True), tile)

@@ -173,7 +173,7 @@ cdef inline void walk_tile(Pass kind, bint unmasked, const Job* job, Arrays a, T
 
 
 cdef inline void write_tile(Pass kind, const Job* job, Tile tile) noexcept nogil:
-    if job.arrays.residual != NULL or job.mask != NULL:
+    if job.arrays.residual != NULL or job.mask != NULL or job.arrays.ceiling != 0:
         walk_tile(kind, False, job, job.arrays, tile)
     elif job.arrays.relu:
         walk_tile(kind, True, job, without_residual(job.arrays, True), tile)
