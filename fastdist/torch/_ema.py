@@ -259,11 +259,7 @@ def _buffer_names(model: nn.Module) -> set[str]:
 
 
 def _saved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    tensors = tensors_of(model)
-    for path, module in model.named_modules():
-        for name in module._non_persistent_buffers_set:
-            tensors.pop(f"{path}.{name}" if path else name, None)
-    return tensors
+    return tensors_of(model, only_persistent=True)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

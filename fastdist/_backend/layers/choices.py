@@ -84,6 +84,8 @@ def choose_method(geometry: Geometry, in_grains: bool) -> Method:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and not has_large_groups(geometry):
         return "torch"
+    if not in_grains and geometry.inputs < 16 and geometry.outputs <= 16:  # most of a tile would be idle
+        return "torch"
     return _cheapest(geometry, pictures=16)
 
 

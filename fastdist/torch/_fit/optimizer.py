@@ -12,6 +12,7 @@ from fastdist._training.attributes import is_plain
 from fastdist._training.errors import SettingError
 from fastdist._training.protocols import RATE
 from fastdist.torch._fit.state import as_tensor
+from fastdist.torch._state import layers_of, members_of
 
 # A group's entries that are no settings, or that choose only how a step is computed.
 _NOT_COMPARED = {"params", "param_names", "lr", "fused", "foreach", "capturable", "differentiable"}
@@ -108,7 +109,10 @@ class Updater:
             else:
                 self._step_with_factor(rate_factor)
         finally:
-            for parameter in (*self._module.parameters(), *parameters_of(self._optimizer)):
+            for parameter in (
+                *members_of(layers_of(self._module), "_parameters").values(),
+                *parameters_of(self._optimizer),
+            ):
                 parameter.grad = None
         if self._scheduler is not None:
             self._scheduler.step()

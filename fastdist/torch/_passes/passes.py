@@ -24,6 +24,7 @@ from fastdist.torch._passes.sites import Site
 from fastdist.torch._passes.snapshot import ALL_VALUES, Snapshot
 from fastdist.torch._passes.steps import Attempt, Doubt
 from fastdist.torch._passes.watcher import Setting
+from fastdist.torch._state import layers_of, members_of
 
 _Result = TypeVar("_Result")
 
@@ -190,9 +191,11 @@ class Passes:
             )
 
     def _parameters(self, trained: Iterable[Tensor]) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = dict(self._module.named_parameters())
-        own = set(found.values())
-        found |= {f"the optimizer's parameter {place}": p for place, p in enumerate(trained) if p not in own}
+        found = members_of(layers_of(self._module), "_parameters")
+        own = set(map(id, found.values()))
+        found |= {
+            f"the optimizer's parameter {place}": p for place, p in enumerate(trained) if id(p) not in own
+        }
         return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
 
     @contextlib.contextmanager

@@ -85,7 +85,7 @@ class Snapshot:
                 self._copy(tensor)
 
     def renewed(self) -> "Snapshot":
-        """Return a snapshot of the module as it is now: this one, if only the values of tensors have changed."""
+        """Return a snapshot of the module as it is now: this one, if only tensors' values have changed."""
         is_same = (
             not any(self._empty)
             and all(itertools.starmap(_is_unchanged, self._containers))
