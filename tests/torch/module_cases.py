@@ -486,6 +486,13 @@ def a_late_path_that_mixes(norm):
     return late(lambda self, x: x - x.mean(0) / 2, norm, WHOLE_BATCH, "mean")
 
 
+@case
+def a_late_layer_of_a_known_kind_that_mixes():
+    made = late(lambda self, x: self.across(x), False, WHOLE_BATCH, "softmax", across=nn.Softmax(0))
+    made.module[1] = nn.Softmax(1)
+    return made
+
+
 @with_and_without_batch_norm
 def a_late_path_that_mixes_in_python(norm):
     return late(lambda self, x: x / max(x.detach().flatten().tolist()), norm, WHOLE_BATCH, "tolist")

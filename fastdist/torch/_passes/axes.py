@@ -70,6 +70,13 @@ def reshaped(axis: Axis, old: Sequence[int], new: Sequence[int], examples: int) 
     return None
 
 
+def example_shape(tensor: Tensor, axis: Axis, examples: int) -> tuple[float, ...]:
+    """Return the shape that a tensor would have for one example."""
+    shape: list[float] = list(tensor.shape)
+    shape[axis.index] /= examples
+    return tuple(shape)
+
+
 def examples_first(x: Tensor, axis: Axis, examples: int) -> Tensor:
     """Return `x` with a new first axis of the examples. What was folded in with them stays in its place."""
     index = axis.index

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastdist._comm import ALONE
@@ -17,39 +17,30 @@ from fastdist._training.errors import SettingError, explained
 from fastdist.torch._passes import axes, generators, gradients, losses, steps
 from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.module_call import Batch, ModuleCall
-from fastdist.torch._passes.probe import is_close, is_same
+from fastdist.torch._passes.outcomes import (
+    Outcome,
+    differing_changes,
+    direction,
+    gradients_agree,
+    have_same_outputs,
+    matches_parts,
+    sample,
+    sketch,
+    tolerance_of,
+)
+from fastdist.torch._passes.probe import is_close
 from fastdist.torch._passes.shares import share_of
 from fastdist.torch._passes.sites import Pattern, Site
-from fastdist.torch._passes.snapshot import ALL_VALUES, Change
+from fastdist.torch._passes.snapshot import ALL_VALUES
 from fastdist.torch._passes.tracker import Tracker
-from fastdist.torch._passes.watcher import Observations, Rehearsal, Setting, Watcher, spans_batch
+from fastdist.torch._passes.watcher import Rehearsal, Setting, Watcher, spans_batch
 
-_SKETCHED_VALUES = 1 << 14  # of an example's outputs, or of a gradient, that are compared
-# Of the largest output. Where a module is seen to combine examples, only rounding is forgiven.
-_TOLERANCES = {torch.float64: (1e-5, 1e-11), torch.float32: (1e-3, 2e-5)}
 _LOSS_VALUES = 1 << 16  # the largest tensor in which a loss is seen to keep state
 _BOOLS = {"True": True, "False": False}
-_HALF_TOLERANCE = 0.06
-_GRADIENT_TOLERANCE = 0.1  # a rounding that crosses a ReLU's corner changes a few examples' gradient much
 
 
 class BatchSizeError(Exception):
     """The module fails on the examples that it was given. Its cause is the module's own error."""
-
-
-@dataclass
-class _Run:
-    """One call of the module with its backward pass."""
-
-    examples: int
-    seen: Observations
-    shapes: list[torch.Size]
-    outputs: list[Tensor]  # copies, or in `_Examination.sketch`'s form once the axes are known
-    gradients: list[Tensor | None]
-    changes: dict[Any, Change]
-    generators: tuple[bytes, Any]  # the states in which it left torch's, and those of NumPy and Python
-    has_convolved: bool
-    is_half: bool
 
 
 def examine(
@@ -106,10 +97,10 @@ class _Examination:
 
         state = self._dependent_state(first, second) if plan.reproducible else None
         draws = self._draws_apart(whole, first)
-        is_independent = self._matches_parts(whole, first, second, output_axes, strictly=False)
+        is_independent = matches_parts(whole, first, second, output_axes, strictly=False)
         if not is_independent and plan.channels_last and whole.has_convolved:
             as_torch_has_it = self._run([self._first], channels_last=False)
-            if not self._have_same_outputs(first, as_torch_has_it):
+            if not have_same_outputs(first, as_torch_has_it):
                 plan.channels_last = False
                 return self.examine()
         if not plan.reproducible:
@@ -121,7 +112,7 @@ class _Examination:
         if draws:
             is_independent = self._ignores_others(whole, output_axes, strictly=is_suspect)
         elif is_independent and is_suspect:
-            is_independent = self._matches_parts(whole, first, second, output_axes, strictly=True)
+            is_independent = matches_parts(whole, first, second, output_axes, strictly=True)
 
         if state is not None:
             plan.mixing = plan.mixing or f"{state} depends on which examples of a batch the network has seen"
@@ -141,7 +132,7 @@ class _Examination:
         channels_last: bool | None = None,
         with_loss: bool = False,
         anew: bool = True,
-    ) -> _Run:
+    ) -> Outcome:
         """Call the module on some rows of the batch. Unless `anew`, it starts as the last run left it."""
         if anew:
             self._snapshot.restore()
@@ -158,7 +149,7 @@ class _Examination:
         states = generators.fingerprints()
 
         shapes = [tensor.shape for tensor in call.tensors]
-        outputs = [_sketch(tensor, examples) for tensor in call.tensors]
+        outputs = [sketch(tensor, examples) for tensor in call.tensors]
         if self._plan.output_bytes is None:
             self._plan.output_bytes = (
                 sum(tensor.numel() * tensor.itemsize for tensor in call.tensors) // examples
@@ -169,14 +160,14 @@ class _Examination:
             self._plan.activation_bytes = mode.seen.activation_bytes // examples
         found = self._gradients(call) if self._trains else []
         changes = {(id(change.container), change.key): change for change in self._snapshot.changes()}
-        return _Run(
+        return Outcome(
             examples, mode.seen, shapes, outputs, found, changes, states, mode.has_convolved, mode.is_half
         )
 
     def _gradients(self, call: ModuleCall) -> list[Tensor | None]:
         """Return a sample of each parameter's gradient, for a loss that is a sum over the examples."""
         upstream = [
-            (tensor, _direction(tensor)) for tensor in call.tensors if tensor.requires_grad and tensor.ndim
+            (tensor, direction(tensor)) for tensor in call.tensors if tensor.requires_grad and tensor.ndim
         ]
         call.drop_outputs()
         with explained("The network cannot be differentiated"):
@@ -186,7 +177,7 @@ class _Examination:
         found = gradients.take_gradients(list(self._parameters.values()))
         for name, gradient in zip(self._parameters, found, strict=True):
             gradients.refuse_sparse(name, gradient)
-        return [None if gradient is None else _sample(gradient.flatten()) for gradient in found]
+        return [None if gradient is None else sample(gradient.flatten()) for gradient in found]
 
     def _complete(self, call: ModuleCall, tracker: Tracker) -> None:
         steps.check_gradients(tracker, list(self._parameters.values()))
@@ -235,7 +226,7 @@ class _Examination:
         weights_agree = np.isclose(sum(own for _, own in sums), weight)
         plan.loss_by_parts = bool(weights_agree) and is_close(total, sums[0][0] + sums[1][0])
 
-    def _learn(self, whole: _Run, first: _Run, second: _Run) -> list[Axis | None] | None:
+    def _learn(self, whole: Outcome, first: Outcome, second: Outcome) -> list[Axis | None] | None:
         """Learn the sites, and what follows the batch's size. Return the outputs' axes, if they have any."""
         plan, runs = self._plan, (whole, first, second)
         for run in runs:
@@ -265,7 +256,7 @@ class _Examination:
             plan.output_axes[ndims] = output_axes
         return output_axes
 
-    def _draws_apart(self, whole: _Run, first: _Run) -> bool:
+    def _draws_apart(self, whole: Outcome, first: Outcome) -> bool:
         """Return whether the module draws for each example in a way that the rehearsal does not turn off."""
         plan = self._plan
         own = [key for key, change in whole.changes.items() if change.is_generator]
@@ -280,9 +271,9 @@ class _Examination:
             plan.rounding = plan.rounding or "the network draws for each example from a generator of its own"
         return own_differ or whole.generators != first.generators or whole.seen.has_drawn_apart
 
-    def _dependent_state(self, first: _Run, second: _Run) -> str | None:
+    def _dependent_state(self, first: Outcome, second: Outcome) -> str | None:
         """Return words for state that depends on the examples seen. Call it just after the `first` run."""
-        plan, differing = self._plan, _differing(first.changes, second.changes)
+        plan, differing = self._plan, differing_changes(first.changes, second.changes)
         if first.changes and plan.by_grains and self._trains and not differing:
             # A cache is filled once, and does no harm. Anything else changes again.
             between = self._snapshot.anew(eager_values=ALL_VALUES)
@@ -300,16 +291,18 @@ class _Examination:
         after_itself = self._run([self._first], anew=False)
         self._run([self._second])
         after_other = self._run([self._first], anew=False)
-        for key, change in _differing(after_itself.changes, after_other.changes).items():
+        for key, change in differing_changes(after_itself.changes, after_other.changes).items():
             if not isinstance(change.container, list) and not change.is_generator:  # a log is no state
                 return names.get(key) or self._snapshot.name_of(change)
         has_own_generator = any(change.is_generator for change in differing.values())
-        if not has_own_generator and not self._have_same_outputs(after_itself, after_other):
+        if not has_own_generator and not have_same_outputs(after_itself, after_other):
             return next(iter(names.values()))
         plan.leftovers |= {path for change in differing.values() if (path := self._snapshot.path_of(change))}
         return None
 
-    def _track(self, expected: _Run, output_axes: list[Axis | None] | None, *, compares: bool) -> Lost | None:
+    def _track(
+        self, expected: Outcome, output_axes: list[Axis | None] | None, *, compares: bool
+    ) -> Lost | None:
         """Follow the first part's examples through the module, and return where that fails."""
         plan, examples = self._plan, expected.examples
         self._snapshot.restore()
@@ -317,7 +310,7 @@ class _Examination:
         tracker = steps.tracker_for(replace(self._setting, channels_last=plan.channels_last), share, ALONE)
         try:
             call = ModuleCall(tracker, self._batch.inputs(self._first), self._key)
-            outputs = [_sketch(tensor, examples) for tensor in call.tensors]
+            outputs = [sketch(tensor, examples) for tensor in call.tensors]
             if output_axes is not None and len(output_axes) == len(call.tensors):
                 self._check_axes(call, tracker, output_axes)
             if self._trains:
@@ -335,7 +328,7 @@ class _Examination:
 
         if tracker.lost is None and compares:
             run = replace(expected, outputs=outputs, gradients=found)
-            if not (self._have_same_outputs(expected, run) and _gradients_agree(expected, [run])):
+            if not (have_same_outputs(expected, run) and gradients_agree(expected, [run])):
                 return Lost(
                     "the network gives other results if its functions are run grain by grain", mixes=False
                 )
@@ -359,36 +352,9 @@ class _Examination:
             cause = (lost_before or tracker.lost).cause
             plan.mixing = plan.mixing or f"the loss reads more of the batch than the outputs, and {cause}"
 
-    def _tolerance(self, run: _Run, tensor: Tensor, strictly: bool) -> float:
-        if run.is_half or tensor.dtype not in _TOLERANCES:
-            return _HALF_TOLERANCE
-        return _TOLERANCES[tensor.dtype][strictly]
-
-    def _have_same_outputs(self, first: _Run, second: _Run) -> bool:
-        if len(first.outputs) != len(second.outputs):
-            return False
-        pairs = zip(first.outputs, second.outputs, strict=True)
-        return all(is_close(own, other, self._tolerance(first, own, False)) for own, other in pairs)
-
-    def _matches_parts(
-        self, whole: _Run, first: _Run, second: _Run, output_axes: list[Axis | None] | None, *, strictly: bool
+    def _ignores_others(
+        self, whole: Outcome, output_axes: list[Axis | None] | None, *, strictly: bool
     ) -> bool:
-        if output_axes is None:
-            return False
-        for axis, together, *apart in zip(
-            output_axes, whole.outputs, first.outputs, second.outputs, strict=True
-        ):
-            tolerance = self._tolerance(whole, together, strictly)
-            if axis is None:
-                agree = all(is_close(together, part, tolerance) for part in apart)
-            else:
-                agree = _are_its_parts(together, apart, [first.examples, second.examples], axis, tolerance)
-            if not agree:
-                return False
-        has_shared_outputs = None in output_axes  # whose gradients each part has in full
-        return has_shared_outputs or _gradients_agree(whole, [first, second])
-
-    def _ignores_others(self, whole: _Run, output_axes: list[Axis | None] | None, *, strictly: bool) -> bool:
         """Return whether the first part's outputs stay the same beside other examples and equal draws."""
         count = self._second.stop - self._second.start
         start = min(self._first.start, len(self._batch) - count)
@@ -398,7 +364,7 @@ class _Examination:
         for axis, *both in zip(output_axes, whole.outputs, other.outputs, strict=True):
             if axis is not None:
                 both = [axes.examples_first(tensor, axis, whole.examples)[:-count] for tensor in both]
-            if not is_close(*both, self._tolerance(whole, both[0], strictly)):  # type: ignore[call-arg, arg-type]
+            if not is_close(*both, tolerance_of(whole, both[0], strictly)):  # type: ignore[call-arg, arg-type]
                 return False
         return True
 
@@ -435,7 +401,7 @@ class _Shifted:
         return slice(rows.start + self.start, rows.stop + self.start)
 
 
-def _branches(whole: _Run, first: _Run, second: _Run) -> dict[Site, bool | None]:
+def _branches(whole: Outcome, first: Outcome, second: Outcome) -> dict[Site, bool | None]:
     """Return the sites at which two parts read different values, with the whole's answer if it is a bool."""
     found: dict[Site, bool | None] = {}
     traces = (run.seen.escaped for run in (whole, first, second))
@@ -462,71 +428,3 @@ def _parameters_reached(loss: Tensor) -> set[Tensor]:
 
 def _concatenated(*parts: Any) -> Any:
     return torch.cat(parts) if len(parts) > 1 and isinstance(parts[0], Tensor) else parts[0]
-
-
-def _sketch(tensor: Tensor, examples: int) -> Tensor:
-    """Return a copy of an output, with only some of its last axis if that is long, as a vocabulary is."""
-    tensor = tensor.detach()
-    if tensor.ndim > 1 and tensor.shape[-1] > _SKETCHED_VALUES // 4 and examples < _SKETCHED_VALUES // 16:
-        tensor = tensor[..., :: tensor.shape[-1] // 256]
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _sample(values: Tensor) -> Tensor:
-    return values[:: len(values) // _SKETCHED_VALUES | 1].clone()
-
-
-def _direction(output: Tensor) -> Tensor:
-    """Return a gradient for an output, in which an example's part depends on that example alone."""
-    values = output.detach()
-    return values.nan_to_num(0, 0, 0).add_(0.5).sin_()
-
-
-def _are_its_parts(
-    whole: Tensor, parts: list[Tensor], sizes: list[int], axis: Axis, tolerance: float
-) -> bool:
-    rows = [axes.examples_first(part, axis, size) for part, size in zip(parts, sizes, strict=True)]
-    if rows[0].shape[1:] != rows[1].shape[1:]:
-        return False
-    return is_close(axes.examples_first(whole, axis, sum(sizes)), torch.cat(rows), tolerance)
-
-
-def _gradients_agree(whole: _Run, parts: list[_Run]) -> bool:
-    """Return whether a run's gradients are roughly the sums of those of some others."""
-    errors, sizes = [], []
-    for together, *apart in zip(whole.gradients, *(part.gradients for part in parts), strict=True):
-        terms = [term for term in apart if term is not None]
-        if together is not None or terms:
-            expected = torch.zeros_like(terms[0]) if together is None else together
-            errors.append(float((expected - sum(terms)).norm()))
-            sizes.append(float(expected.norm()))
-    tolerance = _GRADIENT_TOLERANCE * (4 if whole.is_half else 1)
-    floor = max(sizes, default=0) / 20  # a gradient that is truly zero is all rounding
-    return not any(error > tolerance * (size + floor) for error, size in zip(errors, sizes, strict=True))
-
-
-def _differing(first: dict[Any, Change], second: dict[Any, Change]) -> dict[Any, Change]:
-    """Return the changes that two runs did not make alike."""
-    return {
-        key: change
-        for key, change in (second | first).items()
-        if key not in first or key not in second or not _are_alike(first[key].value, second[key].value)
-    }
-
-
-def _are_alike(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, Tensor):
-        return is_same(first.detach(), second.detach())
-    if isinstance(first, np.ndarray):
-        return first.shape == second.shape and first.tobytes() == second.tobytes()
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_are_alike(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_are_alike, first, second))
-    if isinstance(first, nn.Module) or not isinstance(
-        first, bool | int | float | complex | str | bytes | np.generic
-    ):
-        return True
-    return repr(first) == repr(second)

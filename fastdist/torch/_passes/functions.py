@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fastdist.torch import _functional
 from fastdist.torch._layers import LOOKUPS
+from fastdist.torch._passes.autograd_functions import AutogradFunction
 
 
 def _names(text: str) -> frozenset[str]:
@@ -108,6 +109,8 @@ class Traits:
 @functools.lru_cache(maxsize=8192)
 def traits_of(function: Any) -> Traits:
     """Return what is known of a function that a `TorchFunctionMode` was given."""
+    if isinstance(function, AutogradFunction):
+        return Traits(function.__name__ + ".apply", is_custom=True)
     full_name = getattr(function, "__name__", type(function).__name__)
     is_setter = full_name == "__set__"
     if full_name in ("__get__", "__set__", "__delete__"):

@@ -57,6 +57,10 @@ class OnKernels(TorchFunctionMode):
         return Normalization(call, LOCAL).outputs()
 
     def other(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return the result of a function that has no kernel."""
+        return self.run_by_torch(function, traits, args, kwargs)
+
+    def run_by_torch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (traits.reshapes and self.channels_last and self.has_convolved):
             return function(*args, **kwargs)
         try:

@@ -17,6 +17,7 @@ from fastdist.torch._passes import axes
 from fastdist.torch._passes.arguments import leaves_of, with_leaves
 from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.functions import traits_of
+from fastdist.torch._passes.grainwise import split
 from fastdist.torch._passes.module_call import Batch, ModuleCall
 from fastdist.torch._passes.shares import Share
 from fastdist.torch._passes.tracker import Tracker
@@ -156,7 +157,7 @@ class TrackedLoss:
         tracker, tensors = self._tracker, self._call.tensors
         tags = [tracker.tag_of(tensor) for tensor in tensors]
         parts = [
-            tracker.split(x, tag) if isinstance(tag, Axis) else None
+            split(x, tag, tracker.share) if isinstance(tag, Axis) else None
             for x, tag in zip(tensors, tags, strict=True)
         ]
         sums = []
@@ -170,8 +171,8 @@ class TrackedLoss:
 
             y, mode = self._batch.targets(grain.rows), _Substituting(substitute)
             own = [
-                mode.substitute(tensor) if split is None else torch.ops.aten.alias.default(split[place])
-                for tensor, split in zip(tensors, parts, strict=True)
+                mode.substitute(tensor) if pieces is None else torch.ops.aten.alias.default(pieces[place])
+                for tensor, pieces in zip(tensors, parts, strict=True)
             ]
             seed(grain.grains.start)
             with mode:

@@ -9,6 +9,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.utils import _pytree as pytree
 
 from fastdist.torch._passes import generators
+from fastdist.torch._passes.autograd_functions import shown_to
 from fastdist.torch._passes.tracker import Tracker
 from fastdist.torch._passes.watcher import Watcher
 
@@ -75,8 +76,4 @@ class ModuleCall:
         self.mode.finish()
 
     def _seeing_autograd_functions(self) -> contextlib.AbstractContextManager[None]:
-        return (
-            self.mode.seeing_autograd_functions()
-            if isinstance(self.mode, Tracker)
-            else contextlib.nullcontext()
-        )
+        return shown_to(self.mode) if isinstance(self.mode, Tracker) else contextlib.nullcontext()

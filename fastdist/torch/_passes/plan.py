@@ -34,7 +34,7 @@ class Plan:
     reproducible: bool
 
     sites: set[Site] = field(default_factory=set)  # the lines that have been examined
-    instructions: set[tuple[Any, int]] = field(
+    instructions: set[tuple[Any, int, int]] = field(
         default_factory=set
     )  # some of those, in a form that is quicker
     patterns: Patterns = field(default_factory=Patterns)

@@ -96,3 +96,20 @@ class SharedTensors:
                 entry.aliases[parent] = self._alias(entry, parent)
             source = entry.aliases[parent]
         return torch.ops.aten.alias.default(source)
+
+
+def collect_gradients(
+    share: Share, of_weight: Entry, of_bias: Entry | None, kernel: Any, x: Tensor, dy: Tensor, weight: Tensor
+) -> None:
+    """Add a layer's gradients to their entries. A tied weight's uses are added within each grain first."""
+    edges = [edge * len(x) // share.size for edge in share.edges]
+    cuts = [(share.leaves, edges)]
+    if of_weight.uses > 1 or (of_bias is not None and of_bias.uses > 1):
+        cuts = [([leaf], edges[place : place + 2]) for place, leaf in enumerate(share.leaves)]
+    for nodes, own_edges in cuts:
+        for node, dweight, dbias in kernel.parameter_gradients(
+            x, dy, weight, bool(of_bias), nodes, own_edges
+        ):
+            of_weight.add(node, dweight)
+            if of_bias is not None:
+                of_bias.add(node, dbias)

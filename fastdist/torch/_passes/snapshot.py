@@ -97,6 +97,10 @@ class Snapshot:
         vars(self).pop("_by_memory", None)  # assigning to `data` moves a tensor
         return self
 
+    def has_seen(self, identity: int) -> bool:
+        """Return whether the object with this id is a part of the module."""
+        return identity in self._seen
+
     def has_changed(self) -> bool:
         return next(self.changes(), None) is not None
 

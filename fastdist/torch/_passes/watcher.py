@@ -4,6 +4,7 @@ It gives batch norms the whole batch's statistics and each grain its own random 
 the module does that has not been examined.
 """
 
+import os
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm.sums import LOCAL, Sums
-from fastdist.torch._passes import dropout, generators
+from fastdist.torch._passes import autograd_functions, dropout, generators
 from fastdist.torch._passes.arguments import leaves_of, tensors_in
 from fastdist.torch._passes.batch_norm import Normalization, NormCall
 from fastdist.torch._passes.functions import DROPOUTS, Traits, traits_of
@@ -22,7 +23,20 @@ from fastdist.torch._passes.shares import Share
 from fastdist.torch._passes.sites import Chain, Pattern, Site, chain_of, describe_caller, numbers_in, site_of
 from fastdist.torch._passes.snapshot import Snapshot
 
-_HANDLER = torch.overrides.handle_torch_function.__code__
+_TORCHS_LAYERS = os.path.dirname(nn.modules.__file__)
+# Their code only passes a call on to the mode.
+_RELAYS = {
+    part.__file__
+    for part in (
+        torch.overrides,
+        nn.functional,
+        torch.functional,
+        torch._tensor,
+        torch._jit_internal,
+        torch.autograd.function,
+        autograd_functions,
+    )
+}
 
 
 @dataclass
@@ -78,9 +92,9 @@ class Watcher(OnKernels):
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         frame: Any = sys._getframe(1)
-        if frame.f_code is _HANDLER:
-            frame = frame.f_back.f_back
-        if frame is not None and (frame.f_code, frame.f_lasti) not in self.plan.instructions:
+        while frame is not None and frame.f_code.co_filename in _RELAYS:
+            frame = frame.f_back
+        if frame is not None:
             self._note_site(frame)
         if traits.writes or kwargs or traits.updates:
             self._keep_before_write(traits, args, kwargs)
@@ -172,11 +186,17 @@ class Watcher(OnKernels):
         return describe_caller(self.setting.module, action)
 
     def _note_site(self, frame: Any) -> None:
-        site = site_of(frame)
-        if site in self.plan.sites:
-            self.plan.instructions.add((frame.f_code, frame.f_lasti))
-        else:
-            self.seen.new_sites.add(site)
+        layer = 0
+        if frame.f_code.co_filename.startswith(_TORCHS_LAYERS):  # whose lines serve many of the module's
+            layer = id(frame.f_locals.get("self"))
+            layer = layer if self.setting.snapshot.has_seen(layer) else 0
+        instruction = frame.f_code, frame.f_lasti, layer
+        if instruction not in self.plan.instructions:
+            site = f"{site_of(frame)} {layer}"
+            if site in self.plan.sites:
+                self.plan.instructions.add(instruction)
+            else:
+                self.seen.new_sites.add(site)
 
     def _note_escape(self, site: Site, traits: Traits, result: Any) -> None:
         if isinstance(result, bool | int | float) and traits.name != "data_ptr":
