@@ -18,6 +18,7 @@ from fastdist.torch import _groups
 from fastdist.torch._messages import C10d
 from fastdist.torch._process_group import TorchGroup
 from tests.cuda import emulator, gpus
+from tests.torch import fit_networks
 from tests.torch.support import assert_same, cnn, normal, pair, randomized, step
 from tests.torch.test_module import TOLERANCES
 
@@ -99,6 +100,25 @@ def test_optimized_layers_leave_a_gpus_tensors_to_torch(posing, monkeypatch):
 @pytest.mark.gpu
 def test_optimized_layers_match_torch_on_a_gpu(cuda):
     assert_optimized_layers_are_torchs("cuda")
+
+
+def test_fit_trains_and_scores_a_module_on_its_device(posing, monkeypatch):
+    """A loss may close over tensors there, so it must get the module's outputs and no copy on the host."""
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr("fastdist.torch._fit.adapter.move_to_device", lambda call: None)
+    module, latest = fit_networks.mlp(), {}
+    _, average, _ = fit_networks.plain_loop(module, fit_networks.rows())
+    module.register_forward_hook(lambda _, x, outputs: latest.update(outputs=outputs))
+
+    def loss(outputs, y):
+        assert module.training or outputs is latest["outputs"]
+        return torch.nn.functional.cross_entropy(outputs, y)
+
+    options = {"optimizer": fit_networks.sgd(module), "epochs": 2, "batch_size": 16, "device": "gpu"}
+    x, y = fit_networks.rows(7, 1)
+    model = fit_networks.quietly(module, fit_networks.rows(), validation=(x, y), loss=loss, **options)
+    torch.testing.assert_close(dict(model.network.named_parameters()), average, rtol=0, atol=1e-9)
+    assert model.history[-1]["test_loss"] == pytest.approx(loss(module.eval()(x), y).item())
 
 
 def test_a_step_takes_three_launches_a_layer_and_never_waits(posing):

@@ -368,10 +368,17 @@ def test_on_a_gpu_it_matches_a_plain_loop_and_resumes(tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA device")
     _, average, losses = plain_loop(mlp(), (X, Y))
+    ones = torch.ones(3, dtype=torch.float64, device="cuda")
+
+    def loss(outputs, y):
+        return functional.cross_entropy(outputs, y, ones)
+
     for epochs in 1, 2:
         options = {"epochs": epochs, "batch_size": 16, "device": "gpu", "out": tmp_path, "resume": True}
-        model = quietly(module := mlp(), (X, Y), optimizer=sgd(module), **options)
+        model = quietly(
+            module := mlp(), (X, Y), validation=(X, Y), loss=loss, optimizer=sgd(module), **options
+        )
     assert module[0].weight.is_cuda
     assert_close(dict(model.network.named_parameters()), average, rtol=0, atol=1e-9)
     np.testing.assert_allclose([line["train_loss"] for line in model.history], losses, 0, 1e-9)
-    np.testing.assert_allclose(model.predict_proba(X), model.network(X).softmax(1).detach())
+    np.testing.assert_allclose(model.predict(X), model.network(X).detach())

@@ -3,12 +3,11 @@
 import inspect
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastdist._backend import Backend, Operands, Statistics, backend_for
+from fastdist._backend import Backend, Destination, Operands, Statistics, backend_for
 from fastdist._comm.sums import Sums
 from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.statistics import global_statistics
@@ -163,8 +162,9 @@ class Normalization:
         return statistics
 
     def _given(self) -> Statistics:
-        call, packed = self.call, np.zeros((3, self.call.x.shape[1]))
+        call, xp = self.call, backend_for(to_array(self.call.x)).xp
         assert call.mean is not None and call.variance is not None
+        packed = xp.zeros((3, call.x.shape[1]))
         packed[0] = _batch_norm.per_channel("running_mean", call.mean, call.x)
         packed[1] = _batch_norm.per_channel("running_var", call.variance, call.x)
         return Statistics(packed, given=True)
@@ -254,8 +254,8 @@ def _gradients(
         empty_like(x, batch.operands.x) if needs_dx and residual is not None else (None, None)
     )
     upstream = _batch_norm._like_x("dy", dy, x)
-    sums = global_backward(batch, state.statistics, upstream, of_x, of_residual, state.sums)
-    dweight, dbias = sums.astype(
-        np.float64 if weight is None or weight.dtype is torch.float64 else np.float32
-    )
-    return dx, to_tensor(dweight), to_tensor(dbias), dresidual
+    dtype = torch.float64 if weight is None or weight.dtype is torch.float64 else torch.float32
+    dweight, dbias = x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
+    destinations = Destination(to_array(dweight)), Destination(to_array(dbias))
+    global_backward(batch, state.statistics, upstream, of_x, of_residual, state.sums, destinations)
+    return dx, dweight, dbias, dresidual
