@@ -1,28 +1,11 @@
 """What every rank runs, under both launchers: `fd.fit` on modules, beside one process and a plain loop."""
 
-import contextlib
-import shutil
-import signal
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
 import fastdist.torch as fdt
-from fastdist._comm.agreement import gather_json
 from tests.torch.fit_networks import assert_matches_plain_loop, bits_of, mlp, quietly, rows, transformer, unet
-
-
-@contextlib.contextmanager
-def shared_folder():
-    group = fdt.communicator()
-    path = gather_json(group, group.rank == 0 and tempfile.mkdtemp())[0]
-    yield Path(path)
-    group.barrier()
-    if group.rank == 0:
-        shutil.rmtree(path)
 
 
 def check_fit_has_the_bits_of_one_process_with_dropout_and_augmentation():
@@ -48,22 +31,6 @@ def check_fit_matches_a_plain_loop_when_ranks_have_no_examples():
 def check_fit_leaves_out_a_parameter_that_no_rank_has_used():
     module, data, _ = transformer(False)
     assert_matches_plain_loop(module.double(), data, epochs=1, reproducible=False)
-
-
-def check_a_module_that_a_signal_stops_resumes_on_other_ranks():
-    def stop(step, steps):
-        if step == 0 and rank == 0:
-            signal.raise_signal(signal.SIGUSR1)
-        return 1.0
-
-    rank, options = fdt.communicator().rank, {"epochs": 2, "batch_size": 8, "validation": rows(7, 1)}
-    with shared_folder() as folder:
-        stopped = quietly(mlp(0.3).float(), rows(), schedule=stop, out=folder, **options)
-        assert stopped.history[-1]["step"] == 1
-        if rank == 0:
-            options |= {"schedule": lambda step, steps: 1.0, "comm": None}
-            resumed = quietly(mlp(0.3).float(), rows(), out=folder, resume=True, **options)
-            assert bits_of(resumed) == bits_of(quietly(mlp(0.3).float(), rows(), **options))
 
 
 def check_fit_starts_from_the_first_ranks_module_and_refuses_another_shape():

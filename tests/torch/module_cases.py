@@ -320,6 +320,38 @@ def a_block_that_a_draw_skips():
 
 
 @case
+def dropout_of_a_weight():
+    def forward(self, x):
+        return functional.linear(x, functional.dropout(self.weight, 0.3, self.training))
+
+    return Case(around(forward, weight=nn.Parameter(torch.randn(8, 8))), draws=True)
+
+
+@with_and_without_batch_norm
+def experts_that_take_some_of_the_examples(norm):
+    def forward(self, x):
+        shares, y = self.gate(x).softmax(1), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            chosen = (shares.argmax(1) == number).nonzero()[:, 0]
+            if len(chosen):
+                y = y.index_add(0, chosen, expert(x[chosen]) * shares[chosen, number, None])
+        return y
+
+    experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+    module = around(forward, norm=norm, gate=nn.Linear(8, 3), experts=experts)
+    return Case(module, ROUNDING if norm else SAME_BITS)
+
+
+@case
+def two_views_that_share_a_batch_norm():
+    def forward(self, x):
+        first, second = self.body(torch.cat([x, x.flip(1)])).chunk(2)
+        return first * second
+
+    return Case(around(forward, body=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))))
+
+
+@case
 def noise_from_numpy_for_each_example():
     def forward(self, x):
         return x + torch.from_numpy(np.random.normal(size=x.shape)) * self.training  # noqa: NPY002

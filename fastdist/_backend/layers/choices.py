@@ -78,19 +78,17 @@ def has_large_groups(geometry: Geometry) -> bool:
     return min(geometry.inputs, geometry.outputs) >= 16 and work >= 400_000
 
 
-def choose_method(geometry: Geometry, in_grains: bool) -> Method:
-    """Choose for the outputs and the input's gradient. `in_grains` is true under `fit`."""
+def choose_method(geometry: Geometry) -> Method:
+    """Choose for the outputs and the input's gradient."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and not has_large_groups(geometry):
-        return "torch"
-    if not in_grains and geometry.inputs < 16 and geometry.outputs <= 16:  # most of a tile would be idle
         return "torch"
     return _cheapest(geometry, pictures=16)
 
 
 def choose_gradient_method(geometry: Geometry, in_grains: bool) -> Method:
-    """Choose for the weight's gradient, where `choose_method` has chosen one of ours."""
+    """Choose for the weight's gradient, where `choose_method` has chosen ours. `in_grains` is for `fit`."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise"
     return _cheapest(geometry, pictures=4 if in_grains else 16)
@@ -103,6 +101,8 @@ def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
         return pixels * geometry.weights >= 200_000
     if pixels < 16:
         return False  # packing the weights would take longer than multiplying them
+    if geometry.inputs < 16 and geometry.outputs <= 16:
+        return False  # most of a tile would be idle
     least = 2_000_000 if geometry.taps > 1 else 8_000_000
     return pixels * geometry.weights // geometry.groups >= least
 

@@ -168,7 +168,7 @@ def _kernel(
     if min(output) < 1 or len(forward_taps(geometry)) == 0:
         return None
 
-    method = choices.choose_method(geometry, in_grains)
+    method = choices.choose_method(geometry)
     if method == "torch":
         return None
     gradient_method = choices.choose_gradient_method(geometry, in_grains)

@@ -16,6 +16,7 @@ from fastdist._data.errors import DataError
 from fastdist._training.errors import SettingError, explained
 from fastdist.torch._passes import axes, generators, gradients, losses, steps
 from fastdist.torch._passes.axes import Axis, Lost
+from fastdist.torch._passes.functions import is_drawing
 from fastdist.torch._passes.module_call import Batch, ModuleCall
 from fastdist.torch._passes.outcomes import (
     Outcome,
@@ -107,7 +108,7 @@ class _Examination:
             plan.seeds_apart |= whole.generators[1] != first.generators[1]
             return None
 
-        lost = self._track(first, output_axes, compares=not draws)
+        lost = self._track(first, output_axes, compares=not draws and not self._mistook_a_draw(first))
         is_suspect = lost is not None and lost.mixes
         if draws:
             is_independent = self._ignores_others(whole, output_axes, strictly=is_suspect)
@@ -270,6 +271,14 @@ class _Examination:
         if own_differ and plan.reproducible:
             plan.rounding = plan.rounding or "the network draws for each example from a generator of its own"
         return own_differ or whole.generators != first.generators or whole.seen.has_drawn_apart
+
+    def _mistook_a_draw(self, run: Outcome) -> bool:
+        """Return whether a run took a new draw for the whole batch to be one for each example."""
+        for chain, assumed in run.seen.new_chains.items():
+            learnt = self._plan.patterns.find(chain, assumed.numbers, run.examples)
+            if is_drawing(str(chain[0])) and assumed.varying and learnt is not None and not learnt.varying:
+                return True
+        return False
 
     def _dependent_state(self, first: Outcome, second: Outcome) -> str | None:
         """Return words for state that depends on the examples seen. Call it just after the `first` run."""

@@ -106,6 +106,10 @@ class Traits:
     is_custom: bool = False  # a user's autograd function
 
 
+def is_drawing(name: str) -> bool:
+    return bool(_DRAWING.search(name))
+
+
 @functools.lru_cache(maxsize=8192)
 def traits_of(function: Any) -> Traits:
     """Return what is known of a function that a `TorchFunctionMode` was given."""
@@ -131,7 +135,7 @@ def traits_of(function: Any) -> Traits:
         layer="batch norm" if function in _BATCH_NORMS else _LAYERS.get(function),
         writes=writes,
         updates=name in _UPDATING,
-        draws=bool(_DRAWING.search(name)),
+        draws=is_drawing(name),
         reshapes=name in _RESHAPES,
         is_sized=name in _SIZED and not writes,
         template_place=_TEMPLATE_PLACES.get(name),

@@ -22,7 +22,7 @@ from fastdist.torch._passes.probe import is_same
 _MOST_ITEMS = 4096  # a larger container is a table or a log, whose items are not followed
 _MOST_BYTES = 1 << 18  # a larger array that the module does not hold itself is data, and is not copied
 _PLAIN = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size, type}
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _ABSENT = object()
 ALL_VALUES = float("inf")
@@ -271,7 +271,8 @@ class Snapshot:
                     self._keep_variable(base, name)
 
     def _keep_scopes(self, function: types.FunctionType) -> None:
-        if function.__code__.co_filename.startswith(_LIBRARIES) and not hasattr(function, "__wrapped__"):
+        if _is_library(function.__code__.co_filename):  # whose state is none of ours to put back
+            self._distant.append(getattr(function, "__wrapped__", None))
             return
         for cell in function.__closure__ or ():
             self._keep_variable(cell, "cell_contents")
@@ -304,6 +305,10 @@ def _restore_tensor(tensor: Tensor, memory: Tensor, before: Tensor) -> None:
         tensor.data = memory.copy_(before)
 
 
+def _is_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
+
+
 def _holds_users_state(value: Any) -> bool:
     if isinstance(value, type | torch.utils.data.Dataset | torch.optim.Optimizer):
         return False
@@ -322,15 +327,13 @@ def _users_classes(kind: type) -> list[type]:
         if base.__module__.partition(".")[0] in sys.stdlib_module_names:
             return False
         file = getattr(inspect.getmodule(base), "__file__", None)
-        return not (file or "").startswith(_LIBRARIES)
+        return not _is_library(file or "")
 
     return list(filter(is_users, kind.__mro__))
 
 
 @functools.lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    if code.co_filename.startswith(_LIBRARIES):
-        return ()
     inner = (_global_names(part) for part in code.co_consts if isinstance(part, types.CodeType))
     return tuple({*code.co_names}.union(*inner))
 
