@@ -101,7 +101,7 @@ def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
         return pixels * geometry.weights >= 200_000
     if pixels < 16:
         return False  # packing the weights would take longer than multiplying them
-    if geometry.inputs < 16 and geometry.outputs <= 16:
+    if geometry.inputs < 16 and geometry.outputs <= 32:
         return False  # most of a tile would be idle
     least = 2_000_000 if geometry.taps > 1 else 8_000_000
     return pixels * geometry.weights // geometry.groups >= least
