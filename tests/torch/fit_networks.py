@@ -19,7 +19,7 @@ def block(inputs, outputs):
 
 
 class UNet(nn.Module):
-    """Its skipped activations wait in a list on `self`, while the grains take turns."""
+    """Its skipped activations wait in a list on `self`."""
 
     def __init__(self, dropout):
         super().__init__()

@@ -1,11 +1,9 @@
 """Batch norm under autograd, with the statistics and the gradients' sums that `nn` has too."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastdist._backend import Backend, Destination, Operands, Statistics, backend_for
 from fastdist._comm.sums import Sums
@@ -14,23 +12,11 @@ from fastdist._ops.statistics import global_statistics
 from fastdist.torch import _batch_norm, _formulas, _functional
 from fastdist.torch._groups import name_of
 from fastdist.torch._layers.autograd import direct_apply
+from fastdist.torch._subclasses import BATCH_NORMS
 from fastdist.torch._tensors import computing_on, empty_like, to_array, to_tensor
 
 _WHAT = "a batch norm"
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_NORM_PARAMETERS: dict[Any, tuple[str, ...]] = {
-    functional.batch_norm: tuple(inspect.signature(functional.batch_norm).parameters),
-    torch.batch_norm: (
-        "input",
-        "weight",
-        "bias",
-        "running_mean",
-        "running_var",
-        "training",
-        "momentum",
-        "eps",
-    ),
-}
 
 
 class NormCall(NamedTuple):
@@ -65,7 +51,7 @@ class NormCall(NamedTuple):
                 own.mask,
             )
         else:
-            named = dict(zip(_NORM_PARAMETERS[function], args, strict=False)) | kwargs
+            named = dict(zip(BATCH_NORMS[function], args, strict=False)) | kwargs
             call = cls(
                 named["input"],
                 named.get("weight"),
