@@ -104,14 +104,19 @@ def check_the_other_promises():
 def check_autocast_around_a_layer_that_is_called_twice_has_one_digest():
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return self.layer(self.layer(x).relu()).float()
+            pictures = self.layer(self.layer(x).relu()).view(-1, 2, 2, 2)
+            y = self.convolution(pictures)
+            assert y.dtype is torch.bfloat16
+            return y.flatten(1).float()
 
-    for norm in True, False:
+    for norm, size in (True, contextlib.nullcontext), (False, module_cases.as_if_large):
 
-        def digest(comm, norm=norm):
+        def digest(comm, norm=norm, size=size):
             torch.manual_seed(0)
-            module = module_cases.around(forward, norm=norm, layer=torch.nn.Linear(8, 8))
-            return digest_of(module, rows(38), epochs=1, batch_size=20, comm=comm)
+            layers = {"layer": torch.nn.Linear(8, 8), "convolution": torch.nn.Conv2d(2, 2, 3, padding=1)}
+            module = module_cases.around(forward, norm=norm, **layers)
+            with size():
+                return digest_of(module, rows(38), epochs=1, batch_size=20, comm=comm)
 
         assert_one_digest(digest, 0)
 

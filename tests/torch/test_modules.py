@@ -6,6 +6,8 @@ pytest.importorskip("torch")
 
 import torch
 
+from bench.contenders.resnet import resnet50
+from bench.contenders.train_network import Autocast
 from tests.support.launch import checks_in, launch
 from tests.torch import architecture_checks, module_cases, module_checks, module_parts, module_promises
 from tests.torch.fit_networks import assert_matches_plain_loop
@@ -40,6 +42,13 @@ fd.fit(Counting(2, 2), (torch.zeros(8, 2), torch.arange(8) % 2), epochs=1)
 def test_one_rank_under_mpirun_has_all_its_cores():
     job = launch(1, "-c", ALONE_UNDER_MPIRUN, env={"OMP_NUM_THREADS": ""})
     assert "threads True" in job.stdout and "threads False" not in job.stdout, job.stdout + job.stderr
+
+
+@pytest.mark.slow
+def test_a_deep_networks_rounding_under_autocast_is_not_taken_for_mixing():
+    torch.manual_seed(0)
+    x, labels = torch.randn(8, 3, 128, 128), torch.arange(8)
+    module_checks.digest_of(Autocast(resnet50(1000)), (x, labels), max_steps=1)  # it asserts the promise
 
 
 @pytest.mark.parametrize("seed", range(7))

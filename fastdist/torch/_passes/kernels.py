@@ -32,6 +32,8 @@ class OnKernels(TorchFunctionMode):
     def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if traits.layer == "batch norm":
             return self._dispatch_batch_norm(function, traits, args, kwargs)
+        if traits.layer == "convolution" and self.in_grains and _is_quicker_in_float32(args):
+            return self._in_float32(function, args, kwargs)
         if traits.layer is not None and not torch._C._are_functorch_transforms_active():
             if traits.layer == "embedding":
                 call = find_embedding(*args, **kwargs)
@@ -41,6 +43,9 @@ class OnKernels(TorchFunctionMode):
             y = call and self.layer(call, traits)
             if y is not None:
                 return y
+            if traits.layer == "convolution" and self.channels_last and args and args[0].ndim == 4:
+                with self:  # torch's operator is quicker that way too, as under autocast
+                    args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]
         elif function is functional.multi_head_attention_forward:
             with self:
                 return attention_body(*args, **kwargs)
@@ -68,6 +73,12 @@ class OnKernels(TorchFunctionMode):
         except RuntimeError:  # it may be a view of what would have been contiguous under torch
             return function(args[0].contiguous(), *args[1:], **kwargs)
 
+    def _in_float32(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Run a convolution without autocast, and round its outputs to the dtype that autocast gives."""
+        dtype = torch.get_autocast_dtype("cpu")
+        with torch.autocast("cpu", enabled=False), self:
+            return function(args[0].float(), *args[1:], **kwargs).to(dtype)
+
     def _dispatch_batch_norm(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         call = NormCall.of(function, args, kwargs)
         y = call and self.batch_norm(call)
@@ -80,3 +91,15 @@ class OnKernels(TorchFunctionMode):
             return _formulas.finish(
                 y, residual, settings.relu, settings.mask if residual is not None else None
             )
+
+
+def _is_quicker_in_float32(args: Any) -> bool:
+    """Return whether autocast is on for a convolution whose window covers several pixels.
+
+    On a grain of a few examples, torch's bfloat16 operator is slower for those than our float32 kernels.
+    """
+    if len(args) < 2 or not torch.is_autocast_enabled("cpu"):
+        return False
+    x, *parameters = (arg for arg in args[:3] if isinstance(arg, Tensor))
+    are_float32 = all(parameter.dtype is torch.float32 for parameter in parameters)
+    return x.is_cpu and x.is_floating_point() and are_float32 and args[1].shape[2:].numel() > 1

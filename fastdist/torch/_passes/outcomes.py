@@ -16,7 +16,7 @@ from fastdist.torch._passes.watcher import Observations
 _SKETCHED_VALUES = 1 << 14  # of a gradient, that are compared
 # Of the largest output. Where a module is seen to combine examples, only rounding is forgiven.
 _TOLERANCES = {torch.float64: (1e-5, 1e-11), torch.float32: (1e-3, 2e-5)}
-_HALF_TOLERANCE = 0.06
+_HALF_TOLERANCES = 0.3, 0.06  # a deep network magnifies these roundings
 _GRADIENT_TOLERANCE = 0.1  # a rounding that crosses a ReLU's corner changes a few examples' gradient much
 
 
@@ -37,7 +37,7 @@ class Outcome:
 
 def tolerance_of(run: Outcome, tensor: Tensor, strictly: bool) -> float:
     if run.is_half or tensor.dtype not in _TOLERANCES:
-        return _HALF_TOLERANCE
+        return _HALF_TOLERANCES[strictly]
     return _TOLERANCES[tensor.dtype][strictly]
 
 
@@ -95,6 +95,8 @@ def _are_its_parts(
 
 def gradients_agree(whole: Outcome, parts: list[Outcome]) -> bool:
     """Return whether a run's gradients are roughly the sums of those of some others."""
+    if whole.is_half and not whole.seen.has_backward_code:
+        return True  # rounding alone can change a deep network's by half, and the outputs have told enough
     errors, sizes = [], []
     for together, *apart in zip(whole.gradients, *(part.gradients for part in parts), strict=True):
         terms = [term for term in apart if term is not None]

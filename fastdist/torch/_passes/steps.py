@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -161,10 +161,12 @@ def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
 
     # The whole weight is not known until the last grain, so the gradients are scaled at the end.
     accumulates = plan.loss_by_parts and not plan.has_backward_code
+    # Each call has one grain on any number of ranks, so its size may choose between the kernels and torch.
+    setting = replace(attempt.setting, in_grains=False)
     for grain in share.split():
         if calls:  # as another rank would, each grain finds the module as the last step left it
             attempt.setting.snapshot.restore()
-        calls.append(call := attempt.call(Watcher(attempt.setting, grain)))
+        calls.append(call := attempt.call(Watcher(setting, grain)))
         output_axes = attempt.output_axes(call)
         if plan.loss_by_parts:
             attempt.seed_loss(grain.grains.start)

@@ -58,6 +58,7 @@ class Observations:
     # Only in a rehearsal:
     numbers: dict[Chain, list[tuple[int, ...]]] = field(default_factory=dict)
     activation_bytes: int = 0
+    has_backward_code: bool = False  # a hook or an autograd function ran in the backward pass
     has_drawn_apart: bool = False
     last_escape: str | None = None
 
@@ -101,6 +102,7 @@ class Watcher(OnKernels):
 
         result = self.dispatch(func, traits, args, kwargs)
         if self.rehearsal is not None and isinstance(result, Tensor):
+            self.seen.has_backward_code |= self.is_backward and not torch.is_grad_enabled()
             self.is_half |= result.dtype in (torch.float16, torch.bfloat16)
             if result.grad_fn is not None and result._base is None and not self.is_backward:
                 self.seen.activation_bytes += result.numel() * result.itemsize
