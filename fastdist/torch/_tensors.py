@@ -55,6 +55,11 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array) if type(array) is np.ndarray else from_dlpack(array)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """Make half precision float32, which NumPy has and in which losses and sums are taken."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
 def empty_like(tensor: Tensor, array: Array) -> tuple[Tensor, Array]:
     """New memory that lies as the dense `tensor` and its `array` do, in both forms."""
     if not tensor.is_cpu or tensor.dtype is torch.bfloat16 or array.size == 0:

@@ -17,8 +17,8 @@ from fastdist._data.records import parts_of, records, shape_of
 from fastdist._ops.partition import rows_of
 from fastdist._training.errors import SettingError, explained
 from fastdist._wording import warn
-from fastdist.torch._fit.tensors import widened
 from fastdist.torch._passes import generators
+from fastdist.torch._tensors import widened
 
 Pair = tuple[NDArray[Any], NDArray[Any]]  # x and y, each an array, or records with a field for each part
 

@@ -15,6 +15,7 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._training.protocols import Call
 from fastdist.torch._fit.structures import main_output
 from fastdist.torch._groups import choose_gpu
+from fastdist.torch._tensors import widened
 
 Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 
@@ -38,11 +39,6 @@ def move_to_device(call: Call) -> None:
             module.to(f"cuda:{index}")
     if call.optimizer is not None:  # which takes its slots to the parameters
         call.optimizer.load_state_dict(call.optimizer.state_dict())
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Make half precision float32, which NumPy has and a loss needs."""
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,7 @@ from fastdist._comm.sums import Sums
 from fastdist._training.errors import SettingError
 from fastdist.torch._collectives import sum_in_place
 from fastdist.torch._passes.shares import Share, share_of
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Make half precision float32, in which its sums are taken."""
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+from fastdist.torch._tensors import widened
 
 
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:

@@ -29,6 +29,7 @@ from fastdist.torch._state import layers_of, members_of
 _Result = TypeVar("_Result")
 
 EXAMINED = 5  # the number of examples in a first check
+_FIRST_PARTS = slice(0, 3), slice(3, EXAMINED)
 _MOST_ATTEMPTS = 200  # at one pass. Each settles a doubt, so few are ever needed
 _ANOTHER_SIZE = "the network cannot take a batch of another size"
 
@@ -83,7 +84,7 @@ class Passes:
         key, parameters = (self._seed, "training", 0), self._parameters(trained)
         with self._running(Snapshot(self._module, self._loss)), torch.enable_grad():
             try:
-                self._examine(sample, _first_rows(sample), key, parameters)
+                self._examine(sample, _FIRST_PARTS, key, parameters)
             except BatchSizeError as error:
                 self.plan.mixing = f"{_ANOTHER_SIZE} ({type(error.__cause__).__name__}: {error.__cause__})"
                 self.plan.channels_last = False
@@ -113,7 +114,7 @@ class Passes:
 
         with torch.enable_grad():
             if self._is_check_due(step) and len(batch) >= EXAMINED:
-                self._examine_again(batch, _first_rows(batch), key, parameters)
+                self._examine_again(batch, _FIRST_PARTS, key, parameters)
             return self._until_sure(work, batch, key, parameters)
 
     @contextlib.contextmanager
@@ -296,21 +297,18 @@ class Passes:
 
     def _try_whole(self, batch: Batch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
         """Take a step but for its update, and undo it."""
-        snapshot, listed = (
-            Snapshot(self._module, self._loss, eager_values=ALL_VALUES),
-            list(parameters.values()),
-        )
-        own = Setting(self._module, self.plan, snapshot)
+        listed = list(parameters.values())
         self.plan.loss_by_parts = False
         try:
             with (
+                self._restoring() as snapshot,
                 explained("The network cannot take a training batch"),
                 generators.kept(),
                 gradients.hooks_hidden(listed),
             ):
+                own = Setting(self._module, self.plan, snapshot)
                 steps.plain(Attempt(own, batch, ALONE, key, parameters, has_doubts=False))
         finally:
-            snapshot.restore()
             gradients.take_gradients(listed)
 
     def _measure(self, norms: list[Any], batches: Iterable[Batch]) -> None:
@@ -346,10 +344,6 @@ def _settle(plan: Plan, doubt: Doubt, answers: dict[Site, bool]) -> None:
     if "rounding" in findings:
         plan.rounding = plan.rounding or findings["rounding"]
         plan.is_suspect |= findings.get("suspect", False)
-
-
-def _first_rows(batch: Batch) -> tuple[slice, slice]:
-    return slice(0, 3), slice(3, EXAMINED)
 
 
 def _parts_of(rows: list[slice], examples: int) -> tuple[slice, slice]:

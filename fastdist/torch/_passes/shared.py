@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fastdist._comm import tree
-from fastdist.torch._passes.gradients import widened
 from fastdist.torch._passes.shares import Share
+from fastdist.torch._tensors import widened
 
 
 @dataclass(eq=False)
