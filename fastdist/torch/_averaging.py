@@ -1,5 +1,7 @@
 """The arithmetic of ModelEma, in torch's own operations, which serve every device and kind of tensor."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
@@ -7,6 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 _POWER_ITERATIONS = 15  # as many as torch starts with
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def move_towards(average: Tensor, remainder: Tensor | None, value: Tensor, rate: float) -> None:
@@ -19,6 +22,39 @@ def move_towards(average: Tensor, remainder: Tensor | None, value: Tensor, rate:
     scratch.copy_(average)
     average.add_(remainder)
     remainder.add_(scratch.sub_(average))
+
+
+def are_alike(average: Tensor, value: Tensor) -> bool:
+    """Return whether both are ordinary tensors of one dtype and device, which `move_all` takes."""
+    are_ordinary = type(average) is Tensor and type(value) in _ORDINARY and value.layout is torch.strided
+    return are_ordinary and average.dtype is value.dtype and average.device == value.device
+
+
+def move_all(pairs: list[tuple[Tensor, Tensor]], rate: float) -> None:
+    """Move each average towards its value. A GPU takes many pairs in one launch."""
+    for averages, values in _by_kind(pairs):
+        torch._foreach_lerp_(averages, values, rate)
+
+
+def copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Give each average its value."""
+    alike = []
+    for average, value in pairs:
+        if are_alike(average, value):
+            alike.append((average, value))
+        else:
+            average.copy_(value)
+    for averages, values in _by_kind(alike):
+        torch._foreach_copy_(averages, values)
+
+
+def _by_kind(pairs: list[tuple[Tensor, Tensor]]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    groups: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], list[Tensor]]] = {}
+    for average, value in pairs:
+        averages, values = groups.setdefault((average.dtype, average.device), ([], []))
+        averages.append(average)
+        values.append(value)
+    return groups.values()
 
 
 def move_with_infinities(average: Tensor, remainder: Tensor | None, value: Tensor, rate: float) -> None:

@@ -104,17 +104,24 @@ class ModelEma:
         compensated = needs_remainders(self._decay) and rate < 1
         if not compensated:
             self._remainders.clear()
+        copied, moved = [], []
         with torch.no_grad():
             for name, tensor in tensors.items():
                 average = self._averages[name]
                 if rate == 1 or name not in self._averaged:
-                    average.copy_(tensor)
+                    copied.append((average, tensor))
                 elif rate > 0:
                     if compensated and name not in self._remainders and average.dtype.to_real().itemsize == 4:
                         self._remainders[name] = _copy_of(torch.zeros_like(average))
-                    infinite = name in self._infinite
-                    move = _averaging.move_with_infinities if infinite else _averaging.move_towards
-                    move(average, self._remainders.get(name), tensor.to(average), rate)
+                    remainder = self._remainders.get(name)
+                    if name in self._infinite:
+                        _averaging.move_with_infinities(average, remainder, tensor.to(average), rate)
+                    elif remainder is None and _averaging.are_alike(average, tensor):
+                        moved.append((average, tensor))
+                    else:
+                        _averaging.move_towards(average, remainder, tensor.to(average), rate)
+            _averaging.copy_all(copied)
+            _averaging.move_all(moved, rate)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
