@@ -121,7 +121,8 @@ def fit(
         The ranks that train together. None is this process alone. For a module, "auto" includes torchrun's.
     reproducible : bool
         On CPUs, give the same bits on any number of ranks. A batch of up to 4,095 examples then keeps at most
-        32 ranks busy, and a module's batch of up to 511 at most 8. It has no effect on GPUs.
+        32 ranks busy, and a module's batch of up to 511 at most 8. On GPUs the results agree to rounding.
+        On both, a network that mixes its examples is refused on several ranks, unless this is False.
     weights : array or "balanced", optional
         Each training example's weight in a built-in loss. "balanced" weighs all classes alike.
 
@@ -146,7 +147,7 @@ def fit(
         settings = Settings(
             epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch, on_step, metrics, state
         )
-        reproducible = flag("reproducible", reproducible) and device == "cpu"
+        reproducible = flag("reproducible", reproducible)
         if isinstance(data, Data):
             data = _dataset_of(data, validation, collate)
             if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:

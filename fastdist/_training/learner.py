@@ -56,7 +56,7 @@ class LayerLearner:
             call.settings.seed,
         )
         cluster = cluster_of(
-            MultiWorkerMirroredStrategy([call.device], group, reproducible=call.reproducible)
+            MultiWorkerMirroredStrategy([call.device], group, reproducible=call.wants_same_bits)
         )
         (self._replica,) = cluster.replicas
         self.optimizer, self._layers = optimizer, layers_in(network)

@@ -37,6 +37,11 @@ class Call(NamedTuple):
     weights: Any = None
     resume: bool = False
 
+    @property
+    def wants_same_bits(self) -> bool:
+        """Only CPUs give them. On GPUs, `reproducible` asks for the same result to rounding."""
+        return self.reproducible and self.device == "cpu"
+
 
 class Description(NamedTuple):
     """What the log says of a network and its optimizer, and what ranks and resumed runs must share."""

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdist import nn
-from fastdist._backend import Array
+from fastdist._backend import CPU, Array, backend_for, move
+from fastdist._backend.devices import is_gpu_array
 from fastdist._comm import ALONE, Group
 from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import grains_of
@@ -70,6 +71,8 @@ def find_irreproducible(call: Call, data: Dataset) -> str | None:
 
     On several ranks, code that mixes the examples of a batch is an error.
     """
+    if call.group.size == 1 and not call.wants_same_bits:
+        return None
     with failing_together(call.group, SettingError):
         faults = _find_faults(call, data)
         mixing = [fault.message for fault in faults if fault.mixes]
@@ -78,7 +81,7 @@ def find_irreproducible(call: Call, data: Dataset) -> str | None:
                 f"Each rank has only a part of the batch, but the examples are mixed: {mixing[0]} To accept "
                 f"that each rank mixes its own, pass {setting('reproducible', False)}."
             )
-    return _WARNING.format(faults[0].message) if faults else None
+    return _WARNING.format(faults[0].message) if faults and call.wants_same_bits else None
 
 
 def _find_faults(call: Call, data: Dataset) -> list[_Fault]:
@@ -105,7 +108,7 @@ def _try_transform(transform: Transform, x: Array, code: list[Any]) -> Iterator[
     copied, splits = copy.deepcopy(transform), [slice(0, len(x)), *_ROWS]
     with _generators_kept(code):
         whole, *parts = (np.asarray(copied(x[s].copy(), Draws(0, 0, s.start, len(x[s])))) for s in splits)
-    if not _are_its_rows(parts, whole):
+    if not _are_its_rows(parts, whole, _are_equal):
         yield _Fault(_OF_TRANSFORM, _mixes(apply, x, whole, parts, communicates=False))
 
 
@@ -129,8 +132,8 @@ def _try_layers(call: Call, data: Dataset, batch: Array, code: list[Any]) -> Ite
     for number, record in whole.items():
         records = [each[number] for each in of_ranks if number in each]
         results = [each.result for each in records]
-        has_same_input = _are_its_rows([each.given for each in records], record.given)
-        if has_same_input and not _are_its_rows(results, record.result):
+        has_same_input = _are_its_rows([each.given for each in records], record.given, _equality(call))
+        if has_same_input and not _are_its_rows(results, record.result, _equality(call)):
             apply = functools.partial(result_for, number)
             mixes = _mixes(apply, record.given, record.result, results, records[0].communicates)
             yield _Fault(_OF_LAYER.format(record.name), mixes and not record.may_mix)
@@ -186,7 +189,7 @@ def _step(
             result = method(*args, **options)
             communicates = getattr(group, "meetings", 0) > meetings
             records[number] = _Record(name, given, _snapshot(result), communicates, may_mix)
-            if number in whole and np.array_equal(given, _rows_of(whole[number].given, group.rank)):
+            if number in whole and _equality(call)(given, _rows_of(whole[number].given, group.rank)):
                 return _replaced(result, _rows_of(whole[number].result, group.rank))
             return result
 
@@ -206,8 +209,12 @@ def _step(
 
 
 def _replaced(value: Any, other: Array) -> Any:
-    fits = other is not None and isinstance(value, np.ndarray) and value.shape == other.shape
-    return other.copy() if fits else value
+    fits = other is not None and _is_array(value) and value.shape == other.shape
+    return backend_for(value).put(other.copy()) if fits else value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_gpu_array(value)
 
 
 def _is_by_example(array: Array) -> bool:
@@ -218,8 +225,19 @@ def _rows_of(array: Array, rank: int) -> Array:
     return array[_ROWS[rank]] if _is_by_example(array) else None
 
 
+def _equality(call: Call) -> Callable[[Array, Array], bool]:
+    """Return the test of two results. On a GPU, even the built-in layers round by the number of rows."""
+    return _are_equal if call.wants_same_bits else _are_close
+
+
+def _are_equal(found: Array, expected: Array) -> bool:
+    return found is not None and expected is not None and np.array_equal(found, expected, equal_nan=True)
+
+
 def _are_close(found: Array, expected: Array) -> bool:
     """Return whether two results differ by no more than rounding."""
+    if found is None or expected is None or found.shape != expected.shape:
+        return False
     tolerance = _ROUNDING.get(min(expected.itemsize, 4), 0.0) if expected.dtype.kind not in "biu" else 0.0
     found, expected = found.astype(np.complex128), expected.astype(np.complex128)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -227,19 +245,19 @@ def _are_close(found: Array, expected: Array) -> bool:
 
 
 def _snapshot(value: Any) -> Array:
-    return value.copy() if isinstance(value, np.ndarray) else None
+    return move(value, CPU).copy() if _is_array(value) else None
 
 
 def _loss(outputs: Array, y: Array) -> tuple[float, Array]:
     return 0.0, outputs / 3 + 1 / 7
 
 
-def _are_its_rows(parts: Sequence[Any], whole: Any) -> bool:
+def _are_its_rows(parts: Sequence[Any], whole: Any, equality: Callable[[Array, Array], bool]) -> bool:
     """Return whether the ranks' results make up the whole one, or are not of a kind that could."""
     if any(not getattr(part, "ndim", 0) or part.shape[1:] != whole.shape[1:] for part in (whole, *parts)):
         return True
     joined = np.concatenate(parts)
-    return joined.shape != whole.shape or np.array_equal(joined, whole, equal_nan=True)
+    return joined.shape != whole.shape or equality(joined, whole)
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ class Run:
         progress: Progress,
     ) -> None:
         self.settings, self.learner, self.folder, self.progress = call.settings, learner, folder, progress
-        self._group, self._is_reproducible = call.group, call.reproducible
+        self._group, self._is_reproducible = call.group, call.wants_same_bits
         self._sampler = ShardedSampler(
             len(learner.data.train), self.settings.batch_size, comm=None, seed=self.settings.seed
         )

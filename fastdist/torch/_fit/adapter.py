@@ -57,7 +57,13 @@ def learning(
         data, labels = datasets.read(call, data, validation, objective)
     say = Progress(speaks=group.rank == 0).say
     passes = Passes(
-        module, group, seed=call.settings.seed, reproducible=call.reproducible, loss=call.loss, say=say
+        module,
+        group,
+        seed=call.settings.seed,
+        reproducible=call.reproducible,
+        on_gpu=call.device != "cpu",
+        loss=call.loss,
+        say=say,
     )
     with state.in_training(module), contextlib.closing(passes):
         with failing_together(group, SettingError, DataError):

@@ -15,7 +15,7 @@ Key: TypeAlias = tuple[int | str, ...]  # the run's seed, what the numbers are f
 
 
 def seed(key: Key) -> None:
-    _seed_torch(_number_of(key))
+    seed_torch(_number_of(key))
     seed_python(key)
 
 
@@ -42,10 +42,26 @@ def kept(key: Key | None = None) -> Iterator[None]:
         restore(saved)
 
 
+def torch_fingerprint() -> bytes:
+    """Return the state of torch's generators, the GPU's too, in a form to compare."""
+    return b"".join(generator.get_state().numpy().tobytes() for generator in _of_torch())
+
+
 def fingerprints() -> tuple[bytes, tuple[Any, ...]]:
-    """Return the state of torch's generator, and those of NumPy's and Python's, in a form to compare."""
+    """Return the state of torch's generators, and those of NumPy's and Python's, in a form to compare."""
     numpy: Any = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), (numpy[1].tobytes(), *numpy[2:], random.getstate())
+    return torch_fingerprint(), (numpy[1].tobytes(), *numpy[2:], random.getstate())
+
+
+@contextlib.contextmanager
+def torch_kept() -> Iterator[None]:
+    """Put torch's generators back after a block, and leave the others alone."""
+    saved = [(generator, generator.get_state()) for generator in _of_torch()]
+    try:
+        yield
+    finally:
+        for generator, own in saved:
+            generator.set_state(own)
 
 
 def seed_python(key: Key) -> None:
@@ -65,14 +81,14 @@ def take_token() -> int:
 
 def seed_grain(token: int, grain: int | None) -> None:
     """Seed torch for a grain's part of a draw or, with None, for whatever follows the draw."""
-    _seed_torch(grain_seed(token, grain))
+    seed_torch(grain_seed(token, grain))
 
 
 def grain_seed(token: int, grain: int | None) -> int:
     return _number_of((token, -1 if grain is None else grain))
 
 
-def _seed_torch(number: int) -> None:
+def seed_torch(number: int) -> None:
     for generator in _of_torch():
         generator.manual_seed(number)
 

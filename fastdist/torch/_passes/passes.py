@@ -47,10 +47,12 @@ class Passes:
         *,
         seed: int,
         reproducible: bool,
+        on_gpu: bool = False,
         loss: Any = None,
         say: Callable[[str], None] = print,
     ) -> None:
-        self.plan = Plan(reproducible)
+        # One GPU has the whole batch and no bits to hold, so there is nothing to check.
+        self.plan = Plan(reproducible and not (on_gpu and group.size == 1), on_gpu)
         self._module, self._group, self._seed, self._loss, self._say = module, group, seed, loss, say
         self._snapshot = Snapshot(module, loss)  # of the latest pass's start
         self._users_threads = torch.get_num_threads()
@@ -167,6 +169,8 @@ class Passes:
 
     def _promise(self) -> str:
         plan = self.plan
+        if plan.on_gpu and self._group.size == 1:
+            return "The module runs on whole batches, on one GPU"
         if not plan.reproducible:
             return (
                 "The module runs on one share of each batch on each rank, so its bits depend on their number"
@@ -175,7 +179,8 @@ class Passes:
             return f"The module runs on whole batches, and so only on one rank, because {plan.mixing}"
         if self._holds_bits():
             return "The module treats each example by itself, and has the same bits on any number of ranks"
-        return f"The module's results on different numbers of ranks agree only to rounding: {plan.rounding}"
+        cause = "it runs on a GPU" if plan.on_gpu else plan.rounding
+        return f"The module's results on different numbers of ranks agree only to rounding: {cause}"
 
     def _holds_bits(self) -> bool:
         return self.plan.holds_bits(has_hooks=_has_hooks(self._module.modules()))
@@ -266,9 +271,9 @@ class Passes:
         self, batch: Batch, parts: tuple[slice, slice], key: generators.Key, parameters: dict[str, Tensor]
     ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
-        return examine(
-            Setting(self._module, self.plan, snapshot, self.plan.reproducible), batch, parts, key, parameters
-        )
+        own = Setting(self._module, self.plan, snapshot, self.plan.reproducible)
+        with _in_full_precision() if self.plan.on_gpu else contextlib.nullcontext():
+            return examine(own, batch, parts, key, parameters)
 
     def _examine_again(
         self,
@@ -371,6 +376,22 @@ def _has_hooks(layers: Iterable[nn.Module]) -> bool:
         layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
         for layer in layers
     )
+
+
+@contextlib.contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """Keep a GPU from rounding float32 operands to 10 bits, which a comparison would take for mixing."""
+    backends: Any = torch.backends
+    if hasattr(backends.cudnn, "conv"):
+        owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+        name, full = "fp32_precision", "ieee"
+    else:  # before torch 2.9
+        owners, name, full = (backends.cudnn, backends.cuda.matmul), "allow_tf32", False  # type: ignore[assignment]
+    with contextlib.ExitStack() as undo:
+        for owner in owners:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, full)
+        yield
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:

@@ -32,6 +32,7 @@ class Plan:
     """The findings of `examination.py`, which holds them to be true until a pass does something new."""
 
     reproducible: bool
+    on_gpu: bool = False  # where torch's operators do not give the same bits
 
     sites: set[Site] = field(default_factory=set)  # the lines that have been examined
     instructions: set[tuple[Any, int, int]] = field(
@@ -58,7 +59,7 @@ class Plan:
 
     def holds_bits(self, *, has_hooks: bool) -> bool:
         """Return whether the module gets the same bits on any number of ranks."""
-        if not self.reproducible or self.mixing or self.is_suspect:
+        if not self.reproducible or self.on_gpu or self.mixing or self.is_suspect:
             return False
         return self.rounding is None or (self.by_grains and not has_hooks)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdist.torch._passes import generators
 from fastdist.torch._passes.arguments import leaves_of
 from fastdist.torch._passes.axes import Axis, examples_back, examples_first
 
@@ -48,10 +49,10 @@ def probe(
     call: Callable[[list[Any]], Any], leaves: list[Any], tags: list[Axis | Count | None], examples: int
 ) -> Rule:
     """Return the rule of `call(leaves)`, which takes so many examples. It changes nothing."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), generators.torch_kept():
         # Real values may all be zero, which hides mixing. Made-up ones may be outside the function's domain.
         for made_up in True, False:
-            torch.default_generator.manual_seed(0)
+            generators.seed_torch(0)
             stock = [_stock(leaf, tag, examples, made_up) for leaf, tag in zip(leaves, tags, strict=True)]
             try:
                 first, changed, shorter = (
@@ -90,8 +91,8 @@ def _run(
     arguments = list(made.values())
     versions = [leaf._version if isinstance(leaf, Tensor) else 0 for leaf in arguments]
 
-    torch.default_generator.manual_seed(1)
-    state = torch.get_rng_state()
+    generators.seed_torch(1)
+    state = generators.torch_fingerprint()
     results = leaves_of(call(arguments))
     written = [
         place
@@ -99,7 +100,7 @@ def _run(
         if isinstance(leaf, Tensor)
         and (leaf._version != versions[place] or (tags[place] is None and not is_same(leaf, stock[place])))
     ]
-    return _Run(arguments, results, tuple(written), not torch.equal(state, torch.get_rng_state()))
+    return _Run(arguments, results, tuple(written), state != generators.torch_fingerprint())
 
 
 def _rule_of(first: _Run, changed: _Run, shorter: _Run, tags: list[Axis | Count | None]) -> Rule:

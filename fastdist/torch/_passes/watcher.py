@@ -162,9 +162,9 @@ class Watcher(OnKernels):
         elif traits.name in DROPOUTS:
             result = tensors_in((args, kwargs))[0]
         else:
-            before = torch.get_rng_state()
+            before = generators.torch_fingerprint()
             result = function(*args, **kwargs)
-            self.seen.has_drawn_apart |= not torch.equal(before, torch.get_rng_state())
+            self.seen.has_drawn_apart |= before != generators.torch_fingerprint()
         generators.seed_grain(token, None)
         return result
 
