@@ -54,7 +54,7 @@ cdef void multiply_rows(
     tile.a, tile.runs, tile.length, tile.a_step = inputs, d.window.count, block.channels.count, 1
     tile.addends = &biases if block.channels.first == 0 else &tile.c
     tile.addend_count = block.channels.first > 0 or d.bias != NULL
-    tile.ahead, tile.ahead_step = <char*>panels, 0
+    tile.bands, tile.ahead, tile.ahead_step = 1, <char*>panels, 0
     if 0 < tile_span <= HEIGHT * terms:  # most of what lies ahead will be used
         tile.ahead_step = divide_up(tile_span * sizeof(real), terms * across)
     while rows.count > 0:

@@ -94,7 +94,7 @@ cdef void multiply_chunk(
     cdef Tile tile
     slots.passing, slots.passing_step = Matrix(room, PANEL), HEIGHT * PANEL
     slots.waiting_step, slots.root_step = g.blocks.height * g.blocks.width, g.blocks.rows * g.blocks.columns
-    tile.runs, tile.a_step, tile.b_pitch = 1, g.dy_pitch, g.x_pitch
+    tile.bands, tile.runs, tile.a_step, tile.b_pitch = 1, 1, g.dy_pitch, g.x_pitch
     for column from 0 <= column < item.columns.count by PANEL:
         tile.columns, row = min(item.columns.count - column, <Py_ssize_t>PANEL), 0
         while row < item.rows.count:

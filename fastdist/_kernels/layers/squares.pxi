@@ -21,48 +21,50 @@ cdef Grid grid_over(const Pictures* y, int side, padding) except *:
     return Grid(side, (side + 2) * (side + 2), down, across, y.count * down * across, padding[0], padding[1])
 
 
-cdef inline void find_sized(
-    Square* square, const Pictures* pictures, Place corner, int side, real* outside
-) noexcept nogil:
-    cdef real* first = pixel_at(pictures, corner)
-    cdef Place last = Place(corner.picture, corner.y + side - 1, corner.x + side - 1)
-    cdef Py_ssize_t i, j
-    for i in range(side):
-        for j in range(side):
-            square.at[i * side + j] = first + i * pictures.line_step + j * pictures.pixel_step
-    if is_inside(pictures, corner) and is_inside(pictures, last):
-        return
-    for i in range(side):
-        if <size_t>(corner.y + i) >= <size_t>pictures.height:
-            for j in range(side):
-                square.at[i * side + j] = outside
-        if <size_t>(corner.x + i) >= <size_t>pictures.width:
-            for j in range(side):
-                square.at[j * side + i] = outside
+cdef inline uint64_t bits_inside(Py_ssize_t first, int count, Py_ssize_t extent, int width) noexcept nogil:
+    """Return `width` set bits for each of `count` places from `first` on that lies between 0 and `extent`."""
+    cdef uint64_t one = 1
+    cdef Py_ssize_t start = min(max(-first, 0), count), stop = max(min(extent - first, count), start)
+    return (one << width * stop) - (one << width * start)
 
 
-cdef void_not_inlined find_pixels(
-    Square* square, const Pictures* pictures, Place corner, int side, real* outside
+cdef inline Square pixels_at(const Pictures* pictures, Place corner, int side) noexcept nogil:
+    cdef uint64_t columns = bits_inside(corner.x, side, pictures.width, 1) * 0x010101010101ULL
+    cdef uint64_t lines = bits_inside(corner.y, side, pictures.height, 8)
+    return Square(pixel_at(pictures, corner), pictures.line_step, pictures.pixel_step, lines & columns)
+
+
+cdef inline void transform_pixels(
+    Transform kind, const Pictures* pictures, Grid grid, Span squares, Span channels, Matrix points,
+    Py_ssize_t point_pitch,
 ) noexcept nogil:
-    if side == 6:
-        find_sized(square, pictures, corner, 6, outside)
-    elif side == 4:
-        find_sized(square, pictures, corner, 4, outside)
+    cdef Place corner, place = place_at(squares.first, grid.down, grid.across)
+    cdef Square pixels, of_points = evenly_spaced(points.values, point_pitch, grid.side + 2)
+    for _ in range(squares.count):
+        corner = Place(place.picture, place.y * grid.side, place.x * grid.side)
+        if kind == OF_INPUTS:
+            corner.y, corner.x = corner.y - grid.top, corner.x - grid.left
+        pixels = pixels_at(pictures, corner, grid.side + 2 if kind == OF_INPUTS else grid.side)
+        pixels.corner += channels.first
+        if kind == TO_OUTPUTS:
+            transform(kind, grid.side, of_points, pixels, channels.count)
+        else:
+            transform(kind, grid.side, pixels, of_points, channels.count)
+        of_points.corner += points.pitch
+        move_on(&place, grid.down, grid.across)
+
+
+cdef void_not_inlined transform_squares(
+    Transform kind, const Pictures* pictures, const Grid* grid, Span squares, Span channels, Matrix points,
+    Py_ssize_t point_pitch,
+) noexcept nogil:
+    """Transform some squares' pixels to points, or back. `points` is the first point, with a row for each."""
+    if kind == OF_INPUTS:
+        transform_pixels(OF_INPUTS, pictures, grid[0], squares, channels, points, point_pitch)
+    elif kind == OF_GRADIENTS:
+        transform_pixels(OF_GRADIENTS, pictures, grid[0], squares, channels, points, point_pitch)
     else:
-        find_sized(square, pictures, corner, 2, outside)
-
-
-cdef inline void find_inputs(
-    Square* square, const Pictures* x, const Grid* grid, Place place, real* outside
-) noexcept nogil:
-    cdef Place corner = Place(place.picture, place.y * grid.side - grid.top, place.x * grid.side - grid.left)
-    find_pixels(square, x, corner, grid.side + 2, outside)
-
-
-cdef inline void find_outputs(
-    Square* square, const Pictures* y, const Grid* grid, Place place, real* outside
-) noexcept nogil:
-    find_pixels(square, y, Place(place.picture, place.y * grid.side, place.x * grid.side), grid.side, outside)
+        transform_pixels(TO_OUTPUTS, pictures, grid[0], squares, channels, points, point_pitch)
 
 
 cdef Lookahead look_ahead(

@@ -4,9 +4,10 @@
 # The larger interpolates at 0, 1, -1, 1/2, -2 and infinity, where its factors stay nearer to 1, and so round
 # less, than at the usual 0, ±1 and ±2. The smaller does at 0, 1, -1 and infinity.
 
+from libc.stdint cimport uint64_t
+
 cdef enum:
     MAX_SIDE = 6
-    MAX_POINTS = MAX_SIDE * MAX_SIDE
 
 cdef enum Transform:
     OF_INPUTS
@@ -17,8 +18,25 @@ cdef enum Transform:
 
 
 cdef struct Square:
-    # Where each of a square's pixels, taps or points starts, line by line.
-    real* at[MAX_POINTS]
+    # Where a square's pixels, taps or points start.
+    real* corner
+    Py_ssize_t down, across
+    uint64_t present  # of pixels: a bit for each that is inside its picture, and a byte for each line
+
+
+cdef extern from *:
+    """
+    /* Otherwise GCC works out all of a square's offsets ahead of the loop, and keeps them on the stack. */
+    FD_INLINE real *opaque(real *address) {
+        __asm__("" : "+r"(address));
+        return address;
+    }
+    """
+    real* opaque(real* address) nogil
+
+
+cdef inline bint is_present(const Square* square, int line, int column) noexcept nogil:
+    return square.present >> (8 * line + column) & 1
 
 
 cdef inline vec plus_times(vec a, real factor, vec b) noexcept nogil:
@@ -88,70 +106,59 @@ cdef inline void transform_line(Transform kind, int side, const vec* v, vec* out
         transform_of_four(kind, v, out)
 
 
-cdef struct Run:
-    # Some channels of a square, which are at an offset from the start of each of its pixels or points.
-    const volatile Square* square  # or GCC copies it to the stack, which a short run never repays
-    Py_ssize_t offset
-
-
-cdef inline void transform_sized(
-    Transform kind, int side, Run source, Run target, Py_ssize_t count
+cdef inline void transform_vector(
+    Transform kind, int side, const Square* source, const Square* target, Py_ssize_t channel
 ) noexcept nogil:
+    """Transform one vector of a square's channels."""
     cdef int before = 3 if kind == OF_WEIGHTS else side if kind == OF_GRADIENTS else side + 2
     cdef int after = 3 if kind == TO_WEIGHTS else side if kind == TO_OUTPUTS else side + 2
     cdef bint from_points = kind == TO_OUTPUTS or kind == TO_WEIGHTS
+    cdef bint from_pixels = kind == OF_INPUTS or kind == OF_GRADIENTS
     cdef vec columns[MAX_SIDE][MAX_SIDE]
     cdef vec line[MAX_SIDE]
     cdef vec result[MAX_SIDE]
-    cdef Py_ssize_t channel
+    cdef real* first = source.corner + channel
     cdef real* place
     cdef int i, j
     # Each point is a stream of its own, and they are more than a CPU follows by itself.
-    for channel from 0 <= channel < count by LANES:
-        for j in range(before):
-            for i in range(before):
-                place = source.square.at[i * before + j] + (source.offset + channel)
+    for j in range(before):
+        place = first
+        for i in range(before):
+            line[i] = splat(0)
+            if not from_pixels or is_present(source, i, j):
                 line[i] = load_real(place, LANES)
-                if from_points:
-                    prefetch(place, 128)
-            transform_line(kind, side, line, columns[j])
-        for i in range(after):
-            for j in range(before):
-                line[j] = columns[j][i]
-            transform_line(kind, side, line, result)
-            for j in range(after):
-                place = target.square.at[i * after + j] + (target.offset + channel)
+            if from_points:
+                prefetch(place, 128)
+            place = opaque(place + source.down)
+        transform_line(kind, side, line, columns[j])
+        first = opaque(first + source.across)
+    first = target.corner + channel
+    for i in range(after):
+        for j in range(before):
+            line[j] = columns[j][i]
+        transform_line(kind, side, line, result)
+        place = first
+        for j in range(after):
+            if kind != TO_OUTPUTS or is_present(target, i, j):
                 store_real(place, result[j], LANES)
-                if not from_points:
-                    prefetch(place, 128)
+            if not from_points:
+                prefetch(place, 128)
+            place = opaque(place + target.across)
+        first = opaque(first + target.down)
 
 
-cdef inline void transform_of_kind(
-    Transform kind, int side, Run source, Run target, Py_ssize_t count
+cdef inline void transform(
+    Transform kind, int side, Square source, Square target, Py_ssize_t channels
 ) noexcept nogil:
-    if side == 2:
-        transform_sized(kind, 2, source, target, count)
-    else:
-        transform_sized(kind, 4, source, target, count)
+    """Transform some channels of one square. They are whole vectors."""
+    cdef Py_ssize_t channel
+    for channel from 0 <= channel < channels by LANES:
+        if side == 2:
+            transform_vector(kind, 2, &source, &target, channel)
+        else:
+            transform_vector(kind, 4, &source, &target, channel)
 
 
-cdef void_not_inlined transform(
-    Transform kind, int side, Run source, Run target, Py_ssize_t count
-) noexcept nogil:
-    """Transform `count` channels of one square. They are whole vectors."""
-    if kind == OF_INPUTS:
-        transform_of_kind(OF_INPUTS, side, source, target, count)
-    elif kind == OF_WEIGHTS:
-        transform_of_kind(OF_WEIGHTS, side, source, target, count)
-    elif kind == OF_GRADIENTS:
-        transform_of_kind(OF_GRADIENTS, side, source, target, count)
-    elif kind == TO_OUTPUTS:
-        transform_of_kind(TO_OUTPUTS, side, source, target, count)
-    else:
-        transform_of_kind(TO_WEIGHTS, side, source, target, count)
-
-
-cdef inline void space_evenly(Square* square, real* first, Py_ssize_t pitch, int count) noexcept nogil:
-    cdef int i
-    for i in range(count):
-        square.at[i] = first + i * pitch
+cdef inline Square evenly_spaced(real* first, Py_ssize_t pitch, int side) noexcept nogil:
+    """Return the square whose `side` × `side` points or taps lie `pitch` apart."""
+    return Square(first, side * pitch, pitch, 0)

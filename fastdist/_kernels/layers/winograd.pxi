@@ -26,7 +26,6 @@ cdef struct Winograd:
 
 
 cdef struct Tables:
-    real* unwanted  # takes the outputs past a picture's edge
     real* taps  # (9, SLICE, PANEL)
     real* weights  # (points, panels, depth, PANEL)
     real* products  # (points, turn, width)
@@ -37,8 +36,7 @@ cdef struct Tables:
 cdef Tables lay_out_tables(const Winograd* w, real* room) noexcept nogil:
     cdef Tables t
     cdef Py_ssize_t blocks = divide_up(w.x.channels, w.depth), points = w.grid.points
-    t.unwanted = room
-    t.taps = t.unwanted + round_up(w.width, LINE)
+    t.taps = room
     t.weights = t.taps + 9 * SLICE * PANEL
     t.products = t.weights + (0 if w.keeps_weights else points * w.weights_pitch)
     # If they are needed only once, each point's products replace the inputs of the point before, whose
@@ -65,9 +63,9 @@ cdef void transform_slice(
             pack_tap(weights, i, columns, Span(channel, SLICE), taps + i * size)
     else:  # the taps are adjacent
         pack_adjacent_taps(weights, columns, Span(channel, SLICE), taps)
-    space_evenly(&packed, taps + 8 * size if w.flipped else taps, -size if w.flipped else size, 9)
-    space_evenly(&points, target, w.weights_pitch, w.grid.points)
-    transform(OF_WEIGHTS, w.grid.side, Run(&packed, 0), Run(&points, 0), size)
+    packed = evenly_spaced(taps + 8 * size, -size, 3) if w.flipped else evenly_spaced(taps, size, 3)
+    points = evenly_spaced(target, w.weights_pitch, w.grid.side + 2)
+    transform(OF_WEIGHTS, w.grid.side, packed, points, size)
 
 
 cdef void transform_weights(
@@ -96,31 +94,13 @@ cdef void transform_all_weights(void* job, Py_ssize_t start, Py_ssize_t stop) no
 
 
 cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares) noexcept nogil:
-    cdef Place place = place_at(squares.first, w.grid.down, w.grid.across)
-    cdef Py_ssize_t square, channel, at, count
-    cdef Square pixels, points
-    space_evenly(&points, t.inputs, w.point_pitch, w.grid.points)
-    for square in range(squares.count):
-        find_inputs(&pixels, &w.x, &w.grid, place, w.rooms.zeros)
-        at = square * w.depth
-        for channel from 0 <= channel < w.x.channels by w.depth:
-            count = min(w.depth, w.x.channels - channel)
-            transform(OF_INPUTS, w.grid.side, Run(&pixels, channel), Run(&points, at), count)
-            at += w.grid.points * w.point_pitch
-        move_on(&place, w.grid.down, w.grid.across)
-
-
-cdef void store_outputs(const Winograd* w, const Tables* t, Span squares, Span columns) noexcept nogil:
-    cdef Place place = place_at(squares.first, w.grid.down, w.grid.across)
-    cdef Pictures y = w.y
-    cdef Py_ssize_t square
-    cdef Square pixels, points
-    y.pixels += columns.first
-    space_evenly(&points, t.products, w.point_pitch, w.grid.points)
-    for square in range(squares.count):
-        find_outputs(&pixels, &y, &w.grid, place, t.unwanted)
-        transform(TO_OUTPUTS, w.grid.side, Run(&points, square * w.width), Run(&pixels, 0), columns.count)
-        move_on(&place, w.grid.down, w.grid.across)
+    cdef Matrix points = Matrix(t.inputs, w.depth)
+    cdef Py_ssize_t channel
+    cdef Span channels
+    for channel from 0 <= channel < w.x.channels by w.depth:
+        channels = span_from(channel, w.depth, w.x.channels)
+        transform_squares(OF_INPUTS, &w.x, &w.grid, squares, channels, points, w.point_pitch)
+        points.values += w.grid.points * w.point_pitch
 
 
 cdef struct Product:
@@ -132,7 +112,7 @@ cdef struct Product:
 
 cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssize_t point) noexcept nogil:
     cdef Py_ssize_t row, column, block = p.channels.first // w.depth
-    cdef Py_ssize_t row_tiles = divide_up(p.squares.count, HEIGHT)
+    cdef Py_ssize_t row_tiles = count_row_tiles(p.squares.count, p.columns.count)
     cdef const real* inputs = t.inputs + (block * w.grid.points + point) * w.point_pitch
     cdef const real* weights = p.weights + point * w.weights_pitch
     cdef Stream next_inputs = stream_of(
@@ -155,21 +135,22 @@ cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssiz
             set_rows(&biases, w.bias + p.columns.first + column, 0)
         row = 0
         while row < p.squares.count:
-            tile.rows = rows_of_next_tile(p.squares.count - row)
+            shape_next_tile(&tile, p.squares.count - row, w.depth, w.width)
             set_rows(&a, inputs + row * w.depth, w.depth)
             set_rows(&tile.c, t.products + point * w.point_pitch + row * w.width + column, w.width)
             fetch_some(&next_inputs)
             fetch_lines(&p.x)
             fetch_lines(&p.y)
             multiply_tile(&tile)
-            row += tile.rows
+            row += tile.bands * tile.rows
 
 
 cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span columns) noexcept nogil:
-    cdef Py_ssize_t point, tiles = w.grid.points * divide_up(squares.count, HEIGHT)
+    cdef Py_ssize_t point, tiles = w.grid.points * count_row_tiles(squares.count, w.width)
     cdef Span next_squares = Span(squares.first + squares.count, squares.count if w.keeps_weights else 0)
     cdef Cuts cuts = Cuts(columns, w.x.channels, w.width, w.depth)
     cdef Block following, block = first_block(cuts)
+    cdef Matrix products = Matrix(t.products, w.width)
     cdef Product p
     tiles *= divide_up(w.width, PANEL) * divide_up(w.x.channels, w.depth)
     transform_inputs(w, t, squares)
@@ -189,7 +170,7 @@ cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span colum
                 fetch_weights(&w.weights, following, point, w.grid.points)
             multiply_point(w, t, &p, point)
         if following.channels.first == 0:
-            store_outputs(w, t, squares, block.columns)
+            transform_squares(TO_OUTPUTS, &w.y, &w.grid, squares, block.columns, products, w.point_pitch)
         block = following
 
 
@@ -230,9 +211,7 @@ def winograd(
             threads, w.grid.count, w.y.channels, WEIGHTS_IN_SQUARES, INPUTS_IN_COLUMNS
         )
     w.row_parts = threads // w.column_parts
-    w.rooms = reserve_rooms(
-        threads, lay_out_tables(&w, NULL).size, w.x.channels, all_points * w.keeps_weights
-    )
+    w.rooms = reserve_rooms(threads, lay_out_tables(&w, NULL).size, 0, all_points * w.keeps_weights)
     with nogil:
         if w.keeps_weights:
             share_out(

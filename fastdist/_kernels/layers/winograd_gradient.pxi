@@ -39,24 +39,6 @@ cdef GradientTables lay_out_gradient_tables(const WinogradGradient* g, real* roo
     return t
 
 
-cdef void transform_chunk(
-    const WinogradGradient* g, Transform kind, Span squares, Span channels, real* target
-) noexcept nogil:
-    """Transform some channels of the inputs, or of the outputs' gradients."""
-    cdef Place place = place_at(squares.first, g.grid.down, g.grid.across)
-    cdef Py_ssize_t square, at
-    cdef Square pixels, points
-    space_evenly(&points, target, g.x_pitch if kind == OF_INPUTS else g.dy_pitch, g.grid.points)
-    for square in range(squares.count):
-        if kind == OF_INPUTS:
-            find_inputs(&pixels, &g.x, &g.grid, place, g.rooms.zeros)
-        else:
-            find_outputs(&pixels, &g.dy, &g.grid, place, g.rooms.zeros)
-        at = square * channels.count
-        transform(kind, g.grid.side, Run(&pixels, channels.first), Run(&points, at), channels.count)
-        move_on(&place, g.grid.down, g.grid.across)
-
-
 cdef void multiply_squares(
     const WinogradGradient* g, const GradientTables* t, Span squares, Py_ssize_t columns, Lookahead* ahead
 ) noexcept nogil:
@@ -71,13 +53,13 @@ cdef void multiply_squares(
             tile.columns, row = min(columns - column, <Py_ssize_t>PANEL), 0
             tile.b = t.x + point * g.x_pitch + squares.first * columns + column
             while row < SLAB:
-                tile.rows = rows_of_next_tile(SLAB - row)
+                shape_next_tile(&tile, SLAB - row, 1, columns)
                 set_rows(&a, t.dy + point * g.dy_pitch + squares.first * SLAB + row, 1)
                 set_rows(&tile.c, t.products + point * g.product_pitch + row * columns + column, columns)
                 fetch_lines(&ahead[0])
                 fetch_lines(&ahead[1])
                 multiply_tile(&tile)
-                row += tile.rows
+                row += tile.bands * tile.rows
 
 
 cdef void deliver_slab(
@@ -87,13 +69,12 @@ cdef void deliver_slab(
     """Transform a step's products to taps, add its addends, and put the sums in its slot."""
     cdef Matrix addend, target = slot_at(&g.schedule, slots, step.target)
     cdef Py_ssize_t row, index, at
-    cdef Square points, taps
+    cdef Square points, taps = evenly_spaced(t.taps, columns, 3)
     cdef real* there
-    space_evenly(&points, t.products, g.product_pitch, g.grid.points)
-    space_evenly(&taps, t.taps, columns, 9)
     for row in range(SLAB):
         there = target.values + row * target.pitch
-        transform(TO_WEIGHTS, g.grid.side, Run(&points, row * columns), Run(&taps, 0), columns)
+        points = evenly_spaced(t.products + row * columns, g.product_pitch, g.grid.side + 2)
+        transform(TO_WEIGHTS, g.grid.side, points, taps, columns)
         for index in range(step.addend_count):
             addend = slot_at(&g.schedule, slots, step.addends[index])
             for at from 0 <= at < 9 * columns by LANES:
@@ -109,7 +90,7 @@ cdef void deliver_slab(
             for index in range(9):
                 for at from 0 <= at < columns by LINE:
                     prefetch_far(there + 2 * target.pitch + index * g.x.channels + at)
-                copy_values(there + index * g.x.channels, taps.at[index], columns)
+                copy_values(there + index * g.x.channels, t.taps + index * columns, columns)
 
 
 cdef void add_chunk(
@@ -120,18 +101,19 @@ cdef void add_chunk(
     cdef Span following = Span(squares.first + squares.count, squares.count)
     cdef Py_ssize_t index, row, output, stop = step_at(&g.schedule, first).chunk_stop
     cdef Py_ssize_t pitch = 9 * g.width, root_pitch = 9 * g.x.channels
-    cdef Py_ssize_t tiles = (stop - first) * g.grid.points * divide_up(SLAB, HEIGHT)
+    cdef Py_ssize_t tiles = (stop - first) * g.grid.points * count_row_tiles(SLAB, item.columns.count)
     cdef real* roots = g.roots + item.columns.first * (9 if g.taps_last else 1)
+    cdef Matrix of_x = Matrix(t.x, item.columns.count), of_dy = Matrix(t.dy, SLAB)
     cdef const Step* step
     cdef Lookahead ahead[2]
     cdef Slots slots
     slots.passing, slots.passing_step = Matrix(t.passing, pitch), SLAB * pitch
     slots.waiting_step, slots.root_step = g.blocks.height * pitch, g.dy.channels * root_pitch
-    transform_chunk(g, OF_INPUTS, squares, item.columns, t.x)
+    transform_squares(OF_INPUTS, &g.x, &g.grid, squares, item.columns, of_x, g.x_pitch)
     ahead[0] = look_ahead(&g.x, &g.grid, True, following, item.columns, tiles * item.rows.count // SLAB)
     for row from 0 <= row < item.rows.count by SLAB:
         output = item.rows.first + row
-        transform_chunk(g, OF_GRADIENTS, squares, Span(output, SLAB), t.dy)
+        transform_squares(OF_GRADIENTS, &g.dy, &g.grid, squares, Span(output, SLAB), of_dy, g.dy_pitch)
         if row + SLAB < item.rows.count:
             ahead[1] = look_ahead(&g.dy, &g.grid, False, squares, Span(output + SLAB, SLAB), tiles)
         else:
@@ -172,6 +154,6 @@ def winograd_gradient(
     g.width = min(g.blocks.width, g.x.channels)
     g.x_pitch, g.dy_pitch = odd_lines(g.schedule.chunk * g.width), odd_lines(g.schedule.chunk * SLAB)
     g.product_pitch = odd_lines(SLAB * g.width)
-    g.rooms = reserve_rooms(threads, lay_out_gradient_tables(&g, NULL).size, max(g.x.channels, g.dy.channels))
+    g.rooms = reserve_rooms(threads, lay_out_gradient_tables(&g, NULL).size, 0)
     with nogil:
         share_out(differentiate_squares, &g, count_items(&g.schedule, g.blocks), threads)
