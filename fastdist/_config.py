@@ -5,7 +5,7 @@ import platform
 import numpy as np
 
 from fastdist import _core
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from fastdist._comm import describe
 from fastdist._threads import get_num_threads
 
@@ -37,7 +37,7 @@ def facts_of_config() -> dict[str, str]:
         "fastdist": importlib.metadata.version("fastdist"),
         "Python": platform.python_version(),
         "NumPy": np.__version__,
-        "instruction set": f"{cpu.INSTRUCTION_SET} (this CPU has {', '.join(_core.instruction_sets())})",
+        "instruction set": f"{compiled.INSTRUCTION_SET} (this CPU has {', '.join(_core.instruction_sets())})",
         "threads": str(get_num_threads()),
         "BLAS": "; ".join(
             f"{pool['internal_api']} {pool['version']}, {pool['num_threads']} threads" for pool in blas

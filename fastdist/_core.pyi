@@ -21,9 +21,6 @@ def can_sum_into(source: object, target: object) -> bool:
     """Whether these are like C-ordered float32 or float64 arrays, in the same or in separate memory."""
 
 def merge_statistics(parts: NDArray[np.float64], between: bool) -> NDArray[np.float64]: ...
-def transpose(source: NDArray[Any], target: NDArray[Any]) -> None:
-    """Both are C-ordered matrices of float32, or of float64."""
-
 def expand_table(
     cells: NDArray[Any], kinds: NDArray[np.intp], starts: NDArray[np.intp], bins: NDArray[Any]
 ) -> NDArray[Any]:

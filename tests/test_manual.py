@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from fastdist._backend.cpu import fuses_multiply_add
+from fastdist._backend.compiled import fuses_multiply_add
 from tests.support.launch import ROOT, launch
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

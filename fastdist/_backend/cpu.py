@@ -1,11 +1,8 @@
-"""The CPU back end: NumPy arrays, and the compiled kernels of the best instruction set."""
+"""The CPU back end: NumPy arrays, and the compiled kernels."""
 
 import contextlib
 import functools
-import importlib
 import itertools
-import os
-import platform
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import _core
-from fastdist._backend import products, winograd
+from fastdist._backend.compiled import kernels
+from fastdist._backend.layers import matrices, windows
+from fastdist._backend.layers.schedule import Leaves, Sum
 from fastdist._backend.protocol import (
     NOWHERE,
     Array,
@@ -28,62 +27,7 @@ from fastdist._backend.protocol import (
 )
 from fastdist._threads import get_num_threads
 
-_IMAGES_IN_A_RUN, _MOST_RUNS = 4, 32
-_CACHED_VALUES = 1 << 18
 _NOTHING_TO_DO = contextlib.nullcontext()
-
-
-def _choose_instruction_set() -> str:
-    available = _core.instruction_sets()
-    wanted = os.environ.get("FASTDIST_ISA", "").strip().lower() or available[-1]
-    if wanted not in available:
-        raise ImportError(
-            f"FASTDIST_ISA is {wanted!r}, but this CPU can run only {', '.join(available)}. "
-            "Unset it to get the fastest."
-        )
-    return wanted
-
-
-INSTRUCTION_SET = _choose_instruction_set()
-
-
-class _Kernels(dict[np.dtype[Any], Any]):
-    """The module of each dtype (see _kernels/vector.pyi), loaded when first needed."""
-
-    def __missing__(self, dtype: np.dtype[Any]) -> Any:
-        self[dtype] = importlib.import_module(f"fastdist._kernels.{INSTRUCTION_SET}_{dtype.name}")
-        return self[dtype]
-
-
-kernels = _Kernels()
-
-
-def layer_kernels(dtype: np.dtype[Any]) -> Any:
-    """Return the module of _kernels/layers.pyi for float32 or float64."""
-    return _load_layer_kernels(INSTRUCTION_SET, dtype)
-
-
-@functools.cache
-def _load_layer_kernels(instruction_set: str, dtype: np.dtype[Any]) -> Any:
-    return importlib.import_module(f"fastdist._kernels.{instruction_set}_{dtype.name}_layers")
-
-
-def fuses_multiply_add() -> bool:
-    """Return whether the kernels do. All those that do give the same bits."""
-    return INSTRUCTION_SET != "baseline" or platform.machine() in ("aarch64", "arm64")
-
-
-def use_baseline() -> None:
-    """Round as a rank without fused multiply-add does from now on, or copies of a weight would drift."""
-    global INSTRUCTION_SET
-    INSTRUCTION_SET = "baseline"
-    kernels.clear()
-
-
-def _multiply(dtype: np.dtype[Any]) -> products.Multiply:
-    if dtype.char not in "fd":
-        raise TypeError(f"A convolution's weight has dtype {dtype}. Give it a float32 or float64 Variable.")
-    return functools.partial(kernels[dtype].multiply, threads=get_num_threads())
 
 
 @functools.cache
@@ -191,61 +135,46 @@ class Cpu(Backend):
         return kernels[logits.dtype].cross_entropy(logits, labels)
 
     def product(self, a: Array, b: Array, out: Array) -> None:
-        if a.dtype.char not in "fd":
+        if a.dtype.char in "fd":
+            matrices.product(a, b, out)
+        else:
             np.matmul(a, b, out=out)
-        elif b.flags.c_contiguous:
-            kernels[a.dtype].product(a, b, out, get_num_threads())
-        else:  # transposing a batch costs less than transposing the weights
-            factor, result = self.empty(a.shape[::-1], a.dtype), self.empty(out.shape[::-1], out.dtype)
-            _core.transpose(np.ascontiguousarray(a), factor)
-            kernels[a.dtype].product(b.T, factor, result, get_num_threads())
-            _core.transpose(result, out)
 
-    def products_of_runs(self, x: Array, dy: Array, edges: Array) -> Array:
-        if x.dtype.char not in "fd" or len(edges) * x.shape[1] * dy.shape[1] > _CACHED_VALUES:
-            return None
-        table = self.empty((len(edges) - 1, 1 + x.shape[1] * dy.shape[1]), x.dtype)
-        product, threads = kernels[x.dtype].product, get_num_threads()
-        for (start, stop), target in zip(itertools.pairwise(edges.tolist()), table[:, 1:], strict=True):
-            product(x[start:stop].T, dy[start:stop], target, threads)
-        return table
+    def transposed_product(self, a: Array, b: Array, out: Array) -> None:
+        if a.dtype.char in "fd":
+            matrices.transposed_product(a, b, out)
+        else:
+            np.matmul(a.T, b, out=out)
 
-    def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
-        multiply = _multiply(weight.dtype)
-        if not winograd.applies(window, *weight.shape[2:]):
-            products.convolve(multiply, window, images, weight, y)
-            return
-        points = self.empty((16, weight.size // 9), weight.dtype)
-        self.product(winograd.TO_POINTS.astype(weight.dtype), weight.reshape(9, -1), points)
-        kernels[y.dtype].winograd(images, points, y, window.padding, get_num_threads())
+    def transposed_products(self, a: Array, b: Array, leaves: Leaves) -> list[Sum]:
+        if a.dtype.char not in "fd":
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        return matrices.transposed_products(a, b, leaves)
 
-    def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
-        if not winograd.applies(window, images.shape[3], dy.shape[3]):
-            return products.weight_gradient(_multiply(dy.dtype), window, images, dy)
-        runs = min(-(-len(images) // _IMAGES_IN_A_RUN), _MOST_RUNS)  # for the threads, whatever their number
-        table = self.weight_gradients(window, images, dy, np.arange(runs + 1) * len(images) // max(runs, 1))
-        with np.errstate(all="ignore"):
-            return table[:, 1:].sum(axis=0).reshape(3, 3, images.shape[3], dy.shape[3])
-
-    def weight_gradients(self, window: Window, images: Array, dy: Array, edges: Array) -> Array:
-        if not winograd.applies(window, images.shape[3], dy.shape[3]):
-            return None
-        table = self.empty((len(edges) - 1, 1 + 9 * images.shape[3] * dy.shape[3]), dy.dtype)
-        kernels[dy.dtype].winograd_gradients(images, dy, edges, table, window.padding, get_num_threads())
-        return table
-
-    def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array) -> None:
-        if not winograd.applies(window, *weight.shape[2:]):
-            products.input_gradient(_multiply(dy.dtype), window, dy, weight, dx)
-            return
-        over_dy = Window((3, 3), (1, 1), (2 - window.padding[0], 2 - window.padding[1]), dx.shape[1:3])
-        self.convolve(over_dy, dy, np.ascontiguousarray(weight[::-1, ::-1].mT), dx)
+    takes_rectified: Any = staticmethod(windows.takes_rectified)
+    convolve: Any = staticmethod(windows.convolve)
+    input_gradient: Any = staticmethod(windows.input_gradient)
+    weight_gradient: Any = staticmethod(windows.weight_gradient)
+    weight_gradients: Any = staticmethod(windows.weight_gradients)
 
     def max_pool(self, window: Window, images: Array, pooled: Array, winners: Array) -> None:
         kernels[images.dtype].max_pool(window, images, pooled, winners, get_num_threads())
 
     def max_unpool(self, window: Window, pooled: Array, winners: Array, images: Array) -> None:
         kernels[images.dtype].max_unpool(window, pooled, winners, images, get_num_threads())
+
+    def coefficients(self, operands: Operands, statistics: Statistics, sums: Array = None) -> Array:
+        """Return the table by which other kernels apply a batch norm or, with backward's sums, undo it."""
+        return kernels[operands.x.dtype].coefficients(operands, statistics.packed, sums)
+
+    def unpool_through_norm(
+        self, window: Window, operands: Operands, statistics: Statistics, sums: Array, dy: Array, dx: Array
+    ) -> None:
+        """Do `max_unpool` and then `backward` in one pass, where every gamma is positive. `dx` may be x."""
+        x, coefficients = operands.x, self.coefficients(operands, statistics, sums)
+        kernels[x.dtype].unpool_through_norm(
+            window, x, coefficients, operands.relu, dy, dx, get_num_threads()
+        )
 
 
 CPU = Cpu()

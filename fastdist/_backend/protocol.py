@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdist._backend.layers.schedule import Leaves, Sum
+
 Array: TypeAlias = Any  # a NumPy or CuPy array
 Shape: TypeAlias = tuple[int, ...]
 
@@ -121,6 +123,18 @@ class Window:
     output: tuple[int, int]
 
 
+@dataclass(frozen=True, slots=True)
+class Rectified:
+    """The outputs of a batch norm with a ReLU, which are never stored: a convolution makes them as it reads."""
+
+    x: Array  # C-ordered images
+    coefficients: Array  # from `Cpu.coefficients`
+
+    @property
+    def shape(self) -> Shape:
+        return self.x.shape
+
+
 class Backend(Protocol):
     """One device. There is one object per device, so `is` compares them."""
 
@@ -168,6 +182,7 @@ class Backend(Protocol):
 
         They are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask. Measured
         sums also go to the `destinations`. `dx` may be `dy`, and there is no `dresidual` without it.
+        On the CPU, `dresidual` may be x if the sums are given.
         """
 
     def sum_by_grain(
@@ -179,13 +194,13 @@ class Backend(Protocol):
         """
         raise TypeError(f"{self.name} has no reproducible sums.")
 
-    def products_of_runs(self, x: Array, dy: Array, edges: Array) -> Array:
-        """Return a row for each run of their rows: a spare value, then x.T @ dy. None if it cannot."""
-        return None
+    def transposed_products(self, a: Array, b: Array, leaves: Leaves) -> list[Sum]:
+        """Return a.T @ b for each subtree of some grains of the rows. It is for reproducible sums too."""
+        raise TypeError(f"{self.name} has no reproducible sums.")
 
-    def weight_gradients(self, window: Window, images: Array, dy: Array, edges: Array) -> Array:
-        """Do as `products_of_runs`, for `weight_gradient`."""
-        return None
+    def weight_gradients(self, window: Window, images: Array, dy: Array, leaves: Leaves) -> list[Sum]:
+        """Do as `transposed_products`, for `weight_gradient`."""
+        raise TypeError(f"{self.name} has no reproducible sums.")
 
     def merge(self, parts: Array, between: bool) -> Statistics:
         """The statistics of a whole from the packed ones of its parts, (parts, 3, channels).
@@ -237,14 +252,17 @@ class Backend(Protocol):
     def product(self, a: Array, b: Array, out: Array) -> None:
         """out = a @ b. `out` is C-ordered, and `b` C- or Fortran-ordered."""
 
+    def transposed_product(self, a: Array, b: Array, out: Array) -> None:
+        """out = a.T @ b. `out` is C-ordered."""
+
     def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
         """Write `y`. `weight` is C-ordered (window height, window width, input channels, output channels)."""
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
         """The gradient of sum(convolve(window, images, weight) * dy) for `weight`."""
 
-    def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array) -> None:
-        """Write the same for `images`."""
+    def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array, adds: bool = False) -> None:
+        """Write the same for `images`, or add it to `dx`."""
 
     def max_pool(self, window: Window, images: Array, pooled: Array, winners: Array) -> None:
         """Write the maxima of windows that do not overlap, and a like array of the first place of each."""

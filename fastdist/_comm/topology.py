@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mpi4py import MPI
 
 from fastdist import _limits, _threads
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from fastdist._comm import device_buffers, failure, launcher, memory, shared
 from fastdist._comm.errors import CLOSING, Deadline, default_timeout, departure
 from fastdist._comm.messages import Messages, finish
@@ -61,10 +61,10 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
     neighbours = host.allgather((comm.rank, _threads.usable_cores(), _limits.cpu_quotas()))
     ranks, masks, quotas = map(list, zip(*neighbours, strict=True))
     cores = _threads.cores_per_rank(masks, quotas)
-    own = MPI.COMM_WORLD.rank, ranks[0], cpu.fuses_multiply_add()
+    own = MPI.COMM_WORLD.rank, ranks[0], compiled.fuses_multiply_add()
     world_ranks, leader_of, fusing = zip(*comm.allgather(own), strict=True)
     if not all(fusing):
-        cpu.use_baseline()
+        compiled.use_baseline()
     hosts: dict[int, list[int]] = {}
     for rank, leader in enumerate(leader_of):
         hosts.setdefault(leader, []).append(rank)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import _core
+from fastdist._backend.layers.schedule import Leaves
 
 Table = NDArray[Any]
 _Term = TypeVar("_Term")
@@ -65,6 +66,11 @@ class Grains:
             return np.array([_STRAY], float), np.array([0, rows], np.intp)
         return self._nodes, self._edges * rows // self._length
 
+    def leaves(self, rows: int) -> Leaves:
+        """Return `cut` as the layers' kernels take it."""
+        nodes, edges = self.cut(rows)
+        return Leaves(tuple(map(int, nodes.tolist())), tuple(edges.tolist()))
+
 
 grains_of = functools.lru_cache(maxsize=256)(Grains)
 
@@ -83,20 +89,6 @@ class Subtrees(Generic[_Term]):
             node, term = parent(node), self._add(self.sums.pop(), term)
         self.nodes.append(node)
         self.sums.append(term)
-
-
-def roots_of_large(
-    nodes: NDArray[np.float64], make_leaf: Callable[[int], NDArray[Any]], size: int, dtype: np.dtype[Any]
-) -> Table:
-    """Do as `roots` for leaves that are too large to keep: each, of `size` values, is made when needed."""
-    subtrees = Subtrees[NDArray[Any]](lambda left, right: np.add(left, right, out=left))
-    with np.errstate(all="ignore"):
-        for row, node in enumerate(map(int, nodes)):
-            subtrees.add(node, make_leaf(row))
-    table = np.empty((len(subtrees.nodes), 1 + size), dtype)
-    for line, node, values in zip(table, subtrees.nodes, subtrees.sums, strict=True):
-        line[0], line[1:] = node, values.reshape(-1)
-    return table
 
 
 def total_of_part(table: Table, part: slice) -> NDArray[Any]:

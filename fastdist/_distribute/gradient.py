@@ -50,15 +50,16 @@ class Gradient:
             return Destination(self.array)
         return Destination(self.read(), add=True)
 
-    def add_product(self, a: Array, b: Array, division: Division | None = None) -> None:
-        """Add the share a @ b or, with a `division`, this replica's rows of the whole a @ b."""
-        rows = slice(None) if division is None else division.rows_of(len(a))
-        a = a[rows]
+    def add_product(self, x: Array, dy: Array, division: Division | None = None) -> None:
+        """Add the share x.T @ dy or, with a `division`, this replica's rows of the whole x.T @ dy."""
+        rows = slice(None) if division is None else division.rows_of(x.shape[1])
+        x = x[:, rows]
         if self.cleared:
-            self.backend.product(a, b, self.array[rows])
+            self.backend.transposed_product(x, dy, self.array[rows])
             self.cleared, self.divided = False, division
             return
-        self.backend.product(a, b, more := self.backend.empty((len(a), b.shape[1]), self.array.dtype))
+        more = self.backend.empty((x.shape[1], dy.shape[1]), self.array.dtype)
+        self.backend.transposed_product(x, dy, more)
         if division is None:
             self.add(more)
         else:

@@ -30,8 +30,12 @@ def convolve(
     stride: _Pair,
     blocking: Any,
     threads: int,
+    adds: bool = False,
 ) -> None:
-    """Set `y`. `weights` are (y's channels, taps, x's channels), with the first or the last adjacent."""
+    """Set `y`, or add to it in place of a bias.
+
+    `weights` are (y's channels, taps, x's channels), with the first or the last adjacent.
+    """
 
 def weight_gradient(
     x: _Array,
@@ -44,6 +48,22 @@ def weight_gradient(
     threads: int,
 ) -> None:
     """Set the C-ordered (roots, dy's channels, taps, x's channels), by a schedule over dy's pixels."""
+
+def line_gradient(
+    x: _Array,
+    dy: _Array,
+    roots: _Array,
+    offsets: _Indices,
+    stride: _Pair,
+    schedule: Any,
+    blocking: Any,
+    threads: int,
+) -> None:
+    """Set the C-ordered (roots, offsets, dy's channels), by a schedule over dy's lines.
+
+    `x` holds its padding, and `offsets` lead from a patch's corner to its values. `dy` is C-ordered, and
+    has a multiple of 16 channels.
+    """
 
 def depthwise(
     x: _Array,
@@ -72,8 +92,13 @@ def winograd(
     padding: _Pair,
     blocking: Any,
     threads: int,
+    coefficients: _Array | None = None,
+    adds: bool = False,
 ) -> None:
-    """Do `convolve` for 3×3 taps, which may be the adjacent axis too. Channels are multiples of 16."""
+    """Do `convolve` for 3×3 taps, which may be the adjacent axis too. Channels are multiples of 16.
+
+    With a batch norm's `coefficients`, x is read through that and a ReLU.
+    """
 
 def winograd_gradient(
     x: _Array,
@@ -84,5 +109,6 @@ def winograd_gradient(
     schedule: Any,
     blocking: Any,
     threads: int,
+    coefficients: _Array | None = None,
 ) -> None:
     """Do `weight_gradient`, by a schedule over the squares. `taps_last` swaps the roots' last two axes."""

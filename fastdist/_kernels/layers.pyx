@@ -1,11 +1,11 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""Convolutions and linear layers, on weights as PyTorch keeps them. Built for float32 and float64."""
+"""Convolutions and linear layers, on weights where they lie. Built for float32 and float64."""
 
 include "arrays.pxi"
 include "vector/simd.pxi"
 include "vector/parallel.pxi"
-include "vector/tiles.pxi"
 include "vector/workspace.pxi"
+include "vector/batch_norm/coefficients.pxi"
 
 # Each of these uses only those above it.
 include "layers/views.pxi"
@@ -17,6 +17,7 @@ include "layers/weights.pxi"
 include "layers/schedule.pxi"
 include "layers/direct.pxi"
 include "layers/direct_gradient.pxi"
+include "layers/line_gradient.pxi"
 include "layers/depthwise.pxi"
 include "layers/depthwise_gradient.pxi"
 include "layers/bias.pxi"

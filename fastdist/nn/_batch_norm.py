@@ -159,7 +159,9 @@ class BatchNorm(BuiltIn):
         }
 
     def _run_forward(self, x: Any, step: Step, mask: Any = None) -> Array:
-        batch = self._batch_of(x, step, mask)
+        return self._run_on(self._batch_of(x, step, mask), step)
+
+    def _run_on(self, batch: Batch, step: Step) -> Array:
         y, *found = self._normalize(batch, step)
         self._save(step, (batch, *found))
         return y

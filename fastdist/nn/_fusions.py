@@ -7,18 +7,17 @@ import dataclasses
 import math
 from typing import Any
 
-from fastdist._backend import CPU, NOWHERE, Array, Operands
+from fastdist._backend import CPU, NOWHERE, Array, Operands, Rectified, Statistics
 from fastdist._backend.arrays import FLOAT32, FLOAT64
 from fastdist._distribute.step import Step
 from fastdist._ops.batch_norm import measure_sums
 from fastdist._ops.operands import Batch
 from fastdist.nn._batch_norm import BatchNorm
 from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._linear import Conv2D
 from fastdist.nn._plain import MaxPool2D, ReLU
 from fastdist.nn._plan import Operation, Plan, fusion_of, run_backward, run_forward
 from fastdist.nn._sums import Backward
-
-PIECE_BYTES = 1 << 20  # of dx at a time, so that it stays in the cache between its two passes
 
 
 def fuse(plan: Plan) -> Plan:
@@ -26,11 +25,13 @@ def fuse(plan: Plan) -> Plan:
     for operation in plan:
         before = fused[-1] if fused else None
         if isinstance(before, BatchNorm) and isinstance(operation, MaxPool2D):
-            fused[-1] = PoolThenNormalize(before, operation)
+            fused[-1] = PoolThenNormalize(before, operation, _gives_own_output(fused[:-1]))
         elif (
             isinstance(before, Branches) and isinstance(operation, ReLU) and _ends_in_plain_norm(before.body)
         ):
             fused[-1] = AddAndRectify(before, operation)
+        elif isinstance(before, BatchNorm | PoolThenNormalize) and isinstance(operation, Conv2D):
+            fused[-1] = NormalizeOnLoad(before, operation)
         else:
             fused.append(operation)
     return fused
@@ -38,6 +39,11 @@ def fuse(plan: Plan) -> Plan:
 
 def _ends_in_plain_norm(plan: Plan) -> bool:
     return bool(plan) and isinstance(plan[-1], BatchNorm) and plan[-1]._activation is None
+
+
+def _gives_own_output(plan: Plan) -> bool:
+    """Return whether only the next operation holds the plan's output, and may overwrite it at its last use."""
+    return bool(plan) and isinstance(plan[-1], Conv2D | NormalizeOnLoad)
 
 
 class _Compound(Operation):
@@ -63,13 +69,8 @@ class Branches(_Compound):
 
     def join(self, dx: Array, owns_dx: bool, dskipped: Array, backward: Backward, need_dx: bool) -> Array:
         """Go back through the shortcut, and add its gradient to the body's."""
-        dskipped, _ = run_backward(self.shortcut, dskipped, backward, need_dx, False)
-        if not need_dx:
-            return None
-        if not owns_dx or dx.shape != dskipped.shape:
-            return dx + dskipped.astype(dx.dtype, copy=False)
-        dx += dskipped.astype(dx.dtype, copy=False)
-        return dx
+        total = dx if owns_dx or dx is None else dx.copy()
+        return run_backward(self.shortcut, dskipped, backward, need_dx, False, total)[0]
 
 
 def _sum(y: Array, skipped: Array) -> Array:
@@ -107,9 +108,13 @@ class AddAndRectify(_Compound):
             return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
         self._relu._recall(backward)
         step, (_, *found) = self._norm._recall(backward)
-        dskipped = fused.empty(step.empty)
+        # Without grains, one kernel may write this as it sums, and then read x again.
+        is_x_spent = backward.last_use and _gives_own_output(self._front) and found[1].grains is not None
+        dskipped = _room_for_gradient(fused, step, is_x_spent)
         dy = self._norm._differentiate(step, (fused, *found), dy, True, owns_dy, dskipped)
         del fused  # and with it the activations
+        if need_dx and not self._block.shortcut:
+            return run_backward(self._front, dy, backward, True, True, dskipped)[0]
         return self._block.join(
             *run_backward(self._front, dy, backward, need_dx, True), dskipped, backward, need_dx
         )
@@ -122,46 +127,90 @@ class PoolThenNormalize(_Compound):
     and then only the values that it chose are normalised, and only they enter backward's sums.
     """
 
-    def __init__(self, norm: BatchNorm, pool: MaxPool2D) -> None:
-        self._norm, self._pool, self.parts = norm, pool, (norm, pool)
+    def __init__(self, norm: BatchNorm, pool: MaxPool2D, owns_x: bool) -> None:
+        self._norm, self._pool, self._owns_x, self.parts = norm, pool, owns_x, (norm, pool)
 
-    def _run_forward(self, x: Any, step: Step) -> Array:
+    def _run_forward(self, x: Any, step: Step, reader: Conv2D | None = None) -> Array:
+        """`reader` is a convolution that takes the result, which may then be `Rectified`."""
         norm, pool = self._norm, self._pool
         batch = norm._batch_of(x, step)
-        if not (step.training and norm.trainable and not norm._renorm and _keeps_order(batch)):
-            y, *found = norm._normalize(batch, step)
-            norm._save(step, (batch, *found))
-            return pool._run_forward(y, step)
-        chosen = pool._run_forward(batch.operands.x, step, fusion := object())
+        if not (_trains_on_images(norm, batch, step) and _keeps_order(batch)):
+            return pool._run_forward(norm._run_on(batch, step), step)
+        fusion = object()
+        chosen = _with_x(batch.operands, pool._run_forward(batch.operands.x, step, fusion))
         statistics, *rest = norm._train(batch, None, step)
         norm._save(step, (batch, statistics, *rest), fusion)
-        y = step.empty(CPU, chosen.shape, chosen.dtype)
-        CPU.forward(_with_x(batch.operands, chosen), statistics, y)
+        if reader is not None and _can_leave_to(reader, chosen):
+            return _rectified(chosen, statistics)
+        y = step.empty(CPU, chosen.x.shape, chosen.x.dtype)
+        CPU.forward(chosen, statistics, y)
         return y
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
         if fusion_of(self._norm, self._pool, backward) is None:
             return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
-        _, (_, _, window, chosen, winners) = self._pool._recall(backward)
+        _, (_, _, window, chosen, _, _) = self._pool._recall(backward)
         step, (batch, statistics, sums, _) = self._norm._recall(backward)
-        operands, x, dy = batch.operands, batch.operands.x, upstream(dy, chosen.shape, chosen)
-        share, total = measure_sums(CPU, _with_x(operands, chosen), statistics, dy, sums, NOWHERE)
+        dy = upstream(dy, chosen.shape, chosen)
+        share, total = measure_sums(CPU, _with_x(batch.operands, chosen), statistics, dy, sums, NOWHERE)
         self._norm._add_gradients(step, sums, share)
         if not need_dx:
             return None
-        dx, images = batch.empty(step.empty), max(1, PIECE_BYTES // (math.prod(x.shape[1:]) * x.itemsize))
-        for start in range(0, len(x), images):
-            some = slice(start, start + images)
-            CPU.max_unpool(window, dy[some], winners[some], piece := dx[some])
-            CPU.backward(_with_x(operands, x[some]), statistics, piece, total, piece, None)
+        dx = _room_for_gradient(batch, step, self._owns_x and backward.last_use)
+        CPU.unpool_through_norm(window, batch.operands, statistics, total, dy, dx)
         return dx
 
 
-def _keeps_order(batch: Batch) -> bool:
-    """Return whether pooling may come first. On a GPU, looking at gamma would stall the stream."""
-    x, gamma = batch.operands.x, batch.operands.gamma
+class NormalizeOnLoad(_Compound):
+    """Batch norm with a ReLU in training, and the convolution after it, which applies both as it reads x.
+
+    The batch norm's outputs are never written, and never kept for backward.
+    """
+
+    def __init__(self, first: BatchNorm | PoolThenNormalize, convolution: Conv2D) -> None:
+        self._first, self._convolution, self.parts = first, convolution, (first, convolution)
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        return self._convolution._run_forward(self._run_first(x, step), step)
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
+
+    def _run_first(self, x: Any, step: Step) -> Array:
+        if isinstance(self._first, PoolThenNormalize):
+            return self._first._run_forward(x, step, self._convolution)
+        norm = self._first
+        batch = norm._batch_of(x, step)
+        if not (_trains_on_images(norm, batch, step) and _can_leave_to(self._convolution, batch.operands)):
+            return norm._run_on(batch, step)
+        statistics, *rest = norm._train(batch, None, step)
+        norm._save(step, (batch, statistics, *rest))
+        return _rectified(batch.operands, statistics)
+
+
+def _room_for_gradient(batch: Batch, step: Step, is_x_spent: bool) -> Array:
+    """Return an array like x. The CPU's kernels may write over x itself, which is then in the cache."""
+    return batch.operands.x if is_x_spent and batch.backend is CPU else batch.empty(step.empty)
+
+
+def _trains_on_images(norm: BatchNorm, batch: Batch, step: Step) -> bool:
+    """Return whether it is a plain batch norm in training, of images that the CPU's other kernels take."""
+    x = batch.operands.x
     images = batch.backend is CPU and x.ndim == 4 and x.dtype in (FLOAT32, FLOAT64) and x.flags.c_contiguous
-    return images and batch.layout.axis in (-1, 3) and (gamma is None or bool((gamma > 0).all()))
+    return images and batch.layout.axis in (-1, 3) and step.training and norm.trainable and not norm._renorm
+
+
+def _keeps_order(batch: Batch) -> bool:
+    gamma = batch.operands.gamma
+    return gamma is None or bool((gamma > 0).all())
+
+
+def _can_leave_to(convolution: Conv2D, operands: Operands) -> bool:
+    return operands.relu and convolution._takes_rectified(operands.x)
+
+
+def _rectified(operands: Operands, statistics: Statistics) -> Rectified:
+    return Rectified(operands.x, CPU.coefficients(operands, statistics))
 
 
 def _with_x(operands: Operands, x: Array) -> Operands:

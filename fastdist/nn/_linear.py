@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from fastdist._arguments import choice, flag, integer
-from fastdist._backend import CPU, Array, Shape, Window, backend_for
+from fastdist._backend import CPU, Array, Rectified, Shape, Window, backend_for
 from fastdist._distribute.step import Step
 from fastdist._distribute.storage import storage_of
 from fastdist._distribute.variable import Variable
 from fastdist.nn._layer import layer_dtype, like, random_weight, upstream
-from fastdist.nn._plan import BuiltIn
+from fastdist.nn._plan import BuiltIn, added
 from fastdist.nn._sums import Backward
 from fastdist.nn._windows import as_images, pair, require_channels_last
 
@@ -113,30 +113,44 @@ class _Convolution(_Linear):
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         weight = storage_of(self.weight).current()
-        x = like("x", x, weight)
+        x = x if isinstance(x, Rectified) else like("x", x, weight)
         window = self._window(x.shape)
         self._save(step, (x, window))
         backend = backend_for(weight)
-        y = step.empty(backend, (len(x), *window.output[4 - x.ndim :], weight.shape[-1]), x.dtype)
+        y = step.empty(backend, _output_shape(x, window, weight), weight.dtype)
         backend.convolve(window, as_images(x), _as_kernel(weight), as_images(y))
         if self.bias is not None:
             y += storage_of(self.bias).current()
         return y
 
+    def _takes_rectified(self, x: Array) -> bool:
+        """Return whether it can apply a batch norm and a ReLU to these images as it reads them."""
+        weight = storage_of(self.weight).current()
+        fits = type(weight) is np.ndarray and weight.ndim == 4 and weight.dtype == x.dtype
+        return fits and CPU.takes_rectified(self._window(x.shape), x.shape[1:], weight)
+
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        return self._differentiate(dy, backward, need_dx, None)
+
+    def _add_backward(self, dy: Any, backward: Backward, owns_dy: bool, total: Array) -> Array:
+        return self._differentiate(dy, backward, True, total)
+
+    def _differentiate(self, dy: Any, backward: Backward, need_dx: bool, total: Array) -> Array:
         (step, (x, window)), storage = self._recall(backward), storage_of(self.weight)
         weight = storage.current()
-        dy = as_images(upstream(dy, (len(x), *window.output[4 - x.ndim :], weight.shape[-1]), weight))
+        dy = as_images(upstream(dy, _output_shape(x, window, weight), weight))
         if not storage.frozen:
-            sums = step.sums or step.find_sums(len(x))
+            sums = step.sums or step.find_sums(len(dy))
             backward.add_convolution(sums, storage.gradient(step.index), window, as_images(x), dy)
         if self.bias is not None:
             self._add_bias_gradient(step, backward, dy)
         if not need_dx:
             return None
-        dx = step.empty(backend := backend_for(weight), x.shape, x.dtype)
-        backend.input_gradient(window, dy, _as_kernel(weight), as_images(dx))
-        return dx
+        backend = backend_for(weight)
+        adds = total is not None and _lies_as(total, x.shape, weight)
+        dx = total if adds else step.empty(backend, x.shape, weight.dtype)
+        backend.input_gradient(window, dy, _as_kernel(weight), as_images(dx), adds)
+        return dx if adds or total is None else added(total, dx)
 
     def _arguments(self) -> dict[str, Any]:
         sides = self.weight.shape[:-2]
@@ -154,6 +168,16 @@ class _Convolution(_Linear):
             outputs.append((extent - smallest) // stride + 1)
             pads.append(max((outputs[-1] - 1) * stride + side - extent, 0) // 2)
         return Window((size[0], size[1]), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
+
+
+def _output_shape(x: Array, window: Window, weight: Array) -> Shape:
+    return x.shape[0], *window.output[4 - len(x.shape) :], weight.shape[-1]
+
+
+def _lies_as(array: Array, shape: Shape, weight: Array) -> bool:
+    """Return whether a kernel that works with this weight can write a result of this shape there."""
+    is_alike = array.dtype == weight.dtype and backend_for(array) is backend_for(weight)
+    return is_alike and array.shape == shape and array.flags.c_contiguous
 
 
 def _as_kernel(weight: Array) -> Array:

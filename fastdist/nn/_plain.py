@@ -67,17 +67,22 @@ class _MaxPool(BuiltIn):
         return {"size": self._size if self._axes == 2 else self._size[1]}
 
     def _run_forward(self, x: Any, step: Step, fusion: object = None) -> Array:
+        """A fusion finds the winners again in backward, so it keeps x in their place."""
         x = on_this_device("x", x)
         window, backend, dtype = self._window(x.shape), backend_for(x), compute_dtype(x.dtype)
         shape = (len(x), *window.output[4 - x.ndim :], x.shape[-1])
-        y, winners = step.empty(backend, shape, dtype), as_images(step.empty(backend, shape, dtype))
+        y = step.empty(backend, shape, dtype)
+        winners = None if fusion else as_images(step.empty(backend, shape, dtype))
         backend.max_pool(window, as_images(c_ordered(x, dtype)), as_images(y), winners)
-        self._save(step, (x.shape, x.dtype, window, y, winners), fusion)
+        self._save(step, (x.shape, x.dtype, window, y, winners, x if fusion else None), fusion)
         return c_ordered(y, x.dtype)
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        step, (shape, dtype, window, y, winners) = self._recall(backward)
+        step, (shape, dtype, window, y, winners, x) = self._recall(backward)
         backend = backend_for(y)
+        if winners is None:
+            winners = step.empty(backend, y.shape, y.dtype)
+            backend.max_pool(window, x, step.empty(backend, y.shape, y.dtype), winners)
         dx = step.empty(backend, shape, y.dtype)
         backend.max_unpool(window, as_images(upstream(dy, y.shape, y)), winners, as_images(dx))
         return c_ordered(dx, dtype)

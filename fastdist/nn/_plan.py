@@ -33,6 +33,10 @@ class Operation:
         """Add to the parameters' gradients, and return dx if needed. It may overwrite an owned dy."""
         raise NotImplementedError
 
+    def _add_backward(self, dy: Any, backward: Backward, owns_dy: bool, total: Array) -> Array:
+        """Do `_run_backward`, and return dx + total. It may overwrite `total`."""
+        return added(total, self._run_backward(dy, backward, True, owns_dy))
+
     def _learns(self) -> bool:
         """Return whether it has a parameter that is not frozen."""
         raise NotImplementedError
@@ -47,8 +51,23 @@ def run_forward(plan: Plan, x: Any, step: Step) -> Array:
     return x
 
 
-def run_backward(plan: Plan, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> tuple[Array, bool]:
-    """Return dx, and whether nobody else holds it. Unless it is needed, stop at the first parameter."""
+def added(total: Array, dx: Array) -> Array:
+    """Return the sum of two gradients, in the memory of the first if it fits there."""
+    if total.shape != dx.shape:
+        return total + dx.astype(total.dtype, copy=False)
+    total += dx.astype(total.dtype, copy=False)
+    return total
+
+
+def run_backward(
+    plan: Plan, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool, total: Array = None
+) -> tuple[Array, bool]:
+    """Return dx, and whether nobody else holds it. Unless it is needed, stop at the first parameter.
+
+    With `total`, which may be overwritten, return their sum.
+    """
+    if total is not None and not plan:
+        return added(total, dy), True
     first = 0
     while not need_dx and first < len(plan) and not plan[first]._learns():
         first += 1
@@ -56,6 +75,8 @@ def run_backward(plan: Plan, dy: Any, backward: Backward, need_dx: bool, owns_dy
         operation = plan[place]
         if operation._is_slow and backward.waiting and backward.sums.sends_in_background:
             backward.send_ahead()
+        if place == 0 and total is not None:
+            return operation._add_backward(dy, backward, owns_dy, total), True
         dy = operation._run_backward(dy, backward, need_dx or place > first, owns_dy)
         owns_dy = owns_dy if operation._owns_dx is None else operation._owns_dx
     return dy if need_dx else None, owns_dy

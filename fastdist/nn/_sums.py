@@ -14,6 +14,7 @@ import numpy as np
 from fastdist import _core
 from fastdist._backend import Array, Shape, Window, move
 from fastdist._backend.arrays import FLOAT64, as_floats, c_ordered, compute_dtype
+from fastdist._backend.layers.schedule import Sum
 from fastdist._comm import tree
 from fastdist._comm.sums import Sums
 from fastdist._distribute.cluster import current
@@ -50,26 +51,21 @@ class Backward:
         nodes, edges = sums.grains.cut(len(matrix))
         table = np.empty((len(nodes), 1 + matrix.shape[1]))
         table[:, 1:] = _core.sum_rows(c_ordered(matrix, compute_dtype(matrix.dtype)), edges)
-        self._add_by_grain(sums, gradient, nodes, table)
+        table[:, 0] = nodes
+        self._wait(sums, gradient, tree.roots(table))
 
     def add_product(self, sums: Sums, gradient: Gradient, x: Array, dy: Array) -> None:
         """Add x.T @ dy, with all but their last axes as rows."""
         (inputs, outputs), backend, grains = gradient.array.shape, gradient.backend, sums.grains
         rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
         if grains is None:
-            gradient.add_product(rows.T, drows)
+            gradient.add_product(rows, drows)
         elif x.ndim == 2 and grains.examples * (inputs + outputs) <= _MOST_FACTOR_VALUES * inputs * outputs:
-            self.sums = sums
-            self.waiting.append((gradient, (x, dy)))
+            self._wait(sums, gradient, x, dy)
         else:
-            nodes, edges = grains.cut(len(rows))
-
-            def product(grain: int) -> Array:
-                run, out = slice(*edges[grain : grain + 2]), backend.empty((inputs, outputs), x.dtype)
-                backend.product(rows[run].T, drows[run], out)
-                return out
-
-            self._add_by_grain(sums, gradient, nodes, backend.products_of_runs(rows, drows, edges), product)
+            self._add_roots(
+                sums, gradient, backend.transposed_products(rows, drows, grains.leaves(len(rows)))
+            )
 
     def add_convolution(
         self, sums: Sums, gradient: Gradient, window: Window, images: Array, dy: Array
@@ -78,15 +74,8 @@ class Backward:
         if sums.grains is None:
             gradient.add(backend.weight_gradient(window, images, dy).reshape(gradient.array.shape))
             return
-        nodes, edges = sums.grains.cut(len(images))
-
-        def convolution(grain: int) -> Array:
-            run = slice(*edges[grain : grain + 2])
-            return backend.weight_gradient(window, images[run], dy[run])
-
-        self._add_by_grain(
-            sums, gradient, nodes, backend.weight_gradients(window, images, dy, edges), convolution
-        )
+        leaves = sums.grains.leaves(len(dy))
+        self._add_roots(sums, gradient, backend.weight_gradients(window, images, dy, leaves))
 
     def send_ahead(self) -> None:
         """Send the waiting terms in the background, if that is worthwhile, as a long computation begins.
@@ -106,17 +95,16 @@ class Backward:
         elif terms:
             self._add_up(terms, self.sums.gather_each(*_message(terms)))
 
-    def _add_by_grain(
-        self, sums: Sums, gradient: Gradient, nodes: Array, table: Array, sum_of: Any = None
-    ) -> None:
-        """Add the grains' sums: the rows of `table` or, without one, the new arrays that `sum_of` gives."""
-        if table is None:
-            table = tree.roots_of_large(nodes, sum_of, gradient.array.size, gradient.array.dtype)
-        else:
-            table[:, 0] = nodes
-            table = tree.roots(table)
+    def _add_roots(self, sums: Sums, gradient: Gradient, roots: list[Sum]) -> None:
+        table = np.empty((len(roots), 1 + gradient.array.size), compute_dtype(gradient.array.dtype))
+        for row, (node, values) in zip(table, roots, strict=True):
+            row[0] = node
+            row[1:].reshape(values.shape)[...] = values
+        self._wait(sums, gradient, table)
+
+    def _wait(self, sums: Sums, gradient: Gradient, *terms: Array) -> None:
         self.sums = sums
-        self.waiting.append((gradient, (table,)))
+        self.waiting.append((gradient, terms))
 
     def _send(self) -> None:
         """Start the waiting terms on their way, and meanwhile add up those that went before them."""
@@ -131,7 +119,7 @@ class Backward:
         for gradient, own in terms:
             first = next(joined)
             if len(own) == 2:  # the product kernel adds the examples in the order of the global batch
-                gradient.add_product(first.T, next(joined), division)
+                gradient.add_product(first, next(joined), division)
             else:
                 part = division.part_of(gradient.array.shape)
                 gradient.add_part(division, tree.total_of_part(first, part))

@@ -14,7 +14,7 @@ def pair(name: str, value: Any) -> tuple[int, int]:
 
 def as_images(array: Array) -> Array:
     """Signals become images of one row."""
-    return array if array.ndim == 4 else array[:, None]
+    return array if len(array.shape) == 4 else array[:, None]
 
 
 def require_channels_last(shape: Shape, least: Sequence[int], channels: int | None = None) -> None:

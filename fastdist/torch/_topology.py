@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fastdist import _threads
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from fastdist._comm import launcher
 from fastdist._comm.errors import Deadline, naming
 from fastdist._comm.memory import shared_zeros
@@ -71,10 +71,14 @@ def _choose_transport(
 ) -> Connection:
     me, everyone = messages.rank, list(range(messages.size))
     wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
-    mine = _host.host_name() if wanted else None, sorted(_threads.usable_cores()), cpu.fuses_multiply_add()
+    mine = (
+        _host.host_name() if wanted else None,
+        sorted(_threads.usable_cores()),
+        compiled.fuses_multiply_add(),
+    )
     names, cores, fusing = zip(*messages.gather_json(mine, what), strict=True)
     if not all(fusing):
-        cpu.use_baseline()
+        compiled.use_baseline()
     distinct = list(dict.fromkeys(names))
     if None in names or len(distinct) == len(names):
         return Connection(messages, messages)

@@ -11,9 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastdist as fd
 from fastdist import nn
-from fastdist._backend import products
+from fastdist._backend.layers import methods
 from fastdist._threads import limited_to
-from fastdist.nn import _fusions
 from fastdist.nn._plan import fusion_of
 from fastdist.nn._sums import Backward
 from tests.support import oracle
@@ -87,8 +86,7 @@ def test_a_large_gradient_written_in_place_is_the_same():
 
 @pytest.mark.parametrize("last_gamma", [0.5, 0, -2])
 @pytest.mark.parametrize("activation", [None, "relu"])
-def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, monkeypatch, activation, last_gamma):
-    monkeypatch.setattr(_fusions, "PIECE_BYTES", 2000)  # several pieces
+def test_batch_norm_and_pooling_together_are_one_after_the_other(isa, activation, last_gamma):
     rng = np.random.default_rng(0)
     x, dy = rng.integers(0, 6, (7, 5, 7, 3)).astype(float), rng.normal(size=(7, 2, 2, 3))  # with ties
     gamma, beta = [1, 3, last_gamma], [0.5, -3, 1]
@@ -111,8 +109,10 @@ def pairs(low, high):
 
 
 def assert_convolution_matches(image, kernel, stride, channels, outputs, same, single):
-    dtype, tolerance = ("float32", 1e-4) if single else ("float64", 1e-12)
-    padding = "same" if same else "valid"
+    def assert_close(found, expected):
+        assert_allclose(found, expected, 0, 1e-5 * np.abs(expected).max() if single else 1e-12)
+
+    dtype, padding = "float32" if single else "float64", "same" if same else "valid"
     layer = nn.Conv2D(channels, outputs, kernel, stride=stride, padding=padding, dtype=dtype)
     rng = np.random.default_rng(0)
     layer.load_state_dict({"weight": rng.normal(size=layer.weight.shape), "bias": rng.normal(size=outputs)})
@@ -124,15 +124,15 @@ def assert_convolution_matches(image, kernel, stride, channels, outputs, same, s
     padded = np.pad(x, [(0, 0), *((e // 2, e - e // 2) for e in extra), (0, 0)])
     windows = sliding_window_view(padded, kernel, (1, 2))[:, :: stride[0], :: stride[1]]
     product = np.einsum("nhwcij,ijco->nhwo", windows, weight)
-    assert_allclose(layer(x), product + layer.bias.numpy(), 0, tolerance)
+    assert_close(layer(x), product + layer.bias.numpy())
 
     dy = rng.normal(size=product.shape)
     dpadded = np.zeros_like(padded)
     for i, j in np.ndindex(kernel):
         dpadded[:, i :: stride[0], j :: stride[1]][:, : dy.shape[1], : dy.shape[2]] += dy @ weight[i, j].T
     dx = dpadded[:, extra[0] // 2 :, extra[1] // 2 :][:, : image[0], : image[1]]
-    assert_allclose(layer.backward(dy), dx, 0, tolerance)
-    assert_allclose(layer.weight.grad, np.einsum("nhwcij,nhwo->ijco", windows, dy), 0, tolerance)
+    assert_close(layer.backward(dy), dx)
+    assert_close(layer.weight.grad, np.einsum("nhwcij,nhwo->ijco", windows, dy))
 
 
 CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
@@ -142,7 +142,7 @@ CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
 def test_convolution_matches_its_definition(
     isa, monkeypatch, image, kernel, stride, channels, outputs, same, single
 ):
-    monkeypatch.setattr(products, "PIECE_BYTES", 5000)  # several pieces
+    monkeypatch.setattr(methods, "_VALUES_OF_PATCHES", 500)  # several pieces
     assert_convolution_matches(image, kernel, stride, channels, outputs, same, single)
 
 

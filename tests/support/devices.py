@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastdist import _core
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from tests.cuda import gpus
 
 
@@ -43,13 +43,13 @@ class Gpu:
 
 @contextlib.contextmanager
 def instruction_set(name):
-    before, cpu.INSTRUCTION_SET = cpu.INSTRUCTION_SET, name
-    cpu.kernels.clear()
+    before, compiled.INSTRUCTION_SET = compiled.INSTRUCTION_SET, name
+    compiled.kernels.clear()
     try:
         yield
     finally:
-        cpu.INSTRUCTION_SET = before
-        cpu.kernels.clear()
+        compiled.INSTRUCTION_SET = before
+        compiled.kernels.clear()
 
 
 @pytest.fixture(params=_core.instruction_sets())

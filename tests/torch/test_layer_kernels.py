@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from fastdist import _core
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from fastdist._backend.layers import choices
 from fastdist._comm.tree import leaf
 from fastdist._threads import limited_to
@@ -259,7 +259,7 @@ def test_instruction_sets_that_fuse_give_the_same_bits():
         results = []
         for name in _core.instruction_sets():
             with instruction_set(name), limited_to(1):
-                if cpu.fuses_multiply_add():
+                if compiled.fuses_multiply_add():
                     results.append(run_passes(case, dy))
         if len(results) < 2:
             pytest.skip("this CPU has one such instruction set at most")

@@ -13,7 +13,6 @@ import fastdist as fd
 from fastdist import _core, nn
 from fastdist._backend import CPU
 from fastdist._cli.networks import NETWORKS, build_network
-from fastdist._comm import tree
 from fastdist.nn import _sums
 
 SHAPES = {"mlp": (20,), "cnn": (8, 8, 1), "cnn1d": (12, 2), "resnet": (4, 4, 1), "own": (6, 6, 1)}
@@ -111,7 +110,7 @@ def hand_written_loop(strategy, sampled=False):
 @contextlib.contextmanager
 def reversed_order(of):
     """Each rank takes its own terms of one kind of sum backwards."""
-    by_grain, sum_rows, large = CPU.sum_by_grain, _core.sum_rows, tree.roots_of_large
+    by_grain, sum_rows, weight_gradients = CPU.sum_by_grain, _core.sum_rows, CPU.weight_gradients
     add_product = _sums.Backward.add_product
 
     def grains(operands, edges, statistics=None, dy=None):
@@ -121,6 +120,9 @@ def reversed_order(of):
     def rows(matrix, edges):
         sums = sum_rows(matrix, edges)
         return sums[::-1].copy() if matrix.shape[1] == 3 else sums
+
+    def subtrees(window, images, dy, leaves):
+        return weight_gradients(window, images[::-1].copy(), dy[::-1].copy(), leaves)
 
     def factors(backward, *arguments):
         add_product(backward, *arguments)
@@ -133,11 +135,7 @@ def reversed_order(of):
             "moments": mock.patch.object(CPU, "sum_by_grain", grains),
             "backward": mock.patch.object(CPU, "sum_by_grain", grains),
             "bias": mock.patch.object(_core, "sum_rows", rows),
-            "subtrees": mock.patch.object(
-                tree,
-                "roots_of_large",
-                lambda nodes, leaf, *rest: large(nodes, lambda i: leaf(len(nodes) - 1 - i), *rest),
-            ),
+            "subtrees": mock.patch.object(CPU, "weight_gradients", subtrees),
             "factors": mock.patch.object(_sums.Backward, "add_product", factors),
         }[of],
         warnings.catch_warnings(),

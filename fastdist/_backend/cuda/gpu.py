@@ -115,3 +115,6 @@ class Gpu(Backend):
     def product(self, a: Array, b: Array, out: Array) -> None:
         with self.activate():
             self.xp.matmul(a, b, out=out)
+
+    def transposed_product(self, a: Array, b: Array, out: Array) -> None:
+        self.product(a.T, b, out)

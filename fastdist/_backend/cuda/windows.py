@@ -24,8 +24,9 @@ def weight_gradient(xp: Any, window: Window, images: Array, dy: Array) -> Array:
     return gradient.reshape(*window.size, images.shape[3], dy.shape[3])
 
 
-def input_gradient(xp: Any, window: Window, dy: Array, weight: Array, dx: Array) -> None:
-    dx.fill(0)
+def input_gradient(xp: Any, window: Window, dy: Array, weight: Array, dx: Array, adds: bool = False) -> None:
+    if not adds:
+        dx.fill(0)
     for some, patches in _pieces(xp, window, dx):
         xp.matmul(_matrix(dy[some]), _matrix(weight).T, out=patches)
         for pixels, places in _pairs(window, dx[some], patches):

@@ -5,16 +5,19 @@ timing, since the bits would then follow them too. Sizes that decide the order o
 The others may follow anything.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from fastdist._backend import cpu
+from fastdist._backend import compiled
 from fastdist._backend.layers.geometry import Geometry, forward_taps
 
 Method: TypeAlias = Literal["torch", "direct", "depthwise", "winograd 2", "winograd 4"]
 
 WINOGRAD_SIDES: dict[Method, int] = {"winograd 2": 2, "winograd 4": 4}
+PICTURES_OF_A_CALL, PICTURES_OF_A_GRAIN = 16, 4  # as costs are estimated (bits)
+ROWS_OF_A_PRODUCT = 256  # of a.T @ b that are summed in registers (bits)
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,15 @@ class WinogradBlocking:
     gradient_width: int = 64  # and inputs
 
 
-def direct_blocking(geometry: Geometry) -> DirectBlocking:
+@functools.cache
+def direct_blocking() -> DirectBlocking:
     # CPUs without AVX-512 have L2 caches of half the size, or less.
-    return DirectBlocking(packed_bytes=(384 if cpu.INSTRUCTION_SET == "avx512" else 192) * 1024)
+    return DirectBlocking(packed_bytes=(384 if compiled.INSTRUCTION_SET == "avx512" else 192) * 1024)
 
 
 def winograd_blocking(inputs: int, outputs: int, side: int) -> WinogradBlocking:
     """Choose sizes with which a turn's tables fill about three quarters of a 1 MiB cache."""
-    chunk = {2: 128, 4: 48}[side] * (2 if inputs <= 32 else 1)
+    chunk = {2: 128, 4: 48}[side]
     widest = max(inputs, outputs)
     if widest <= 256 and inputs * outputs <= 128 * 192:
         turn = 48 if side == 2 or widest <= 32 else 24
@@ -67,6 +71,16 @@ def merges_taps(geometry: Geometry) -> bool:
     return geometry.inputs <= 8 and geometry.size[1] > 1 and geometry.dilation[1] == geometry.groups == 1
 
 
+def lines_in_a_step(geometry: Geometry) -> int:
+    """Return the lines of a `merges_taps` gradient that are summed in registers (bits), or 0 to pack them."""
+    return 512 // geometry.output[1] if geometry.outputs % 16 == 0 else 0
+
+
+def scatters_input_gradient(geometry: Geometry) -> bool:
+    """Whether a `merges_taps` layer has so few inputs that the vectors had better run along its patches."""
+    return geometry.inputs < 4 and geometry.taps * geometry.inputs <= 75
+
+
 def suits_winograd(geometry: Geometry) -> bool:
     shaped = geometry.size == (3, 3) and geometry.stride == geometry.dilation == (1, 1)
     return shaped and geometry.inputs % 16 == geometry.outputs % 16 == 0
@@ -84,14 +98,14 @@ def choose_method(geometry: Geometry) -> Method:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and not has_large_groups(geometry):
         return "torch"
-    return _cheapest(geometry, pictures=16)
+    return cheapest_method(geometry, PICTURES_OF_A_CALL)
 
 
 def choose_gradient_method(geometry: Geometry, in_grains: bool) -> Method:
     """Choose for the weight's gradient, where `choose_method` has chosen ours. `in_grains` is for `fit`."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise"
-    return _cheapest(geometry, pictures=4 if in_grains else 16)
+    return cheapest_method(geometry, PICTURES_OF_A_GRAIN if in_grains else PICTURES_OF_A_CALL)
 
 
 def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
@@ -108,12 +122,12 @@ def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
 
 
 def count_grains(geometry: Geometry, examples: int) -> int:
-    """Return the parts, a power of two, in which `optimize` sums a gradient, so that threads can share it."""
+    """Return the parts, a power of two, in which to sum a batch without grains, so threads can share it."""
     most = max(1, min(examples, examples * geometry.pixels // 1024, 64))
     return 1 << (most.bit_length() - 1)
 
 
-def _cheapest(geometry: Geometry, pictures: int) -> Method:
+def cheapest_method(geometry: Geometry, pictures: int) -> Method:
     """Estimate each method's cost for a pair of channels, if so many pictures share the weights."""
     if not suits_winograd(geometry):
         return "direct"

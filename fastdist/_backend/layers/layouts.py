@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from fastdist._backend.cpu import layer_kernels
+from fastdist._backend.compiled import layer_kernels
 from fastdist._core import aligned_empty
 from fastdist._threads import get_num_threads
 

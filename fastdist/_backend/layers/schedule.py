@@ -30,6 +30,12 @@ class Leaves(NamedTuple):
     nodes: tuple[int, ...]
     edges: tuple[int, ...]
 
+    @classmethod
+    def evenly(cls, rows: int, grains: int) -> "Leaves":
+        """Return all the grains of a tree, which share so many rows."""
+        edges = tuple(rows * grain // grains for grain in range(grains + 1))
+        return cls(tuple(range(1, 2 * grains, 2)), edges)
+
     def scaled(self, factor: int) -> "Leaves":
         return Leaves(self.nodes, tuple(edge * factor for edge in self.edges))
 

@@ -20,7 +20,7 @@ cdef inline void add_pixels(
     for pixel in range(PIXELS_IN_A_RUN):
         prefetch(pixels[pixel] + channel, bytes_ahead)
         total = total + load_real(pixels[pixel] + channel, n)
-    deliver(sums + channel, total, n, True)
+    add_to(sums + channel, total, n)
 
 
 cdef void sum_pixels(const BiasGradient* g, Span span, real* sums) noexcept nogil:

@@ -60,7 +60,7 @@ cdef inline void add_patches(
                     sums[v] = multiply_add(load_real(x + v * LANES, n), load_real(dy + v * LANES, n), sums[v])
                 x, dy = x + x_step, dy + d.dy.pixel_step
         for v in range(vectors):
-            deliver(totals + tap * d.x.channels + channel + v * LANES, sums[v], n, True)
+            add_to(totals + tap * d.x.channels + channel + v * LANES, sums[v], n)
 
 
 cdef void add_band(const DepthwiseGradient* d, Band band, Span channels, real* totals) noexcept nogil:

@@ -3,6 +3,8 @@
 cdef enum:
     PACKING_IN_ROWS = 24  # packing weights costs about as much as multiplying this many rows by them
     MANY_ROWS = 2048  # beside so many, the wait for the next block of weights is not worth hiding
+    MANY_TERMS = 64
+    MOST_BAND_STEP = 262144  # each band needs its own pixel of zeros, as far on as its picture is
 
 
 cdef struct Direct:
@@ -10,6 +12,8 @@ cdef struct Direct:
     Window window
     Weights weights
     const real* bias
+    bint adds  # to y, in place of a bias
+    Py_ssize_t bands, x_band, y_band  # a narrow tile takes the same pixels of several pictures
     Py_ssize_t depth, width  # the channels and the columns of a block of weights
     int row_parts, column_parts
     Rooms rooms
@@ -48,13 +52,14 @@ cdef void multiply_rows(
     cdef Py_ssize_t across = divide_up(block.columns.count, PANEL)
     cdef Py_ssize_t tiles = across * divide_up(rows.count, HEIGHT)
     cdef bint fetches_weights = rows.count < MANY_ROWS and d.window.count == d.weights.taps
+    cdef bint adds = d.adds or block.channels.first > 0
     cdef Place place = place_at(rows.first, d.y.height, d.y.width)
     cdef Rows outputs, biases
     cdef Tile tile
     tile.a, tile.runs, tile.length, tile.a_step = inputs, d.window.count, block.channels.count, 1
-    tile.addends = &biases if block.channels.first == 0 else &tile.c
-    tile.addend_count = block.channels.first > 0 or d.bias != NULL
-    tile.bands, tile.ahead, tile.ahead_step = 1, <char*>panels, 0
+    tile.addends, tile.addend_count = &tile.c if adds else &biases, adds or d.bias != NULL
+    tile.bands, tile.a_band, tile.c_band, tile.addend_band = d.bands, d.x_band, d.y_band, d.y_band * adds
+    tile.ahead, tile.ahead_step = <char*>panels, 0
     if 0 < tile_span <= HEIGHT * terms:  # most of what lies ahead will be used
         tile.ahead_step = divide_up(tile_span * sizeof(real), terms * across)
     while rows.count > 0:
@@ -111,20 +116,48 @@ cdef void convolve_parts(void* job, Py_ssize_t start, Py_ssize_t stop) noexcept 
             block = following
 
 
+cdef Py_ssize_t count_bands(const Direct* d) noexcept:
+    if not 0 <= d.x.picture_step <= MOST_BAND_STEP:
+        return 1
+    # Two vectors keep the multipliers busy, and long sums dwarf the finding of their rows.
+    if d.y.channels > LANES and d.window.count * d.x.channels >= MANY_TERMS:
+        return 1
+    return most_bands(d.y.channels)
+
+
+cdef int convolve_pictures(
+    Direct d, Span pictures, Py_ssize_t bands, Py_ssize_t size, int threads
+) except -1:
+    d.x.pixels += pictures.first * d.x.picture_step
+    d.y.pixels += pictures.first * d.y.picture_step
+    d.bands, d.x_band, d.y_band = bands, d.x.picture_step, d.y.picture_step
+    d.x.picture_step, d.y.picture_step = bands * d.x_band, bands * d.y_band
+    d.x.count = d.y.count = pictures.count // bands
+    cdef Py_ssize_t rows = count_pixels(&d.y) * bands, terms = max(d.window.count, 1) * d.x.channels
+    threads = useful_threads(threads, (rows + PACKING_IN_ROWS) * terms * d.y.channels // 32)
+    d.column_parts = parts_of_columns(threads, rows, d.y.channels, PACKING_IN_ROWS, 8)
+    d.row_parts = threads // d.column_parts
+    d.rooms = reserve_rooms(threads, size, (bands - 1) * d.x_band + d.x.channels)
+    with nogil:
+        share_out(convolve_parts, &d, threads, threads)
+    return 0
+
+
 def convolve(
     cnp.ndarray x not None, cnp.ndarray weights not None, cnp.ndarray bias, cnp.ndarray y not None,
-    cnp.ndarray taps not None, stride, blocking, int threads,
+    cnp.ndarray taps not None, stride, blocking, int threads, bint adds=False,
 ):
     cdef Direct d
     d.x, d.y, d.window = pictures_of(x), pictures_of(y), window_of(taps, stride)
-    d.weights, d.bias = weights_of(weights), <real*>address(bias)
-    cdef Py_ssize_t rows = count_pixels(&d.y), runs = max(d.window.count, 1)
+    d.weights, d.bias, d.adds = weights_of(weights), <real*>address(bias), adds
+    cdef Py_ssize_t runs = max(d.window.count, 1)
     cdef Py_ssize_t most_terms = blocking.terms, packed_bytes = blocking.packed_bytes
     d.depth = min(even_part(d.x.channels, max(most_terms // runs, 1), 16), d.x.channels)
     d.width = max(packed_bytes // (runs * d.depth * PANEL * <Py_ssize_t>sizeof(real)), 1) * PANEL
-    threads = useful_threads(threads, (rows + PACKING_IN_ROWS) * runs * d.x.channels * d.y.channels // 32)
-    d.column_parts = parts_of_columns(threads, rows, d.y.channels, PACKING_IN_ROWS, 8)
-    d.row_parts = threads // d.column_parts
-    d.rooms = reserve_rooms(threads, runs * (d.depth * d.width + sizeof(Rows) // sizeof(real)), d.x.channels)
-    with nogil:
-        share_out(convolve_parts, &d, threads, threads)
+    cdef Py_ssize_t size = runs * (d.depth * d.width + sizeof(Rows) // sizeof(real))
+    cdef Py_ssize_t bands = count_bands(&d)
+    cdef Py_ssize_t banded = d.y.count // bands * bands
+    if banded > 0:
+        convolve_pictures(d, Span(0, banded), bands, size, threads)
+    if banded < d.y.count:
+        convolve_pictures(d, Span(banded, d.y.count - banded), 1, size, threads)

@@ -61,25 +61,17 @@ cdef inline void take_steps(
     Tile* tile,
 ) noexcept nogil:
     """Take all of a chunk's steps for one tile."""
-    cdef Py_ssize_t index, addend, pixel
+    cdef Py_ssize_t index, pixel
     cdef Rows gradients
     cdef Rows addends[MAX_ADDENDS]
     cdef const Step* step
-    cdef Matrix slot
-    tile.a, tile.addends = &gradients, addends
+    tile.a = &gradients
     for index in range(chunk.first_step, step_at(&g.schedule, chunk.first_step).chunk_stop):
         step = step_at(&g.schedule, index)
         pixel = step.start - chunk.pixels.first
         set_rows(&gradients, chunk.dy + pixel * g.dy_pitch + row, 1)
         tile.b, tile.length = chunk.x + pixel * g.x_pitch + column, step.stop - step.start
-        tile.addend_count = step.addend_count
-        for addend in range(step.addend_count):
-            slot = slot_at(&g.schedule, slots, step.addends[addend])
-            set_rows(&addends[addend], slot.values, slot.pitch)
-        slot = slot_at(&g.schedule, slots, step.target)
-        set_rows(&tile.c, slot.values, slot.pitch)
-        if is_root(&g.schedule, step.target):
-            prefetch_results(tile, HEIGHT * slot.pitch)
+        aim_at_slots(&g.schedule, step, slots, addends, tile)
         multiply_tile(tile)
 
 

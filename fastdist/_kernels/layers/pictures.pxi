@@ -6,6 +6,9 @@ cdef struct Pictures:
     real* pixels
     Py_ssize_t count, height, width, channels
     Py_ssize_t picture_step, line_step, pixel_step
+    # Only Winograd's method heeds these.
+    const real* coefficients  # of a batch norm with a ReLU, through which the pixels are read
+    bint adds  # results are added to the pixels
 
 
 cdef struct Place:
@@ -30,7 +33,7 @@ cdef inline Py_ssize_t step_of(cnp.ndarray array, int axis) noexcept:
 cdef Pictures pictures_of(cnp.ndarray array) noexcept:
     return Pictures(
         <real*>address(array), array.shape[0], array.shape[1], array.shape[2], array.shape[3],
-        step_of(array, 0), step_of(array, 1), step_of(array, 2),
+        step_of(array, 0), step_of(array, 1), step_of(array, 2), NULL, False,
     )
 
 

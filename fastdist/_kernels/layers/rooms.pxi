@@ -2,6 +2,9 @@
 
 from libc.string cimport memset
 
+cdef extern from *:
+    ctypedef void void_not_inlined "__attribute__((noinline)) void"
+
 cdef enum:
     HUGE_PAGE = 2097152
 
@@ -46,6 +49,10 @@ cdef inline void copy_values(real* target, const real* source, Py_ssize_t count)
         at += LANES
     if at < count:
         store_real(target + at, load_real(source + at, count - at), count - at)
+
+
+cdef inline void add_to(real* target, vec v, Py_ssize_t n) noexcept nogil:
+    store_real(target, v + load_real(target, n), n)
 
 
 cdef struct Stream:

@@ -68,6 +68,22 @@ cdef inline Matrix slot_at(const Schedule* schedule, const Slots* slots, Py_ssiz
     return Matrix(slots.roots.values + (slot - schedule.levels) * slots.root_step, slots.roots.pitch)
 
 
+cdef inline void aim_at_slots(
+    const Schedule* schedule, const Step* step, const Slots* slots, Rows* addends, Tile* tile
+) noexcept nogil:
+    """Give a tile the step's addends and its target. `addends` is room for their rows."""
+    cdef Py_ssize_t addend
+    cdef Matrix slot
+    tile.addends, tile.addend_count = addends, step.addend_count
+    for addend in range(step.addend_count):
+        slot = slot_at(schedule, slots, step.addends[addend])
+        set_rows(&addends[addend], slot.values, slot.pitch)
+    slot = slot_at(schedule, slots, step.target)
+    set_rows(&tile.c, slot.values, slot.pitch)
+    if is_root(schedule, step.target):
+        prefetch_results(tile, HEIGHT * slot.pitch)
+
+
 cdef inline Py_ssize_t count_items(const Schedule* schedule, Blocks blocks) noexcept nogil:
     cdef Py_ssize_t down = divide_up(blocks.rows, blocks.height)
     return schedule.section_count * down * divide_up(blocks.columns, blocks.width)

@@ -9,11 +9,9 @@ cdef struct Grid:
 
 cdef struct Lookahead:
     # Squares whose pixels will soon be needed. The products fetch them a few lines at a time.
-    const Pictures* pictures
-    const Grid* grid
-    Span channels
-    Place square
-    Py_ssize_t top, left, line, lines_left, lines_at_a_time
+    const real* next
+    Py_ssize_t length, pitch  # of a run of memory, and from one to the next
+    Py_ssize_t runs_left, runs_at_a_time
 
 
 cdef Grid grid_over(const Pictures* y, int side, padding) except *:
@@ -36,8 +34,11 @@ cdef inline Square pixels_at(const Pictures* pictures, Place corner, int side) n
 
 cdef inline void transform_pixels(
     Transform kind, const Pictures* pictures, Grid grid, Span squares, Span channels, Matrix points,
-    Py_ssize_t point_pitch,
+    Py_ssize_t point_pitch, bint is_fused,
 ) noexcept nogil:
+    cdef Fusion fusion = Fusion(is_fused and kind == OF_INPUTS, is_fused and kind == TO_OUTPUTS, NULL, 0)
+    if fusion.normalizes:
+        fusion.coefficients, fusion.pitch = pictures.coefficients + channels.first, pictures.channels
     cdef Place corner, place = place_at(squares.first, grid.down, grid.across)
     cdef Square pixels, of_points = evenly_spaced(points.values, point_pitch, grid.side + 2)
     for _ in range(squares.count):
@@ -47,9 +48,9 @@ cdef inline void transform_pixels(
         pixels = pixels_at(pictures, corner, grid.side + 2 if kind == OF_INPUTS else grid.side)
         pixels.corner += channels.first
         if kind == TO_OUTPUTS:
-            transform(kind, grid.side, of_points, pixels, channels.count)
+            transform(kind, grid.side, of_points, pixels, channels.count, fusion)
         else:
-            transform(kind, grid.side, pixels, of_points, channels.count)
+            transform(kind, grid.side, pixels, of_points, channels.count, fusion)
         of_points.corner += points.pitch
         move_on(&place, grid.down, grid.across)
 
@@ -59,39 +60,36 @@ cdef void_not_inlined transform_squares(
     Py_ssize_t point_pitch,
 ) noexcept nogil:
     """Transform some squares' pixels to points, or back. `points` is the first point, with a row for each."""
-    if kind == OF_INPUTS:
-        transform_pixels(OF_INPUTS, pictures, grid[0], squares, channels, points, point_pitch)
-    elif kind == OF_GRADIENTS:
-        transform_pixels(OF_GRADIENTS, pictures, grid[0], squares, channels, points, point_pitch)
+    if kind == OF_GRADIENTS:
+        transform_pixels(OF_GRADIENTS, pictures, grid[0], squares, channels, points, point_pitch, False)
+    elif kind == OF_INPUTS and pictures.coefficients != NULL:
+        transform_pixels(OF_INPUTS, pictures, grid[0], squares, channels, points, point_pitch, True)
+    elif kind == OF_INPUTS:
+        transform_pixels(OF_INPUTS, pictures, grid[0], squares, channels, points, point_pitch, False)
+    elif pictures.adds:
+        transform_pixels(TO_OUTPUTS, pictures, grid[0], squares, channels, points, point_pitch, True)
     else:
-        transform_pixels(TO_OUTPUTS, pictures, grid[0], squares, channels, points, point_pitch)
+        transform_pixels(TO_OUTPUTS, pictures, grid[0], squares, channels, points, point_pitch, False)
 
 
 cdef Lookahead look_ahead(
-    const Pictures* pictures, const Grid* grid, bint of_inputs, Span squares, Span channels,
-    Py_ssize_t fetches,
+    const Pictures* pictures, const Grid* grid, Span squares, Span channels, Py_ssize_t fetches
 ) noexcept nogil:
-    """Of a square's inputs, only the lower right ones are new. The rest belong to earlier squares too."""
-    cdef Py_ssize_t lines = max(min(squares.count, grid.count - squares.first), 0) * grid.side
-    return Lookahead(
-        pictures, grid, channels, place_at(squares.first, grid.down, grid.across),
-        2 - grid.top if of_inputs else 0, 2 - grid.left if of_inputs else 0,
-        0, lines, divide_up(lines, fetches),
-    )
+    """Fetch the squares' share of the pixels in the order of memory, and so a line of squares early."""
+    cdef Py_ssize_t all_pixels = count_pixels(pictures), step = pictures.pixel_step
+    cdef double share = all_pixels / <double>grid.count
+    cdef Py_ssize_t first = <Py_ssize_t>(squares.first * share) + grid.side * pictures.width
+    cdef Py_ssize_t pixels = max(min(<Py_ssize_t>(squares.count * share), all_pixels - first), 0)
+    cdef Py_ssize_t at_a_time = max(divide_up(pixels, fetches), 1)
+    cdef const real* start = pictures.pixels + first * step + channels.first
+    if step == channels.count:
+        return Lookahead(start, at_a_time * step, at_a_time * step, divide_up(pixels, at_a_time), 1)
+    return Lookahead(start, channels.count, step, pixels, at_a_time)
 
 
 cdef inline void fetch_lines(Lookahead* ahead) noexcept nogil:
-    cdef Py_ssize_t pixel, channel, side = ahead.grid.side
-    cdef const real* first
-    cdef Place place
-    for _ in range(min(ahead.lines_at_a_time, ahead.lines_left)):
-        place = ahead.square
-        place.y, place.x = place.y * side + ahead.top + ahead.line, place.x * side + ahead.left
-        first = pixel_at(ahead.pictures, place) + ahead.channels.first
-        for pixel in range(side):
-            for channel from 0 <= channel < ahead.channels.count by LINE:
-                prefetch_far(first + pixel * ahead.pictures.pixel_step + channel)
-        ahead.line, ahead.lines_left = ahead.line + 1, ahead.lines_left - 1
-        if ahead.line == side:
-            ahead.line = 0
-            move_on(&ahead.square, ahead.grid.down, ahead.grid.across)
+    cdef Py_ssize_t at
+    for _ in range(min(ahead.runs_at_a_time, ahead.runs_left)):
+        for at from 0 <= at < ahead.length by LINE:
+            prefetch_far(ahead.next + at)
+        ahead.next, ahead.runs_left = ahead.next + ahead.pitch, ahead.runs_left - 1

@@ -28,7 +28,8 @@ cdef struct Tile:
     const char* ahead  # is prefetched with each term, and moves on by `ahead_step` bytes
     Py_ssize_t ahead_step
     # A narrow tile would leave registers idle, so it may have further bands of rows, at these offsets.
-    Py_ssize_t bands, a_band, c_band
+    # It then has whole vectors, and any rows past `rows` repeat the last.
+    Py_ssize_t bands, a_band, c_band, addend_band
 
 
 cdef inline void set_rows(Rows* rows, const real* first, Py_ssize_t pitch) noexcept nogil:
@@ -57,19 +58,21 @@ cdef inline void shape_next_tile(
 ) noexcept nogil:
     """Choose the rows and the bands of a tile whose rows are evenly spaced, of which so many are left."""
     cdef Py_ssize_t bands = most_bands(tile.columns)
-    if bands == 1 or tile.addend_count > 0 or left < bands * LOW_HEIGHT:
+    if bands == 1 or left < bands * LOW_HEIGHT:
         tile.bands, tile.rows = 1, rows_of_next_tile(left)
         return
     tile.bands = bands
     tile.rows = HEIGHT if left >= bands * HEIGHT and left != 2 * bands * LOW_HEIGHT else LOW_HEIGHT
     tile.a_band, tile.c_band = tile.rows * a_pitch, tile.rows * c_pitch
+    tile.addend_band = tile.c_band if tile.addends == &tile.c else 0
 
 
 cdef inline void prefetch_results(const Tile* tile, Py_ssize_t values_ahead) noexcept nogil:
-    cdef Py_ssize_t r, column
-    for r in range(tile.rows):
-        for column from 0 <= column < tile.columns by LINE:
-            prefetch(tile.c.at[r] + column, values_ahead * sizeof(real))
+    cdef Py_ssize_t band, r, column
+    for band in range(tile.bands):
+        for r in range(tile.rows):
+            for column from 0 <= column < tile.columns by LINE:
+                prefetch(tile.c.at[r] + column, (band * tile.c_band + values_ahead) * sizeof(real))
 
 
 cdef void_not_inlined deliver_part(const Tile* tile, const Rows* sums) noexcept nogil:
@@ -106,7 +109,7 @@ cdef inline void do_vector(
     elif action == MULTIPLY:
         total[v] = multiply_add(splat(row[at + band]), load_real(b + column, LANES), total[v])
     elif action == ADD:
-        total[v] = load_real(row + column, LANES) + total[v]
+        total[v] = load_real(row + band + column, LANES) + total[v]
     else:
         store_real(row + band + column, total[v], LANES)
 
@@ -141,6 +144,7 @@ cdef inline void multiply_sized(int height, int vectors, int bands, Tile* tile) 
     cdef vec spilled[HEIGHT * VECTORS]
     cdef Shape of_a = Shape(height, vectors, bands, tile.a_band)
     cdef Shape of_c = Shape(height, vectors, bands, tile.c_band)
+    cdef Shape of_addends = Shape(height, vectors, bands, tile.addend_band)
     cdef const real* b = tile.b
     cdef const char* ahead = tile.ahead
     cdef Py_ssize_t run, at, addend, end = tile.length * tile.a_step
@@ -153,13 +157,10 @@ cdef inline void multiply_sized(int height, int vectors, int bands, Tile* tile) 
                 prefetch_far(ahead)
             do_tile(MULTIPLY, of_a, sums, &a, at, b)
             at, b, ahead = at + tile.a_step, b + tile.b_pitch, ahead + tile.ahead_step
-    if bands > 1:
-        do_tile(STORE, of_c, sums, &tile.c, 0, NULL)
-        return
     tile.ahead = ahead
-    if tile.rows == height and tile.columns == vectors * LANES:
+    if bands > 1 or (tile.rows == height and tile.columns == vectors * LANES):
         for addend in range(tile.addend_count):
-            do_tile(ADD, of_c, sums, tile.addends + addend, 0, NULL)
+            do_tile(ADD, of_addends, sums, tile.addends + addend, 0, NULL)
         do_tile(STORE, of_c, sums, &tile.c, 0, NULL)
     else:
         set_rows(&spare, <real*>spilled, PANEL)

@@ -36,7 +36,7 @@ cdef extern from *:
 
 
 cdef inline bint is_present(const Square* square, int line, int column) noexcept nogil:
-    return square.present >> (8 * line + column) & 1
+    return square.present & <uint64_t>1 << (8 * line + column) != 0
 
 
 cdef inline vec plus_times(vec a, real factor, vec b) noexcept nogil:
@@ -106,29 +106,43 @@ cdef inline void transform_line(Transform kind, int side, const vec* v, vec* out
         transform_of_four(kind, v, out)
 
 
+cdef struct Fusion:
+    # What is done to the pixels on their way in or out.
+    bint normalizes, adds  # constants, once inlined
+    const real* coefficients
+    Py_ssize_t pitch
+
+
+cdef inline vec load_pixel(const real* place, bint normalizes, Coefficients k) noexcept nogil:
+    cdef vec value = load_real(place, LANES)
+    if not normalizes:
+        return value
+    value = normalized(k, value - k.center)
+    return keep_positive(value, value)
+
+
 cdef inline void transform_vector(
-    Transform kind, int side, const Square* source, const Square* target, Py_ssize_t channel
+    Transform kind, int side, const Square* source, const Square* target, Py_ssize_t channel, Fusion fusion
 ) noexcept nogil:
     """Transform one vector of a square's channels."""
     cdef int before = 3 if kind == OF_WEIGHTS else side if kind == OF_GRADIENTS else side + 2
     cdef int after = 3 if kind == TO_WEIGHTS else side if kind == TO_OUTPUTS else side + 2
-    cdef bint from_points = kind == TO_OUTPUTS or kind == TO_WEIGHTS
     cdef bint from_pixels = kind == OF_INPUTS or kind == OF_GRADIENTS
     cdef vec columns[MAX_SIDE][MAX_SIDE]
     cdef vec line[MAX_SIDE]
     cdef vec result[MAX_SIDE]
     cdef real* first = source.corner + channel
     cdef real* place
+    cdef Coefficients k
     cdef int i, j
-    # Each point is a stream of its own, and they are more than a CPU follows by itself.
+    if fusion.normalizes:
+        k = coefficients_at(fusion.coefficients + channel, fusion.pitch, LANES)
     for j in range(before):
         place = first
         for i in range(before):
             line[i] = splat(0)
             if not from_pixels or is_present(source, i, j):
-                line[i] = load_real(place, LANES)
-            if from_points:
-                prefetch(place, 128)
+                line[i] = load_pixel(place, fusion.normalizes, k)
             place = opaque(place + source.down)
         transform_line(kind, side, line, columns[j])
         first = opaque(first + source.across)
@@ -140,23 +154,25 @@ cdef inline void transform_vector(
         place = first
         for j in range(after):
             if kind != TO_OUTPUTS or is_present(target, i, j):
-                store_real(place, result[j], LANES)
-            if not from_points:
-                prefetch(place, 128)
+                store_real(place, result[j] + load_real(place, LANES) if fusion.adds else result[j], LANES)
             place = opaque(place + target.across)
         first = opaque(first + target.down)
 
 
 cdef inline void transform(
-    Transform kind, int side, Square source, Square target, Py_ssize_t channels
+    Transform kind, int side, Square source, Square target, Py_ssize_t channels, Fusion fusion
 ) noexcept nogil:
     """Transform some channels of one square. They are whole vectors."""
     cdef Py_ssize_t channel
     for channel from 0 <= channel < channels by LANES:
         if side == 2:
-            transform_vector(kind, 2, &source, &target, channel)
+            transform_vector(kind, 2, &source, &target, channel, fusion)
         else:
-            transform_vector(kind, 4, &source, &target, channel)
+            transform_vector(kind, 4, &source, &target, channel, fusion)
+
+
+cdef inline Fusion unfused() noexcept nogil:
+    return Fusion(False, False, NULL, 0)
 
 
 cdef inline Square evenly_spaced(real* first, Py_ssize_t pitch, int side) noexcept nogil:

@@ -65,7 +65,7 @@ cdef void transform_slice(
         pack_adjacent_taps(weights, columns, Span(channel, SLICE), taps)
     packed = evenly_spaced(taps + 8 * size, -size, 3) if w.flipped else evenly_spaced(taps, size, 3)
     points = evenly_spaced(target, w.weights_pitch, w.grid.side + 2)
-    transform(OF_WEIGHTS, w.grid.side, packed, points, size)
+    transform(OF_WEIGHTS, w.grid.side, packed, points, size, unfused())
 
 
 cdef void transform_weights(
@@ -106,31 +106,39 @@ cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares) noe
 cdef struct Product:
     # One block of a turn, and what is fetched while it is multiplied.
     Span squares, columns, channels
+    const real* inputs
     const real* weights
     Lookahead x, y
+    Py_ssize_t inputs_at_a_time, weights_with_a_term  # values of the next point, and bytes
+
+
+cdef void pace_fetches(const Winograd* w, Product* p) noexcept nogil:
+    """Spread the fetching of the next point's inputs and weights over this point's tiles."""
+    cdef Py_ssize_t row_tiles = count_row_tiles(p.squares.count, p.columns.count)
+    cdef Py_ssize_t tiles = row_tiles * divide_up(p.columns.count, PANEL)
+    cdef Py_ssize_t bytes_of_term = min(p.columns.count, <Py_ssize_t>PANEL) * sizeof(real)
+    p.weights_with_a_term = min(divide_up(bytes_of_term, row_tiles), 64)
+    p.inputs_at_a_time = round_up(divide_up(p.squares.count * w.depth, tiles), LINE)
+    if w.x.channels * w.y.channels <= FEW_WEIGHTS:
+        p.inputs_at_a_time = 0
 
 
 cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssize_t point) noexcept nogil:
-    cdef Py_ssize_t row, column, block = p.channels.first // w.depth
-    cdef Py_ssize_t row_tiles = count_row_tiles(p.squares.count, p.columns.count)
-    cdef const real* inputs = t.inputs + (block * w.grid.points + point) * w.point_pitch
+    cdef Py_ssize_t row, column
+    cdef const real* inputs = p.inputs + point * w.point_pitch
     cdef const real* weights = p.weights + point * w.weights_pitch
-    cdef Stream next_inputs = stream_of(
-        inputs + w.point_pitch, p.squares.count * w.depth, row_tiles * divide_up(p.columns.count, PANEL)
-    )
+    cdef Stream next_inputs = Stream(inputs + w.point_pitch, p.inputs_at_a_time)
     # The point (1, 1) goes into every output once, so it carries the bias.
-    cdef bint has_bias = block == 0 and w.bias != NULL and point == w.grid.side + 3
+    cdef bint has_bias = p.channels.first == 0 and w.bias != NULL and point == w.grid.side + 3
     cdef Rows a, biases
     cdef Tile tile
-    if w.x.channels * w.y.channels <= FEW_WEIGHTS:
-        next_inputs.step = 0
     tile.a, tile.runs, tile.length, tile.a_step = &a, 1, p.channels.count, 1
-    tile.addends, tile.addend_count = &biases if has_bias else &tile.c, has_bias or block > 0
+    tile.addends, tile.addend_count = &biases if has_bias else &tile.c, has_bias or p.channels.first > 0
     for column from 0 <= column < p.columns.count by PANEL:
         tile.columns = tile.b_pitch = min(p.columns.count - column, <Py_ssize_t>PANEL)
         tile.b = weights + column * p.channels.count
         tile.ahead = <char*>(tile.b + tile.columns * tile.length)
-        tile.ahead_step = min(divide_up(tile.columns * sizeof(real), row_tiles), 64)
+        tile.ahead_step = p.weights_with_a_term
         if has_bias:
             set_rows(&biases, w.bias + p.columns.first + column, 0)
         row = 0
@@ -154,12 +162,14 @@ cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span colum
     cdef Product p
     tiles *= divide_up(w.width, PANEL) * divide_up(w.x.channels, w.depth)
     transform_inputs(w, t, squares)
-    p.x = look_ahead(&w.x, &w.grid, True, next_squares, Span(0, w.x.channels), tiles)
+    p.x = look_ahead(&w.x, &w.grid, next_squares, Span(0, w.x.channels), tiles)
     while block.columns.count > 0:
         following = block_after(block, cuts)
         p.squares, p.columns, p.channels = squares, block.columns, block.channels
+        p.inputs = t.inputs + block.channels.first // w.depth * w.grid.points * w.point_pitch
+        pace_fetches(w, &p)
         if block.channels.first == 0:
-            p.y = look_ahead(&w.y, &w.grid, False, squares, block.columns, tiles)
+            p.y = look_ahead(&w.y, &w.grid, squares, block.columns, tiles)
         if w.keeps_weights:
             p.weights = kept_weights(w, block.columns.first, block.channels.first)
         else:
@@ -191,10 +201,11 @@ cdef void convolve_squares(void* job, Py_ssize_t start, Py_ssize_t stop) noexcep
 def winograd(
     cnp.ndarray x not None, cnp.ndarray weights not None, bint flipped, cnp.ndarray bias,
     cnp.ndarray y not None,
-    padding, blocking, int threads,
+    padding, blocking, int threads, cnp.ndarray coefficients=None, bint adds=False,
 ):
     cdef Winograd w
     w.x, w.y, w.weights = pictures_of(x), pictures_of(y), weights_of(weights)
+    w.x.coefficients, w.y.adds = <real*>address(coefficients), adds
     w.grid, w.flipped, w.bias = grid_over(&w.y, blocking.side, padding), flipped, <real*>address(bias)
     w.turn = round_up(min(blocking.turn, w.grid.count), 2)
     w.depth = even_part(w.x.channels, blocking.depth, SLICE)

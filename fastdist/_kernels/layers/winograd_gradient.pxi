@@ -47,7 +47,8 @@ cdef void multiply_squares(
     cdef Rows a
     cdef Tile tile
     tile.a, tile.runs, tile.length, tile.a_step = &a, 1, squares.count, SLAB
-    tile.b_pitch, tile.addend_count, tile.ahead, tile.ahead_step = columns, 0, <char*>t.taps, 0
+    tile.addends, tile.addend_count = NULL, 0
+    tile.b_pitch, tile.ahead, tile.ahead_step = columns, <char*>t.taps, 0
     for point in range(g.grid.points):
         for column from 0 <= column < columns by PANEL:
             tile.columns, row = min(columns - column, <Py_ssize_t>PANEL), 0
@@ -74,12 +75,12 @@ cdef void deliver_slab(
     for row in range(SLAB):
         there = target.values + row * target.pitch
         points = evenly_spaced(t.products + row * columns, g.product_pitch, g.grid.side + 2)
-        transform(TO_WEIGHTS, g.grid.side, points, taps, columns)
+        transform(TO_WEIGHTS, g.grid.side, points, taps, columns, unfused())
         for index in range(step.addend_count):
             addend = slot_at(&g.schedule, slots, step.addends[index])
             for at from 0 <= at < 9 * columns by LANES:
                 prefetch(addend.values + (row + 1) * addend.pitch + at, 0)
-                deliver(t.taps + at, load_real(addend.values + row * addend.pitch + at, LANES), LANES, True)
+                add_to(t.taps + at, load_real(addend.values + row * addend.pitch + at, LANES), LANES)
         if not is_root(&g.schedule, step.target):
             copy_values(there, t.taps, 9 * columns)
         elif g.taps_last:
@@ -110,14 +111,14 @@ cdef void add_chunk(
     slots.passing, slots.passing_step = Matrix(t.passing, pitch), SLAB * pitch
     slots.waiting_step, slots.root_step = g.blocks.height * pitch, g.dy.channels * root_pitch
     transform_squares(OF_INPUTS, &g.x, &g.grid, squares, item.columns, of_x, g.x_pitch)
-    ahead[0] = look_ahead(&g.x, &g.grid, True, following, item.columns, tiles * item.rows.count // SLAB)
+    ahead[0] = look_ahead(&g.x, &g.grid, following, item.columns, tiles * item.rows.count // SLAB)
     for row from 0 <= row < item.rows.count by SLAB:
         output = item.rows.first + row
         transform_squares(OF_GRADIENTS, &g.dy, &g.grid, squares, Span(output, SLAB), of_dy, g.dy_pitch)
         if row + SLAB < item.rows.count:
-            ahead[1] = look_ahead(&g.dy, &g.grid, False, squares, Span(output + SLAB, SLAB), tiles)
+            ahead[1] = look_ahead(&g.dy, &g.grid, squares, Span(output + SLAB, SLAB), tiles)
         else:
-            ahead[1] = look_ahead(&g.dy, &g.grid, False, following, Span(item.rows.first, SLAB), tiles)
+            ahead[1] = look_ahead(&g.dy, &g.grid, following, Span(item.rows.first, SLAB), tiles)
         slots.waiting = Matrix(t.waiting + row * pitch, pitch)
         slots.roots = Matrix(roots + output * root_pitch, root_pitch)
         for index in range(first, stop):
@@ -143,10 +144,11 @@ cdef void differentiate_squares(void* job, Py_ssize_t start, Py_ssize_t stop) no
 
 def winograd_gradient(
     cnp.ndarray x not None, cnp.ndarray dy not None, cnp.ndarray roots not None, bint taps_last, padding,
-    schedule, blocking, int threads,
+    schedule, blocking, int threads, cnp.ndarray coefficients=None,
 ):
     cdef WinogradGradient g
     g.x, g.dy, g.schedule = pictures_of(x), pictures_of(dy), schedule_of(schedule)
+    g.x.coefficients = <real*>address(coefficients)
     g.grid, g.roots, g.taps_last = grid_over(&g.dy, blocking.side, padding), <real*>address(roots), taps_last
     threads = useful_threads(threads, (g.grid.count + 8) * g.dy.channels * g.x.channels)
     g.blocks = Blocks(g.dy.channels, g.x.channels, blocking.gradient_height, blocking.gradient_width)

@@ -11,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
 from fastdist._backend.layers import choices
-from fastdist._comm.tree import leaf
+from fastdist._backend.layers.schedule import Leaves
 from fastdist._threads import get_num_threads, limited_to
 from fastdist.torch._layers.kernels import Kernel, Linear
 from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
@@ -146,11 +146,8 @@ def _whole_gradients(
     if isinstance(kernel, Linear):
         x, dy = x.flatten(0, -2), dy.flatten(0, -2)
     examples = x.shape[0]
-    grains = choices.count_grains(kernel.geometry, examples)
-    edges = [examples * grain // grains for grain in range(grains + 1)]
-    [(_, dweight, dbias)] = kernel.parameter_gradients(
-        x, dy, weight, has_bias, map(leaf, range(grains)), edges
-    )
+    leaves = Leaves.evenly(examples, choices.count_grains(kernel.geometry, examples))
+    [(_, dweight, dbias)] = kernel.parameter_gradients(x, dy, weight, has_bias, *leaves)
     return dweight, dbias
 
 

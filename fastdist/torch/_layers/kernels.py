@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdist._backend.cpu import layer_kernels
+from fastdist._backend.compiled import layer_kernels
 from fastdist._backend.layers.layouts import Array, with_adjacent_channels, with_channels_first
 from fastdist._backend.layers.passes import Passes
 from fastdist._backend.layers.schedule import Leaves, Sum

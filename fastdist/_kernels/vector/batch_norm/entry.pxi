@@ -104,3 +104,21 @@ def sum_by_grain(operands, cnp.ndarray statistics, cnp.ndarray dy, cnp.ndarray e
     table = zero_rows(edges.shape[0] - 1, 1 + (2 if p.backward else 3) * operands.extents[1])
     run_problem(&p, operands, threads, edges, table)
     return table
+
+
+def coefficients(operands, cnp.ndarray statistics not None, cnp.ndarray sums):
+    cdef cnp.npy_intp shape[2]
+    shape[0], shape[1] = COEFFICIENTS, operands.extents[1]
+    cdef int number = cnp.NPY_FLOAT32 if sizeof(real) == 4 else cnp.NPY_FLOAT64
+    cdef cnp.ndarray table = cnp.PyArray_ZEROS(2, shape, number, False)
+    cdef cnp.ndarray gamma = as_float64(operands.gamma), beta = as_float64(operands.beta)
+    cdef cnp.ndarray inverse_deviation = zero_rows(1, shape[1])
+    cdef Span span = Span(0, 0, 0, shape[1], 1)
+    cdef Problem p
+    p.gamma, p.beta, p.epsilon = <double*>address(gamma), <double*>address(beta), operands.epsilon
+    p.statistics, p.gradient_sums = <double*>address(statistics), <double*>address(sums)
+    p.job.tiling.channels, p.job.coefficients = shape[1], <real*>address(table)
+    set_forward_coefficients(&p, span, <double*>address(inverse_deviation))
+    if sums is not None:
+        set_backward_coefficients(&p, span, <double*>address(inverse_deviation))
+    return table

@@ -6,23 +6,6 @@ cdef enum Pass:
     GRADIENT_SUMS
     INPUT_GRADIENT
 
-# Rows of the coefficient table. With d = x - center:
-#   y  = d * scale + shift
-#   dx = (dy + d * slope + offset) * scale
-# The mean is subtracted first because x * a + b would cancel away the digits of x at a large mean.
-# The scale comes last because a slope that included it would underflow long before dx does.
-cdef enum:
-    CENTER
-    SCALE
-    SHIFT
-    SLOPE
-    OFFSET
-    COEFFICIENTS
-
-
-cdef struct Coefficients:
-    vec center, scale, shift, slope, offset
-
 
 cdef struct Arrays:
     const element* x
@@ -55,7 +38,7 @@ cdef inline void prefetch_inputs(Pass kind, Arrays a, Py_ssize_t i, Py_ssize_t a
 
 
 cdef inline vec before_activation(Arrays a, Coefficients k, vec d, Py_ssize_t i, Py_ssize_t n) noexcept nogil:
-    cdef vec y = multiply_add(d, k.scale, k.shift)
+    cdef vec y = normalized(k, d)
     if a.residual != NULL:
         y = y + load(a.residual + i, n)
     return y
@@ -83,6 +66,6 @@ cdef inline Pair evaluate(Pass kind, Arrays a, Coefficients k, Py_ssize_t i, Py_
         if kind == GRADIENT_SUMS:
             p.first = g
         else:
-            p.first = (g + multiply_add(d, k.slope, k.offset)) * k.scale
+            p.first = gradient_of_input(k, d, g)
             p.second = g
     return p
