@@ -14,7 +14,7 @@ from bench.timing import Contender, race
 
 SECTIONS = ("ema",)
 DECAY = 0.99
-SMALL, RESNET = "200 small arrays", "ResNet-50"
+SMALL, MIDDLING, RESNET = "200 small arrays", "200 of about 1,000 values", "ResNet-50"
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -63,7 +63,7 @@ def _numpy(shapes: Shapes) -> Contender:
 
 
 def measure(options: Options, threads: int) -> Iterator[Table]:
-    targets = [Target(3, SMALL), Target(0.95, RESNET)]
+    targets = [Target(3, SMALL), Target(3, MIDDLING), Target(0.95, RESNET)]
     table = Table("moving average", counted(threads, "thread"), {}, targets, rivals=["torch"])
     table.note = "The small arrays have 64 to 512 values. torch is `torch._foreach_lerp_`."
     entries = {OURS: _fastdist} | {
@@ -71,6 +71,7 @@ def measure(options: Options, threads: int) -> Iterator[Table]:
     }
     models: dict[str, Shapes] = {
         SMALL: [(64 << index % 4,) for index in range(200)],
+        MIDDLING: [(900 + index,) for index in range(200)],
         RESNET: resnet50_shapes()[: 12 if options.quick else None],
     }
     for label, shapes in models.items():

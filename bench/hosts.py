@@ -14,6 +14,7 @@ from bench.tables import OURS, Table, Target
 
 SECTIONS = ("link-all-reduce", "link-training")
 SETTING = "2 hosts, 1 Gbit/s"
+MOST_STEPS = 160  # the link makes them slow
 
 
 def all_reduce(options: Options, hosts: Hosts) -> Iterator[Table]:
@@ -26,7 +27,7 @@ def train(options: Options, hosts: Hosts) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         for model in [model for model in options.models if model != "resnet"][: 1 if options.quick else None]:
             job = dataclasses.replace(training.prepare(model, options, Path(folder)), hosts=hosts)
-            results = job.rounds([OURS, training.DDP], 2, training.STEPS[model], options)
+            results = job.rounds([OURS, training.DDP], 2, min(job.steps, MOST_STEPS), options)
             table.rows[model] = training.row_of(results, "samples_per_second")
     yield table
 

@@ -15,16 +15,20 @@ import fastdist as fd
 from bench import bandwidth
 from bench.namespaces import Hosts
 from bench.options import Options
+from bench.probe import samples_per_second
 from bench.processes import RunError, output_of, usable_cores
 from bench.tables import OURS, Measurement, Table, Target, counted
 from bench.timing import check_agreement
+from fastdist._data.dataset import Dataset
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
 
 SECTIONS = ("throughput", "one-process", "python", "footprint")
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 BATCH_SIZE = 256
-STEPS = {"mlp": 234, "cnn": 24, "resnet": 8}  # whole batches of the first epoch
+# Whole batches of one epoch, for which the examples are repeated if need be. Each takes us about two seconds.
+STEPS = {"mlp": 1170, "cnn": 160, "resnet": 24}
+QUICK_STEPS = 5
 FOOTPRINT_STEPS = EMULATED_STEPS = 4
 DDP, FIT, LOOP, COMMAND, THREADS = "DDP over gloo", "fit", "loop", "train.py", "train.py in one process"
 # DDP normalises each rank's rows by themselves, so its loss is close and no more.
@@ -59,7 +63,9 @@ ENTRIES = {
     **FLOAT32,
     **BFLOAT16,
 }
-STEPPERS = {OURS: "fastdist._training.learner:LayerLearner", DDP: "torch.optim:Adam"}
+_LEARNER = "fastdist._training.learner:LayerLearner"
+# What bench.probe watches. The others time their own steps.
+STEPPERS = {OURS: _LEARNER, THREADS: _LEARNER, FIT: _LEARNER, DDP: "torch.optim:Adam"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Job:
     model: str
     data: Path | None
     weights: Path  # train.py's first weights, for the peers
+    steps: int
     hosts: Hosts | None = None
 
     def launch(self, contender: str, ranks: int, steps: int, *, probe: bool = False) -> dict[str, Any]:
@@ -78,18 +85,24 @@ class Job:
             flags += ["--out", out, *(["--data", self.data] if self.data else [])]
             flags += ["--weights", self.weights] if entry.needs else []
             flags += ["--ranks", ranks] if contender == DDP else []
-            command: list[object] = ["-m", *(["bench.probe", folder, STEPPERS[contender]] if probe else [])]
+            stepper = STEPPERS.get(contender)
+            is_watched = probe or stepper == _LEARNER
+            command: list[object] = ["-m", *(["bench.probe", folder, stepper] if is_watched else [])]
             command += [*entry.command, *flags]
             place: dict[str, Any] = {"threads": ranks} if entry.threaded else {"ranks": ranks}
             start = time.time()
             # The tuned allocator hoards memory, so footprints are taken without it.
             list(output_of(command, tuned=not probe, hosts=self.hosts, **place))
             result = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])
+            facts = [json.loads(path.read_text()) for path in Path(folder).glob("*.probe")]
+            if is_watched:
+                result["samples_per_second"] = min(
+                    samples_per_second(each["ends"], BATCH_SIZE) for each in facts
+                )
             if probe:
-                facts = [json.loads(path.read_text()) for path in Path(folder).glob("*.probe")]
                 if len(facts) != ranks:
                     raise RunError(f"only {len(facts)} of {contender}'s {ranks} ranks took a step")
-                result["seconds_to_first_step"] = max(each["first_step"] for each in facts) - start
+                result["seconds_to_first_step"] = max(each["ends"][0] for each in facts) - start
                 result["peak_bytes"] = max(each["peak_bytes"] for each in facts)
             return result
 
@@ -121,7 +134,7 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
         targets = [Target(2.0, "mlp"), Target(1.6, "cnn"), Target(1.4, "resnet")]
         table = Table("train.py", counted(ranks, "rank"), {}, targets, unit="samples/s", note=note)
         for job in jobs[:1] if options.quick else jobs:
-            results = job.rounds([OURS, DDP], ranks, STEPS[job.model], options)
+            results = job.rounds([OURS, DDP], ranks, job.steps, options)
             table.rows[job.model] = row_of(results, "samples_per_second")
         yield table
 
@@ -139,7 +152,7 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     # Starting the peers is most of a quick run.
     peers = ["torch"] if options.quick else [*FLOAT32, *(BFLOAT16 if native else ())]
     for job in jobs[1:2] or jobs if options.quick else jobs:
-        results = job.rounds([OURS, THREADS, *peers], cores, STEPS[job.model], options)
+        results = job.rounds([OURS, THREADS, *peers], cores, job.steps, options)
         if not (native or options.quick):
             once = replace(options, rounds=1)
             results = job.rounds([OURS, *BFLOAT16], cores, EMULATED_STEPS, once) | results
@@ -152,9 +165,9 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
         return Table(title, counted(cores, "core"), kept, list(targets), unit="samples/s", note=note)
 
     note = f"A peer under {LEAST_SHARE_OF_LEADER:.0%} of the best one's speed gets no further rounds."
-    targets = Target(1.2, "mlp"), Target(2.7, "cnn"), Target(1.7, "resnet"), Target(1.1, rival="torch")
+    targets = Target(1.6, "mlp"), Target(2.7, "cnn"), Target(1.9, "resnet"), Target(1.1, rival="torch")
     yield table("train.py against one process", FLOAT32, *targets, note=note)
-    targets = Target(1.0, "mlp"), Target(1.8, "cnn"), Target(1.15, "resnet")
+    targets = Target(1.1, "mlp"), Target(1.8, "cnn"), Target(1.25, "resnet")
     note = "fastdist is in float32." + " This CPU lacks bfloat16, so the peers got one short round." * (
         not native
     )
@@ -171,9 +184,7 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
 def python(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     for ranks in options.ranks or ([2] if options.quick else [2, 4]):
         rows = {
-            job.model: row_of(
-                job.rounds([OURS, FIT, LOOP], ranks, STEPS[job.model], options), "samples_per_second"
-            )
+            job.model: row_of(job.rounds([OURS, FIT, LOOP], ranks, job.steps, options), "samples_per_second")
             for job in (jobs[:1] if options.quick else jobs[:2])
         }
         for way, title, bound in ((FIT, "fd.fit", 0.95), (LOOP, "a hand-written loop", 0.85)):
@@ -207,7 +218,17 @@ def _find_data(options: Options) -> Path | None:
     return None if options.quick else FASHION_MNIST
 
 
-def prepare(model: str, options: Options, folder: Path) -> Job:
+def _repeated(dataset: Dataset, count: int, path: Path) -> Path:
+    """Write the data set with its training examples repeated up to so many."""
+    train, test, rows = dataset.train, dataset.test, np.arange(count) % len(dataset.train)
+    arrays = {"x_train": train.examples.take(rows), "y_train": train.targets[rows]}
+    if test is not None:
+        arrays |= {"x_test": test.examples.take(slice(None)), "y_test": test.targets}
+    np.savez(path, **arrays)
+    return path
+
+
+def prepare(model: str, options: Options, folder: Path, *, for_speed: bool = True) -> Job:
     from fastdist._cli.networks import NETWORKS, build_network
 
     data = _find_data(options)
@@ -216,14 +237,20 @@ def prepare(model: str, options: Options, folder: Path) -> Job:
     except DataError as error:
         raise RunError(f"--data: {error}") from error
     network = build_network(model, dataset.inputs.shape, *dataset.targets.output_shape)
-    job = Job(model, data, folder / f"{model}.npz")
+    steps = min(QUICK_STEPS, len(dataset.train) // BATCH_SIZE) if options.quick else STEPS[model]
+    if for_speed and steps * BATCH_SIZE > len(dataset.train):
+        data = _repeated(dataset, steps * BATCH_SIZE, folder / f"{model}-data.npz")
+    job = Job(model, data, folder / f"{model}.npz", steps)
     np.savez(job.weights, *(parameter.numpy() for parameter in network.parameters()))
     return job
 
 
 def run(options: Options) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [prepare(model, options, Path(folder)) for model in options.models]
         for name, section in zip(SECTIONS, (throughput, one_process, python, footprint), strict=True):
             if options.wants(name):
+                for_speed = section is not footprint
+                jobs = [
+                    prepare(model, options, Path(folder), for_speed=for_speed) for model in options.models
+                ]
                 yield from section(jobs, options)

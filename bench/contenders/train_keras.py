@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 import fastdist as fd
+from bench.probe import UNTIMED_STEPS
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.loading import load_dataset
 from fastdist.nn._description import describe
-
-UNTIMED_STEPS = 3  # the step is compiled in the first
 
 
 def apply(layer: dict[str, Any], x: Any, weights: Any) -> Any:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import fastdist as fd
+from bench.probe import samples_per_second
 from fastdist import nn
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.loading import load_dataset
@@ -40,14 +41,15 @@ def with_a_loop(make: Any, x: Any, y: Any, options: argparse.Namespace) -> dict[
         itertools.islice(fd.ShardedSampler(len(x), options.batch_size, comm=comm), options.max_steps)
     )
     sizes, total = comm.all_reduce([[len(rows) for rows in batches]])[0], 0.0
-    start = time.perf_counter()
+    ends = []
     for done, rows in enumerate(batches):
         (loss,) = strategy.local_results(strategy.run(step, (x[rows], y[rows])))
         average.apply(variables, num_updates=done)
         total += float(loss) * sizes[done]
+        ends.append(time.perf_counter())
     return {
         "train_loss": total / sizes.sum(),
-        "samples_per_second": sizes.sum() / (time.perf_counter() - start),
+        "samples_per_second": samples_per_second(ends, options.batch_size),
     }
 
 

@@ -26,11 +26,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastdist as fd
 from bench.contenders.resnet import resnet20
+from bench.probe import samples_per_second
 from fastdist._cli.networks import NETWORKS
 from fastdist._data.dataset import Dataset
 from fastdist._data.loading import load_dataset
 
-UNTIMED_STEPS = 3  # oneDNN and Inductor build their kernels, and DDP its buckets
 AVERAGE_DECAY = 0.99
 
 
@@ -107,7 +107,7 @@ def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: in
         network = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
         network.broadcast_buffers = False
     step = stepper(network, data, compiled=options.compile, bfloat16=options.bfloat16)
-    total_loss, sizes, ends = 0.0, [], [time.perf_counter()]
+    total_loss, sizes, ends = 0.0, [], []
     batches = fd.ShardedSampler(len(data.train), options.batch_size, comm=None)
     for done, batch in enumerate(itertools.islice(batches, options.max_steps)):
         indices = np.array_split(batch, options.ranks)[rank]
@@ -118,8 +118,7 @@ def train(model: nn.Module, data: Dataset, options: argparse.Namespace, rank: in
     total = torch.tensor(total_loss)
     if options.ranks > 1:
         dist.all_reduce(total)
-    skipped = min(UNTIMED_STEPS, len(sizes) - 1)
-    speed = sum(sizes[skipped:]) / (ends[-1] - ends[skipped])
+    speed = samples_per_second(ends, options.batch_size)
     metrics = {"train_loss": total.item() / sum(sizes), "samples_per_second": speed}
     return metrics if options.ranks > 1 else metrics | {"flops_per_example": flops_per_example(model, data)}
 

@@ -125,7 +125,7 @@ class Window:
 
 @dataclass(frozen=True, slots=True)
 class Rectified:
-    """The outputs of a batch norm with a ReLU, which are never stored: a convolution makes them as it reads."""
+    """The outputs of a batch norm with a ReLU, which a convolution makes as it reads x."""
 
     x: Array  # C-ordered images
     coefficients: Array  # from `Cpu.coefficients`

@@ -42,7 +42,7 @@ def _ends_in_plain_norm(plan: Plan) -> bool:
 
 
 def _gives_own_output(plan: Plan) -> bool:
-    """Return whether only the next operation holds the plan's output, and may overwrite it at its last use."""
+    """Return whether only the next operation holds the plan's output, and so may overwrite it."""
     return bool(plan) and isinstance(plan[-1], Conv2D | NormalizeOnLoad)
 
 

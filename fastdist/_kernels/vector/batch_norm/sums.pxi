@@ -3,6 +3,7 @@
 cdef enum:
     # Additions into a `real` before it is emptied into a float64. A long float32 sum loses digits.
     FLUSH_EVERY = 32
+    KEPT_CHANNELS = 64  # of small planes, whose sums are kept at a time
 
 
 cdef struct ColumnSums:
@@ -64,14 +65,10 @@ cdef inline void add_tail(
                 add_to(totals + part, Pair(keep_last(p.first, n), keep_last(p.second, n)))
 
 
-cdef inline void sum_stretch(
-    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t stop,
-    double* first, double* second,
+cdef inline void add_stretch(
+    Pass kind, int runs, Arrays a, Band band, Coefficients k, Py_ssize_t i, Py_ssize_t stop, Pair* totals
 ) noexcept nogil:
     cdef Py_ssize_t part
-    cdef Pair totals[PARTS]
-    for part in range(PARTS):
-        totals[part].first = totals[part].second = splat(0)
     while i + WIDEST <= stop:
         if LINE <= WIDEST or i % LINE == 0:
             prefetch_band(kind, runs, a, band, i)
@@ -80,6 +77,16 @@ cdef inline void sum_stretch(
         i += WIDEST
     if i < stop:
         add_tail(kind, runs, a, band, k, totals)
+
+
+cdef inline void clear_totals(Pair* totals) noexcept nogil:
+    cdef Py_ssize_t part
+    for part in range(PARTS):
+        totals[part].first = totals[part].second = splat(0)
+
+
+cdef inline void flush_totals(Pair* totals, double* first, double* second) noexcept nogil:
+    cdef Py_ssize_t part
     for part in range(PARTS // 2):
         add_to(&totals[part], totals[part + PARTS // 2])
     if PARTS == 4:
@@ -92,25 +99,60 @@ cdef inline void sum_along_band(
     Pass kind, int runs, Arrays a, Band band, Coefficients k, double* first, double* second
 ) noexcept nogil:
     cdef Py_ssize_t i
-    if runs > 1 and WIDEST <= band.length <= FLUSH_EVERY * WIDEST:  # spared the loop, which small planes feel
-        sum_stretch(kind, runs, a, band, k, 0, band.length, first, second)
-        return
+    cdef Pair totals[PARTS]
     for i from 0 <= i < band.length by FLUSH_EVERY * WIDEST:
-        sum_stretch(kind, runs, a, band, k, i, min(band.length, i + FLUSH_EVERY * WIDEST), first, second)
+        clear_totals(totals)
+        add_stretch(kind, runs, a, band, k, i, min(band.length, i + FLUSH_EVERY * WIDEST), totals)
+        flush_totals(totals, first, second)
+
+
+cdef inline void sum_small_planes(
+    Pass kind, const Job* job, Arrays a, Tile tile, double* first, double* second
+) noexcept nogil:
+    """Keep each channel's vector of sums over several bands, since adding up its lanes is slow."""
+    cdef Py_ssize_t row, c, part
+    cdef Pair kept[KEPT_CHANNELS * PARTS]
+    cdef Pair totals[PARTS]
+    cdef Coefficients k
+    cdef Band band
+    for c in range(tile.channels):
+        clear_totals(kept + c * PARTS)
+    for row from tile.row <= row < tile.row + tile.rows by runs_of(kind):
+        band = band_along(job, tile, row, tile.channel)
+        for c in range(tile.channels):
+            for part in range(PARTS):
+                totals[part] = kept[c * PARTS + part]
+            k = of_channel(kind, job, tile.channel + c)
+            add_stretch(kind, runs_of(kind), a, band, k, 0, band.length, totals)
+            for part in range(PARTS):
+                kept[c * PARTS + part] = totals[part]
+            band.start += job.tiling.inner
+    for c in range(tile.channels):
+        flush_totals(kept + c * PARTS, first + tile.channel + c, second + tile.channel + c)
 
 
 cdef inline void sum_along(
     Pass kind, const Job* job, Arrays a, Tile tile, double* first, double* second
 ) noexcept nogil:
-    cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
+    cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows, end = tile.channel + tile.channels
+    cdef Py_ssize_t bands_between_flushes = FLUSH_EVERY // divide_up(tile.length, WIDEST)
+    cdef Tile some = tile
     cdef Band band
     while row + runs_of(kind) <= stop and job.mask == NULL:
-        for c in range(tile.channel, tile.channel + tile.channels):
+        if bands_between_flushes > 0 and tile.length >= WIDEST:
+            some.row = row
+            some.rows = min(bands_between_flushes, (stop - row) // runs_of(kind)) * runs_of(kind)
+            for c from tile.channel <= c < end by KEPT_CHANNELS:
+                some.channel, some.channels = c, min(end - c, <Py_ssize_t>KEPT_CHANNELS)
+                sum_small_planes(kind, job, a, some, first, second)
+            row += some.rows
+            continue
+        for c in range(tile.channel, end):
             band = band_along(job, tile, row, c)
             sum_along_band(kind, runs_of(kind), a, band, of_channel(kind, job, c), first + c, second + c)
         row += runs_of(kind)
     while row < stop:
-        for c in range(tile.channel, tile.channel + tile.channels):
+        for c in range(tile.channel, end):
             band = band_along(job, tile, row, c)
             sum_along_band(kind, 1, a, band, of_channel(kind, job, c), first + c, second + c)
         row += 1

@@ -120,8 +120,7 @@ cdef inline void write_along(Pass kind, bint unmasked, const Job* job, Arrays a,
     cdef Py_ssize_t c, row = tile.row, stop = tile.row + tile.rows
     cdef Source source
     cdef Band band
-    # Short runs share the cost of starting a band among more of them.
-    cdef int runs = STREAMS if tile.length < TURN // 2 else runs_to_write(kind, job)
+    cdef int runs = runs_to_write(kind, job)
     source.table, source.period = NULL, 0
     while row < stop:
         runs = <int>min(runs, stop - row) if job.mask == NULL else 1
@@ -131,6 +130,21 @@ cdef inline void write_along(Pass kind, bint unmasked, const Job* job, Arrays a,
                 band.mask = NULL
             write_band(kind, job.stream, runs, a, band, source)
         row += runs
+
+
+cdef inline void write_small_planes(Pass kind, const Job* job, Arrays a, Tile tile) noexcept nogil:
+    """Go straight through memory, with nothing to set up for a plane but its coefficients."""
+    cdef Py_ssize_t row, c
+    cdef Source source
+    cdef Band band
+    source.table, source.period = NULL, 0
+    for row in range(tile.row, tile.row + tile.rows):
+        band = band_along(job, tile, row, tile.channel)
+        band.mask = NULL
+        for c in range(tile.channel, tile.channel + tile.channels):
+            source.fixed = of_channel(kind, job, c)
+            write_piece(kind, False, a, band, source)
+            band.start += job.tiling.inner
 
 
 cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) noexcept nogil:
@@ -168,6 +182,8 @@ cdef inline void write_across(Pass kind, const Job* job, Arrays a, Tile tile) no
 cdef inline void walk_tile(Pass kind, bint unmasked, const Job* job, Arrays a, Tile tile) noexcept nogil:
     if job.tiling.across:
         write_across(kind, job, a, tile)
+    elif unmasked and tile.length < TURN // 2:
+        write_small_planes(kind, job, a, tile)
     else:
         write_along(kind, unmasked, job, a, tile)
 

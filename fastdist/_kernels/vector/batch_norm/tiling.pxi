@@ -38,6 +38,8 @@ cdef Tiling plan_tiles(Py_ssize_t outer, Py_ssize_t channels, Py_ssize_t inner, 
         t.block_channels = 1
         while t.block_channels * inner * item < max(<Py_ssize_t>RUN_BYTES, BLOCK_BYTES // 2 // outer):
             t.block_channels *= 2
+        if t.block_channels >= channels and channels * inner * item >= RUN_BYTES // 2:
+            t.block_channels = divide_up(channels, 2)  # so that two threads have work
     t.block_channels = min(t.block_channels, channels)
     t.blocks = divide_up(channels, t.block_channels)
 
