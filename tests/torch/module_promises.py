@@ -17,8 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fastdist as fd
+from tests.torch import jobs
 from tests.torch.fit_networks import bits_of, mlp, quietly, rows, sgd
 from tests.torch.module_cases import around, as_if_large
+from tests.torch.module_parts import Part
 
 
 class CachingHead(nn.Linear):
@@ -206,6 +208,27 @@ def a_module_without_state_holds_one_grains_activations_at_a_time(group):
     assert counter.most == 8
 
 
+def outputs_in_a_dataclass_reach_the_loss_whole(group):
+    for reproducible in True, False:
+        module, examples = jobs.Tagger(pools=True), jobs.texts(21, pooled=True)
+        expected = jobs.loop(module, examples, jobs.warmed_up, jobs.token_loss, jobs.pad)
+        optimizer, scheduler = jobs.warmed_up(module)
+        options = {"optimizer": optimizer, "schedule": scheduler, "epochs": 2, "batch_size": 8, "comm": group}
+        quietly(
+            module, examples, collate=jobs.pad, loss=jobs.token_loss, reproducible=reproducible, **options
+        )
+        jobs.assert_same_weights(module, expected)
+
+
+def mixing_is_found_in_a_dataclass(group):
+    last = Part(lambda self, x: jobs.Output(x, x - x.mean(0)))
+    module = nn.Sequential(nn.Linear(4, 3), last).double()
+    refusal = contextlib.nullcontext() if group is None else pytest.raises(ValueError, match="whole batch")
+    with contextlib.redirect_stdout(io.StringIO()) as log, refusal:
+        fd.fit(module, rows(), epochs=1, comm=group)
+    assert group is not None or "whole batches" in log.getvalue()
+
+
 PROMISES = [
     a_head_that_caches_or_folds_in_eval_is_scored_with_its_present_weights,
     a_module_in_eval_is_trained_in_train,
@@ -216,4 +239,6 @@ PROMISES = [
     the_first_check_runs_the_module_a_few_times_on_a_few_examples,
     a_large_batch_is_one_call_that_copies_no_buffer,
     a_module_without_state_holds_one_grains_activations_at_a_time,
+    outputs_in_a_dataclass_reach_the_loss_whole,
+    mixing_is_found_in_a_dataclass,
 ]

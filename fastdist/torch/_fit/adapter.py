@@ -25,7 +25,6 @@ from fastdist.torch._fit.optimizer import default_optimizer
 from fastdist.torch._fit.state import attributes_of as attributes_of
 from fastdist.torch._fit.state import set_attributes as set_attributes
 from fastdist.torch._fit.state import weights_of as weights_of
-from fastdist.torch._fit.structures import main_output
 from fastdist.torch._fit.tensors import Feed, move_to_device
 from fastdist.torch._fit.tensors import dtype_of as dtype_of
 from fastdist.torch._fit.trained import copy_for_model as copy_for_model
@@ -35,6 +34,7 @@ from fastdist.torch._fit.trained import inference as inference
 from fastdist.torch._fit.trained import load_for_model as load_for_model
 from fastdist.torch._groups import choose_gpu, group_of
 from fastdist.torch._passes.passes import Passes
+from fastdist.torch._structures import main_output
 
 
 def group_for(comm: Any, device: str) -> Group:

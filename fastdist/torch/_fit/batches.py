@@ -14,9 +14,9 @@ from fastdist._training.learner import transformed
 from fastdist._training.protocols import Transform
 from fastdist.torch._fit.objective import Losses, Objective
 from fastdist.torch._fit.sequences import Items, Pair
-from fastdist.torch._fit.structures import main_output
 from fastdist.torch._fit.tensors import Arguments, Feed, viewable
 from fastdist.torch._passes import generators
+from fastdist.torch._structures import main_output
 
 
 @dataclass(frozen=True)

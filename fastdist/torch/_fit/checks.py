@@ -17,8 +17,8 @@ from fastdist._wording import listed, setting
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import parameters_of, trained_by
-from fastdist.torch._fit.structures import main_output, tensors_in
 from fastdist.torch._passes.passes import Passes
+from fastdist.torch._structures import main_output, tensors_in
 
 _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
 

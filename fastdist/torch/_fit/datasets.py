@@ -25,7 +25,7 @@ from fastdist._training.protocols import Call
 from fastdist.torch._fit.batches import Batch
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.sequences import Items, UnreadTargets, as_array, sample_of, x_and_y
-from fastdist.torch._fit.structures import main_output, tensors_in
+from fastdist.torch._structures import main_output, tensors_in
 
 _ALL_VALUES = 2**62
 

@@ -17,7 +17,7 @@ from fastdist import nn
 from fastdist._data.targets import Classes, Targets
 from fastdist._training.errors import SettingError
 from fastdist._training.losses import Loss
-from fastdist.torch._fit.structures import logits_in, main_output, mapped, tensors_in
+from fastdist.torch._structures import logits_in, main_output, mapped, tensors_in
 from fastdist.torch._tensors import widened
 
 # A scalar for a whole batch; values whose mean is the loss; or a sum, and what it is to be divided by.

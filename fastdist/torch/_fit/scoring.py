@@ -19,9 +19,9 @@ from fastdist._training.errors import SettingError
 from fastdist._training.scores import Evaluation, ScoreSheet
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import is_scalar, sum_and_count
-from fastdist.torch._fit.structures import main_output, mapped, tensors_in
 from fastdist.torch._fit.tensors import Arguments
 from fastdist.torch._passes import generators
+from fastdist.torch._structures import main_output, mapped, tensors_in
 from fastdist.torch._tensors import widened
 
 _PIECE_VALUES = 1 << 22  # of outputs, where the loss can take a part of a batch

@@ -13,8 +13,8 @@ from fastdist._backend.arrays import in_pieces
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
 from fastdist._training.protocols import Call
-from fastdist.torch._fit.structures import main_output
 from fastdist.torch._groups import choose_gpu
+from fastdist.torch._structures import main_output
 from fastdist.torch._tensors import widened
 
 Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]

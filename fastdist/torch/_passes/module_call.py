@@ -12,6 +12,7 @@ from fastdist.torch._passes import generators
 from fastdist.torch._passes.autograd_functions import shown_to
 from fastdist.torch._passes.tracker import Tracker
 from fastdist.torch._passes.watcher import Watcher
+from fastdist.torch._structures import mapped, tensors_in
 
 
 class Batch(Protocol):
@@ -47,13 +48,12 @@ class ModuleCall:
         leaves, self._structure = pytree.tree_flatten(outputs)
         self.leaves = leaves.copy()
         leaves.clear()  # torch's function leaves this list in a cycle, which would keep the graph alive
-        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.tensors = tensors_in(self.leaves)  # to torch, a dataclass is one leaf
 
     def outputs(self, tensors: Sequence[Tensor] | None = None) -> Any:
         """Return the module's result, or one like it that holds other tensors."""
         others = iter(self.tensors if tensors is None else tensors)
-        leaves = [next(others) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        return pytree.tree_unflatten(leaves, self._structure)
+        return pytree.tree_unflatten(mapped(lambda _: next(others), self.leaves), self._structure)
 
     def drop_outputs(self) -> None:
         """Let the outputs' memory go as soon as the graph has done with it."""
