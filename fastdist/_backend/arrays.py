@@ -85,7 +85,7 @@ def as_floats(name: str, value: Any) -> Array:
     """Like `as_array`, with a dtype that the kernels have. Integers become float64."""
     if type(value) is np.ndarray and is_float(value.dtype) and value.flags.aligned:
         return value
-    array = as_array(name, value)
+    array = value if is_gpu_array(value) else as_array(name, value)
     if is_float(array.dtype):
         return array
     if array.dtype.kind not in "iub":

@@ -17,7 +17,7 @@ def is_gpu_array(candidate: Any) -> bool:
 
 
 def backend_for(array: Array) -> Backend:
-    if type(array) is np.ndarray or not is_gpu_array(array):
+    if type(array) is np.ndarray or not (type(array) is cuda.Borrowed or is_gpu_array(array)):
         return CPU
     return cuda.backend(array.data.device_id)
 

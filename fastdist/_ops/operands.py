@@ -31,6 +31,13 @@ _RELU = "relu"
 ACTIVATIONS = (None, _RELU)
 
 
+def _is_usual(value: Any, x: Array) -> bool:
+    """Return whether a companion of x is an array of floats that the kernels can take as it is."""
+    if type(value) is not type(x) or not is_float(value.dtype):
+        return False
+    return value.flags.aligned if type(x) is np.ndarray else value.data.device_id == x.data.device_id
+
+
 class Batch:
     """The checked inputs of one batch norm, on their device."""
 
@@ -55,23 +62,22 @@ class Batch:
             epsilon = real("epsilon", epsilon)
         self.backend: Backend = CPU if type(x) is np.ndarray else backend_for(x)
         self.layout: Layout = layout_of(x.shape, x.strides, x.itemsize, channel_axis)
-        self.operands = operands = Operands(
-            self.layout.extents,
-            x if x.strides == self.layout.strides else self.layout.conform(x, x.dtype),
-            None if mask is None else self._mask(mask),
-            None if gamma is None else self.per_channel("gamma", gamma),
-            None if beta is None else self.per_channel("beta", beta),
-            epsilon,
-            activation is not None
-            and (activation is _RELU or bool(choice("activation", activation, ACTIVATIONS))),
-        )
+        dense = x if x.strides == self.layout.strides else self.layout.conform(x, x.dtype)
+        self.operands = operands = Operands(self.layout.extents, dense, None, None, None, epsilon)
+        if mask is not None:
+            operands.mask = self._mask(mask)
+        if gamma is not None:
+            operands.gamma = self.per_channel("gamma", gamma)
+        if beta is not None:
+            operands.beta = self.per_channel("beta", beta)
+        if activation is not None:
+            operands.relu = activation is _RELU or bool(choice("activation", activation, ACTIVATIONS))
         if residual is not None:
             operands.residual = self.like_x("residual", residual)
 
     def per_channel(self, name: str, value: Any) -> Array:
         layout = self.layout
-        usual = type(value) is np.ndarray and self.backend is CPU and is_float(value.dtype)
-        array = value if usual and value.flags.aligned else floats_on(self.backend, name, value, "x")
+        array = value if _is_usual(value, self.operands.x) else floats_on(self.backend, name, value, "x")
         if array.shape != (layout.extents[1],):
             fix = "Pass one value per channel, as a 1-D array."
             if array.ndim == 1 and array.size in layout.shape[1:]:
@@ -85,7 +91,7 @@ class Batch:
 
     def like_x(self, name: str, value: Any) -> Array:
         x = self.operands.x
-        usual = type(value) is type(x) is np.ndarray and value.dtype == x.dtype and value.flags.aligned
+        usual = _is_usual(value, x) and value.dtype == x.dtype
         if usual and value.shape == x.shape and value.strides == self.layout.strides:
             return value
         array = floats_on(self.backend, name, value, "x")

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from fastdist._arguments import real
-from fastdist._backend import NOWHERE, Array, Destination, Operands, Running, Statistics, backend_for
+from fastdist._backend import (
+    NOWHERE,
+    Array,
+    Destination,
+    Destinations,
+    Operands,
+    Running,
+    Statistics,
+    backend_for,
+)
 from fastdist._comm import Group, labelled
 from fastdist._comm.group import label
 from fastdist._ops.batch_norm import global_sums
@@ -90,7 +99,7 @@ def operands_of(
     array = to_array(x)
     rows, channels, inner = array.shape[0], array.shape[1], math.prod(array.shape[2:])
     return Operands(
-        (rows, channels, inner) if array.flags.c_contiguous else (rows * inner, channels, 1),
+        (rows, channels, inner) if x.is_contiguous() else (rows * inner, channels, 1),
         array,
         None if mask is None else to_array(mask.contiguous()),
         None if weight is None else per_channel("weight", weight, x, True),
@@ -161,8 +170,7 @@ def backward(
     dresidual, second = empty_like(x, operands.x) if needs_dresidual else (None, None)
     destinations = NOWHERE
     if not x.is_cpu:  # where converting the sums afterwards would take more launches
-        dweight, dbias = x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
-        destinations = Destination(to_array(dweight)), Destination(to_array(dbias))
+        dweight, dbias, destinations = room_for_parameters(x, dtype)
     if needs_dx and group.size > 1:
         share = backend.backward(operands, statistics, upstream, None, None, None, destinations)
         sums = global_sums(share, upstream.dtype, group, f"backward in {layer}")
@@ -173,6 +181,15 @@ def backward(
         share = share.astype(np.float32) if dtype is torch.float32 else share
         dweight, dbias = torch.from_numpy(share[0]), torch.from_numpy(share[1])
     return dx if needs_dx else None, dresidual, dweight, dbias
+
+
+def room_for_parameters(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Destinations]:
+    """Return a new `dweight` and `dbias`, and their destinations for a backward pass over x."""
+    channels = x.shape[1]
+    if not x.is_cpu and x.numel() == 0:  # no kernel will run
+        return x.new_zeros(channels, dtype=dtype), x.new_zeros(channels, dtype=dtype), NOWHERE
+    dweight, dbias = x.new_empty(channels, dtype=dtype), x.new_empty(channels, dtype=dtype)
+    return dweight, dbias, (Destination(to_array(dweight)), Destination(to_array(dbias)))
 
 
 def running(

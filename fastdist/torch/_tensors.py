@@ -1,4 +1,4 @@
-"""Tensors as arrays over the same memory, and back: NumPy's on a CPU, CuPy's on a GPU."""
+"""Tensors as arrays over the same memory, and back: NumPy's on a CPU, and `Borrowed` on a GPU."""
 
 import contextlib
 import functools
@@ -23,10 +23,7 @@ def to_array(tensor: Tensor, resizable: bool = False) -> Array:
     torch fixes the size of a storage that NumPy has seen, but FSDP frees a parameter by resizing it.
     """
     if not tensor.is_cpu:
-        # DLPack would take longer than the kernels do.
-        cupy, dtype = cuda.backend(tensor.get_device()).xp, _array_dtype(tensor.dtype)
-        strides = [stride * dtype.itemsize for stride in tensor.stride()]
-        return cupy.ndarray(tensor.shape, dtype, _pointer_to(cupy, tensor), strides)
+        return _borrowed(tensor)
     if resizable:  # NumPy then sees another storage, over the same memory
         if tensor.is_neg() or not tensor.data_ptr():
             _check_values(tensor, 0)
@@ -44,14 +41,22 @@ def _check_values(tensor: Tensor, address: int) -> None:
         )
 
 
-def _pointer_to(cupy: Any, tensor: Tensor) -> Any:
-    _check_values(tensor, address := tensor.data_ptr())
-    memory = cupy.cuda.UnownedMemory(address, tensor.nbytes, tensor, tensor.get_device())
-    return cupy.cuda.MemoryPointer(memory, 0)
+def _borrowed(tensor: Tensor) -> cuda.Borrowed:
+    address = tensor.data_ptr()
+    _check_values(tensor, address)
+    dtype, strides = _dtype_and_strides(tensor.dtype, tensor.stride())
+    return cuda.Borrowed(tensor, address, tensor.get_device(), tuple(tensor.shape), strides, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dtype_and_strides(dtype: torch.dtype, steps: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    return _array_dtype(dtype), tuple(step * dtype.itemsize for step in steps)
 
 
 def to_tensor(array: Array) -> Tensor:
     """For any dtype but bfloat16."""
+    if type(array) is cuda.Borrowed:
+        return array.owner
     return torch.from_numpy(array) if type(array) is np.ndarray else from_dlpack(array)
 
 
@@ -103,7 +108,10 @@ def _on_side_stream(gpu: cuda.Gpu, tensor: Tensor, handle: int) -> Iterator[None
     """A CUDA graph may be recording it, and only torch's allocator keeps memory for a graph's replays."""
 
     def allocate(size: int) -> Any:
-        return _pointer_to(gpu.xp, tensor.new_empty(size, dtype=torch.uint8))
+        block = tensor.new_empty(size, dtype=torch.uint8)
+        return runtime.MemoryPointer(
+            runtime.UnownedMemory(block.data_ptr(), size, block, block.get_device()), 0
+        )
 
     runtime = gpu.xp.cuda
     with gpu.activate(), runtime.Stream.from_external(_Stream(handle)), runtime.using_allocator(allocate):

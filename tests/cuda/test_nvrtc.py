@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from fastdist._backend.cuda import batch_norm, cross_entropy, geometry, launch, statistics, tables
+from fastdist._backend.cuda import batch_norm, cross_entropy, geometry, launch, statistics, tables, windows
 from tests.cuda import nvrtc
 from tests.cuda.emulator.machine import kernel_names
 from tests.cuda.kernel_cases import DTYPES
@@ -16,12 +16,13 @@ QUICK = {
     "bfloat16-4-planes-sm_80",
     "float32-tables-sm_80",
     "float64-statistics-sm_90",
+    "float32-windows-sm_90",
 }
 
 
 def variants():
     for dtype, architecture in itertools.product(DTYPES, ("sm_80", "sm_90")):
-        programs = {"tables": tables.program(dtype)}
+        programs = {"tables": tables.program(dtype), "windows": windows.program(dtype)}
         if dtype.itemsize > 2:
             programs["cross-entropy"] = cross_entropy.program(dtype)
         if dtype == "float64":

@@ -49,7 +49,9 @@ def test_convolutions(cupy, monkeypatch, size, window):
         y, dx = backend.empty(dy.shape, dy.dtype), backend.empty(x.shape, x.dtype)
         backend.convolve(window, x, weight, y)
         backend.input_gradient(window, dy, weight, dx)
-        results.append(map(backend.to_host, (y, backend.weight_gradient(window, x, dy), dx)))
+        total = backend.put(arrays[0].copy())
+        backend.input_gradient(window, dy, weight, total, True)
+        results.append(map(backend.to_host, (y, backend.weight_gradient(window, x, dy), dx, total)))
     for found, wanted in zip(*results, strict=True):
         np.testing.assert_allclose(found, wanted, 1e-13, equal_nan=False, strict=True)
 

@@ -21,6 +21,13 @@ from tests.torch.fit_networks import plain_loop, quietly, rows
 from tests.torch.module_cases import WHOLE_BATCH, around
 from tests.torch.module_checks import gently
 
+# The starts of cases' names.
+LOSS_READS_BESIDE = ("a_hook_fills_a_dict_that_the_loss_reads", "a_loss_for_each_example_reads")
+WRITTEN_FOR_A_CPU = (
+    *("buffers_that_forward_fills", "a_state_that_is_carried", "masked_logits", "packed_sequences"),
+    *("noise_from_numpy", "a_detour_through_numpy", "a_mean_taken_in_numpy"),
+)
+
 
 @contextlib.contextmanager
 def shared_folder():
@@ -32,7 +39,9 @@ def shared_folder():
         shutil.rmtree(folder)
 
 
-def check_case(make):
+def assert_case_holds(name):
+    make = module_cases.CASES[name]
+
     def on_gpu():
         made = make()
         for part in made.module, made.loss:
@@ -41,7 +50,7 @@ def check_case(make):
         return made
 
     expected = on_gpu()
-    if expected.promise == WHOLE_BATCH and fd.world().size > 1:
+    if (expected.promise == WHOLE_BATCH or name.startswith(LOSS_READS_BESIDE)) and fd.world().size > 1:
         with pytest.raises(ValueError, match="needs the whole batch"):
             module_cases.fitted(on_gpu, "auto", device="gpu")
         return
@@ -49,6 +58,16 @@ def check_case(make):
     if not made.draws:
         module_cases.plain_loop(expected, [tensor.cuda() for tensor in rows(38)])
         assert_close(module_cases.outcome(made), module_cases.outcome(expected), rtol=0, atol=1e-9)
+
+
+def check_each_module_has_a_plain_loops_result_or_an_error():
+    for name in module_cases.CASES:
+        try:
+            if not name.startswith(WRITTEN_FOR_A_CPU):
+                assert_case_holds(name)
+        except BaseException as error:
+            error.add_note(f"in the case {name}")
+            raise
 
 
 def check_random_modules_match_a_plain_loop():
@@ -66,7 +85,9 @@ def check_a_collated_job_with_a_scheduler_and_a_metric_matches_a_plain_loop():
     optimizer, scheduler = jobs.warmed_up(module)
     options = {"collate": jobs.pad, "optimizer": optimizer, "schedule": scheduler, "batch_size": 8}
     metrics = {"loss_again": lambda outputs, y: jobs.token_loss(outputs, y).item()}
-    model = quietly(module, examples, validation=validation, metrics=metrics, epochs=2, device="gpu", **options)
+    model = quietly(
+        module, examples, validation=validation, metrics=metrics, epochs=2, device="gpu", **options
+    )
     jobs.assert_same_weights(module.cpu(), expected, 1e-10)
     assert model.history[-1]["test_loss_again"] == pytest.approx(model.history[-1]["test_loss"])
 
@@ -101,6 +122,11 @@ def check_a_checkpointed_block_draws_the_same_masks_again():
     for reentrant in False, True:
         found = weights(lambda block, x, way=reentrant: checkpoint(block, x, use_reentrant=way))
         assert_close(found, expected, rtol=0, atol=1e-10)
+
+
+def check_a_last_batch_of_one_example_passes_a_batch_norm():
+    model = quietly(around(lambda self, x: x).double(), rows(17), epochs=1, batch_size=16, device="gpu")
+    assert model.history[-1]["step"] == 2
 
 
 def check_no_two_examples_get_the_same_mask():

@@ -118,7 +118,7 @@ def recurrent(c, draw, p):
 
 def cell_in_a_loop(c, draw, p):
     def forward(self, x):
-        state, states = torch.zeros(x.size(0), c, dtype=x.dtype), torch.zeros_like(x[..., 0])
+        state, states = torch.zeros(x.size(0), c, dtype=x.dtype, device=x.device), torch.zeros_like(x[..., 0])
         for line in range(SIDE):
             state = self.cell(self.layer(x[:, :, line].mean(-1)), state)
             states[:, :, line] = state

@@ -18,7 +18,9 @@ from fastdist.torch import _groups
 from fastdist.torch._messages import C10d
 from fastdist.torch._process_group import TorchGroup
 from tests.cuda import emulator, gpus
-from tests.torch import fit_networks
+from tests.support.launch import checks_in
+from tests.torch import fit_networks, gpu_checks
+from tests.torch.launch import run_checks
 from tests.torch.support import assert_same, cnn, normal, pair, randomized, step
 from tests.torch.test_module import TOLERANCES
 
@@ -56,6 +58,18 @@ def nccl_rank(monkeypatch):
 def posing(monkeypatch):
     """Only fastdist asks these questions in Python, so torch goes on computing on the host."""
     with emulator.installed() as cupy:
+
+        def data_ptr(tensor, own=torch.Tensor.data_ptr):
+            """Let the emulated kernels touch the tensor's storage."""
+            storage = tensor.untyped_storage()
+            cupy.cuda.exposed()[own(tensor)] = (
+                None,
+                0,
+                (storage.data_ptr(), storage.data_ptr() + storage.nbytes()),
+            )
+            return own(tensor)
+
+        monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
         monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
@@ -119,6 +133,14 @@ def test_fit_trains_and_scores_a_module_on_its_device(posing, monkeypatch):
     model = fit_networks.quietly(module, fit_networks.rows(), validation=(x, y), loss=loss, **options)
     torch.testing.assert_close(dict(model.network.named_parameters()), average, rtol=0, atol=1e-9)
     assert model.history[-1]["test_loss"] == pytest.approx(loss(module.eval()(x), y).item())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", checks_in(gpu_checks))
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fit_on_gpus(cuda, ranks, name):
+    job, passed = run_checks("mpirun", ranks, gpu_checks.__name__)
+    assert sum(name in names for names in passed) == ranks, job.stdout + job.stderr
 
 
 def test_a_step_takes_three_launches_a_layer_and_never_waits(posing):

@@ -9,7 +9,8 @@ from numpy.testing import assert_equal
 
 import fastdist as fd
 from fastdist import nn
-from tests.support.launch import assert_check_passes, checks_in
+from tests.cuda import gpus
+from tests.support.launch import assert_check_passes, checks_in, launch
 
 X = np.random.default_rng(0).normal(size=(40, 64)).astype("f")
 MATRIX = np.random.default_rng(1).normal(size=(64, 64)).astype("f")
@@ -141,6 +142,24 @@ def check_code_that_only_costs_the_same_bits_gets_one_warning():
     for name, options in (others | HARMLESS).items():
         assert len(warnings_of(**options)) == (fd.world().rank == 0), name
     assert warnings_of() == []
+
+
+MIXING_ON_GPUS = """
+import pytest
+from tests.training.test_rehearsal import MIXING, Own, warnings_of
+
+for name in "the batch's mean", "its length", "in backward", "a transform":
+    with pytest.raises(ValueError, match="part of the batch.*(Own|transform)"):
+        warnings_of(**MIXING[name], device="gpu")
+assert warnings_of(**MIXING["its length"], device="gpu", reproducible=False) == []
+assert warnings_of(Own(lambda _, x: x * x), device="gpu") == []
+"""
+
+
+@pytest.mark.parametrize("kind", gpus.KINDS)
+def test_code_that_mixes_examples_is_refused_on_gpus_too(kind):
+    job = launch(2, "-c", MIXING_ON_GPUS, env=gpus.environment_for(kind))
+    assert job.returncode == 0, job.stdout + job.stderr
 
 
 @pytest.mark.parametrize("name", checks_in(sys.modules[__name__]))

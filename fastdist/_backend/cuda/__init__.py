@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from fastdist._backend.cuda.borrowed import Borrowed
 from fastdist._backend.cuda.gpu import Gpu
 
-__all__ = ["Gpu", "backend", "device_count"]
+__all__ = ["Borrowed", "Gpu", "backend", "device_count"]
 
 _INSTALL = (
     "Install it with `pip install 'cupy-cuda13x[ctk]>=14'`, or cupy-cuda12x for a driver or a PyTorch of "

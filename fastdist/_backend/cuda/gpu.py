@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -15,14 +16,20 @@ from fastdist._backend.cuda.launch import Launcher
 from fastdist._backend.protocol import Array, Backend, Running, Shape, Statistics
 
 
-def _on_device(function: Callable[..., Any], first: str = "_launch") -> Any:
-    """Make a method that calls `function` with this GPU active, and with its attribute `first` in front."""
+def _on_device(function: Callable[..., Any]) -> Any:
+    """Make a method that calls `function` with this GPU active, and with its launcher in front."""
 
     def method(self: "Gpu", *args: Any, **options: Any) -> Any:
         with self.activate():
-            return function(getattr(self, first), *args, **options)
+            return function(self._launch, *args, **options)
 
     return method
+
+
+@functools.lru_cache(maxsize=1024)
+def _c_strides(shape: Shape, itemsize: int) -> Shape:
+    """CuPy creates an array in half the time if it is not given the strides."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Gpu(Backend):
@@ -65,7 +72,7 @@ class Gpu(Backend):
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
         with self.activate():
-            if strides is None or 0 in shape:
+            if strides is None or 0 in shape or strides == _c_strides(shape, dtype.itemsize):
                 return self.xp.ndarray(shape, dtype)
             memory = self.xp.cuda.alloc(math.prod(shape) * dtype.itemsize)
             return self.xp.ndarray(shape, dtype, memory, strides)
@@ -85,9 +92,9 @@ class Gpu(Backend):
     forward, inference = _on_device(batch_norm.forward), _on_device(batch_norm.inference)
     backward, merge = _on_device(batch_norm.backward), _on_device(statistics.merge)
     average, cross_entropy = _on_device(tables.average), _on_device(cross_entropy.cross_entropy)
-    convolve, weight_gradient = _on_device(windows.convolve, "xp"), _on_device(windows.weight_gradient, "xp")
-    optimize, input_gradient = _on_device(tables.optimize), _on_device(windows.input_gradient, "xp")
-    max_pool, max_unpool = _on_device(windows.max_pool, "xp"), _on_device(windows.max_unpool, "xp")
+    convolve, weight_gradient = _on_device(windows.convolve), _on_device(windows.weight_gradient)
+    optimize, input_gradient = _on_device(tables.optimize), _on_device(windows.input_gradient)
+    max_pool, max_unpool = _on_device(windows.max_pool), _on_device(windows.max_unpool)
 
     def track(self, batch: Statistics, running: Running, warning: str) -> None:
         if warning not in self._flags:

@@ -1,98 +1,94 @@
-"""Convolution and pooling as array expressions. `xp` is CuPy, and NumPy runs them just as well."""
+"""Launches windows.cu. A convolution is a product of its patches, which cuBLAS takes."""
 
-import itertools
+import functools
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from fastdist._backend.cuda.geometry import ceil_divide
+from fastdist._backend.cuda.launch import THREADS, Launcher, Program, address
 from fastdist._backend.protocol import Array, Window
 
 PATCH_BYTES = 1 << 28  # many, because launches cost more than cache misses
+_WINDOWS = struct.Struct("=16q")
 
 
-def convolve(xp: Any, window: Window, images: Array, weight: Array, y: Array) -> None:
-    for some, patches in _pieces(xp, window, images):
-        _fill_patches(window, images[some], patches)
-        xp.matmul(patches, _matrix(weight), out=_matrix(y[some]))
+@functools.cache
+def program(dtype: np.dtype[Any]) -> Program:
+    return Program(("windows.cu",), (("ELEMENT", dtype.name),))
 
 
-def weight_gradient(xp: Any, window: Window, images: Array, dy: Array) -> Array:
-    gradient = xp.zeros((math.prod(window.size) * images.shape[3], dy.shape[3]), dy.dtype)
-    for some, patches in _pieces(xp, window, images):
-        _fill_patches(window, images[some], patches)
-        gradient += xp.matmul(patches.T, _matrix(dy[some]))
-    return gradient.reshape(*window.size, images.shape[3], dy.shape[3])
+def convolve(launch: Launcher, window: Window, images: Array, weight: Array, y: Array) -> None:
+    for patches, some_images, some_y in _pieces(launch, window, images, y):
+        _for_each_output(launch, "fill_patches", window, some_images, patches)
+        launch.cupy.matmul(patches, _matrix(weight), out=_matrix(some_y))
 
 
-def input_gradient(xp: Any, window: Window, dy: Array, weight: Array, dx: Array, adds: bool = False) -> None:
-    if not adds:
-        dx.fill(0)
-    for some, patches in _pieces(xp, window, dx):
-        xp.matmul(_matrix(dy[some]), _matrix(weight).T, out=patches)
-        for pixels, places in _pairs(window, dx[some], patches):
-            pixels += places
+def weight_gradient(launch: Launcher, window: Window, images: Array, dy: Array) -> Array:
+    shape, total = (*window.size, images.shape[3], dy.shape[3]), None
+    for patches, some_images, some_dy in _pieces(launch, window, images, dy):
+        _for_each_output(launch, "fill_patches", window, some_images, patches)
+        part = launch.cupy.matmul(patches.T, _matrix(some_dy))
+        total = part if total is None else total + part
+    return launch.cupy.zeros(shape, dy.dtype) if total is None else total.reshape(shape)
 
 
-def max_pool(xp: Any, window: Window, images: Array, pooled: Array, winners: Array) -> None:
-    corner, *others = _pooled_pixels(window, images)
-    pooled[...] = corner
-    winners.fill(0)
-    for place, pixels in enumerate(others, 1):
-        better = (pixels > pooled) | xp.isnan(pixels)
-        xp.copyto(pooled, pixels, where=better)
-        xp.copyto(winners, winners.dtype.type(place), where=better)
+def input_gradient(
+    launch: Launcher, window: Window, dy: Array, weight: Array, dx: Array, adds: bool = False
+) -> None:
+    for patches, some_dx, some_dy in _pieces(launch, window, dx, dy):
+        launch.cupy.matmul(_matrix(some_dy), _matrix(weight).T, out=patches)
+        _run(launch, "add_up_patches", some_dx.size, window, some_dx, patches, None, adds)
 
 
-def max_unpool(xp: Any, window: Window, pooled: Array, winners: Array, images: Array) -> None:
-    images.fill(0)
-    for place, pixels in enumerate(_pooled_pixels(window, images)):
-        xp.copyto(pixels, pooled, where=winners == place)
+def max_pool(launch: Launcher, window: Window, images: Array, pooled: Array, winners: Array) -> None:
+    _for_each_output(launch, "max_pool", window, images, pooled, winners)
+
+
+def max_unpool(launch: Launcher, window: Window, pooled: Array, winners: Array, images: Array) -> None:
+    _run(launch, "max_unpool", images.size, window, images, pooled, winners)
+
+
+def _for_each_output(
+    launch: Launcher, name: str, window: Window, images: Array, values: Array, winners: Array = None
+) -> None:
+    threads = images.shape[0] * math.prod(window.output) * images.shape[3]
+    _run(launch, name, threads, window, images, values, winners)
+
+
+def _run(
+    launch: Launcher,
+    name: str,
+    threads: int,
+    window: Window,
+    images: Array,
+    values: Array,
+    winners: Array,
+    adds: bool = False,
+) -> None:
+    if threads > 0:
+        arrays = address(images), address(values), address(winners)
+        sizes = *images.shape, *window.size, *window.stride, *window.padding, *window.output
+        launch(
+            program(images.dtype), name, ceil_divide(threads, THREADS), _WINDOWS.pack(*arrays, *sizes, adds)
+        )
 
 
 def _matrix(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _pieces(xp: Any, window: Window, images: Array) -> Iterator[tuple[slice, Array]]:
-    """Some images at a time, with room for their patches."""
-    rows, columns = math.prod(window.output), math.prod(window.size) * images.shape[3]
+def _pieces(launch: Launcher, window: Window, images: Array, outputs: Array) -> Iterator[tuple[Array, ...]]:
+    """Give room for some images' patches, with those images and their outputs."""
+    count, rows, columns = images.shape[0], math.prod(window.output), math.prod(window.size) * images.shape[3]
     step = max(1, PATCH_BYTES // (rows * columns * images.itemsize))
-    room = xp.empty((min(step, len(images)) * rows, columns), images.dtype)
-    for start in range(0, len(images), step):
-        yield slice(start, start + step), room[: min(step, len(images) - start) * rows]
-
-
-def _fill_patches(window: Window, images: Array, patches: Array) -> None:
-    if any(_overhangs(window, images)):
-        patches.fill(0)
-    for pixels, places in _pairs(window, images, patches):
-        places[...] = pixels
-
-
-def _pooled_pixels(window: Window, images: Array) -> Iterator[Array]:
-    """For each place in the window, a view of the pixels that it covers."""
-    for (_, rows), (_, columns) in itertools.product(*(_spans(window, images, axis) for axis in (0, 1))):
-        yield images[:, rows, columns]
-
-
-def _pairs(window: Window, images: Array, patches: Array) -> Iterator[tuple[Array, Array]]:
-    """For each place in the window, views of the pixels that it covers and of their copies in the patches."""
-    patches = patches.reshape(len(images), *window.output, *window.size, images.shape[3])
-    for y, (out_rows, rows) in enumerate(_spans(window, images, 0)):
-        for x, (out_columns, columns) in enumerate(_spans(window, images, 1)):
-            yield images[:, rows, columns], patches[:, out_rows, out_columns, y, x]
-
-
-def _spans(window: Window, images: Array, axis: int) -> list[tuple[slice, slice]]:
-    """For each place along one side of the window: the outputs where it is not on padding, and its pixels."""
-    stride, spans = window.stride[axis], []
-    for offset in range(-window.padding[axis], window.size[axis] - window.padding[axis]):
-        first = max(0, -(offset // stride))
-        stop = max(first, min(window.output[axis], (images.shape[1 + axis] - 1 - offset) // stride + 1))
-        spans.append((slice(first, stop), slice(first * stride + offset, stop * stride + offset, stride)))
-    return spans
-
-
-def _overhangs(window: Window, images: Array) -> Iterator[bool]:
-    for axis in (0, 1):
-        yield any(outputs != slice(0, window.output[axis]) for outputs, _ in _spans(window, images, axis))
+    room = launch.cupy.ndarray((min(step, count) * rows, columns), images.dtype)
+    if 0 < count <= step:  # each view would cost about as much as a launch
+        yield room, images, outputs
+        return
+    for start in range(0, count, step):
+        some = slice(start, start + step)
+        yield room[: min(step, count - start) * rows], images[some], outputs[some]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdist._backend import Backend, Destination, Operands, Statistics, backend_for
+from fastdist._backend import Backend, Operands, Statistics, backend_for
 from fastdist._comm.sums import Sums
 from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.statistics import global_statistics
@@ -148,12 +148,13 @@ class Normalization:
         return statistics
 
     def _given(self) -> Statistics:
-        call, xp = self.call, backend_for(to_array(self.call.x)).xp
+        call = self.call
         assert call.mean is not None and call.variance is not None
-        packed = xp.zeros((3, call.x.shape[1]))
-        packed[0] = _batch_norm.per_channel("running_mean", call.mean, call.x)
-        packed[1] = _batch_norm.per_channel("running_var", call.variance, call.x)
-        return Statistics(packed, given=True)
+        for name, given in ("running_mean", call.mean), ("running_var", call.variance):
+            _batch_norm.per_channel(name, given, call.x)  # which checks it
+        packed = call.x.new_zeros((3, call.x.shape[1]), dtype=torch.float64)
+        packed[0], packed[1] = call.mean, call.variance
+        return Statistics(to_array(packed), given=True)
 
 
 class _State(NamedTuple):
@@ -241,7 +242,6 @@ def _gradients(
     )
     upstream = _batch_norm._like_x("dy", dy, x)
     dtype = torch.float64 if weight is None or weight.dtype is torch.float64 else torch.float32
-    dweight, dbias = x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
-    destinations = Destination(to_array(dweight)), Destination(to_array(dbias))
+    dweight, dbias, destinations = _batch_norm.room_for_parameters(x, dtype)
     global_backward(batch, state.statistics, upstream, of_x, of_residual, state.sums, destinations)
     return dx, dweight, dbias, dresidual

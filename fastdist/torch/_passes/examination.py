@@ -357,8 +357,9 @@ class _Examination:
         if not loss.reads_beside:
             return
         plan.by_grains = plan.loss_by_parts = False
-        if tracker.lost is not None:  # each rank's loss would read only its own examples
-            cause = (lost_before or tracker.lost).cause
+        lost = lost_before or tracker.lost
+        if lost is not None or plan.on_gpu:  # each rank's loss would read only its own examples
+            cause = "the ranks' GPUs share only the outputs" if lost is None else lost.cause
             plan.mixing = plan.mixing or f"the loss reads more of the batch than the outputs, and {cause}"
 
     def _ignores_others(

@@ -14,7 +14,8 @@ from fastdist._comm import ALONE, Group, launcher
 from fastdist._threads import get_num_threads, limited_to
 from fastdist._training.errors import SettingError, explained
 from fastdist._wording import counted, setting
-from fastdist.torch._passes import generators, gradients, steps
+from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._passes import generators, gpu, gradients, steps
 from fastdist.torch._passes.examination import BatchSizeError, examine
 from fastdist.torch._passes.kernels import OnKernels
 from fastdist.torch._passes.module_call import Batch
@@ -55,6 +56,10 @@ class Passes:
         self.plan = Plan(reproducible and not (on_gpu and group.size == 1), on_gpu)
         self._module, self._group, self._seed, self._loss, self._say = module, group, seed, loss, say
         self._snapshot = Snapshot(module, loss)  # of the latest pass's start
+        # A GPU's step is bound by the host's time, which a mode would double. One rank has no need of a mode,
+        # but for batch norms that would look for a group by themselves.
+        synchronizes = any(isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm) for layer in module.modules())
+        self._runs_unwatched = on_gpu and group.size == 1 and not synchronizes
         self._users_threads = torch.get_num_threads()
         # Under an MPI launcher, torch gives itself one thread whatever the number of ranks.
         is_choice = launcher.under_torchrun() or launcher.local_rank() is None
@@ -104,7 +109,10 @@ class Passes:
 
         Those are the module's, and any others that are `trained`.
         """
-        key, parameters = (self._seed, "training", step), self._parameters(trained)
+        key = self._seed, "training", step
+        if self._runs_unwatched and len(batch) > 1:  # torch's batch norm refuses a single value
+            return steps.unwatched(self._module, batch, key, list(trained))
+        parameters = self._parameters(trained)
         listed = list(parameters.values())
 
         def work(attempt: Attempt, has_hooks: bool) -> float:
@@ -272,7 +280,7 @@ class Passes:
     ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
         own = Setting(self._module, self.plan, snapshot, self.plan.reproducible)
-        with _in_full_precision() if self.plan.on_gpu else contextlib.nullcontext():
+        with gpu.examining() if self.plan.on_gpu else contextlib.nullcontext():
             return examine(own, batch, parts, key, parameters)
 
     def _examine_again(
@@ -376,22 +384,6 @@ def _has_hooks(layers: Iterable[nn.Module]) -> bool:
         layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
         for layer in layers
     )
-
-
-@contextlib.contextmanager
-def _in_full_precision() -> Iterator[None]:
-    """Keep a GPU from rounding float32 operands to 10 bits, which a comparison would take for mixing."""
-    backends: Any = torch.backends
-    if hasattr(backends.cudnn, "conv"):
-        owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
-        name, full = "fp32_precision", "ieee"
-    else:  # before torch 2.9
-        owners, name, full = (backends.cudnn, backends.cuda.matmul), "allow_tf32", False  # type: ignore[assignment]
-    with contextlib.ExitStack() as undo:
-        for owner in owners:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, full)
-        yield
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdist._comm import Group, labelled, tree
 from fastdist._comm.agreement import gather_json
@@ -300,6 +300,20 @@ def tracked(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
         [*((tensor, total) for (tensor, _), total in zip(partial, totals, strict=True)), *complete],
         call,
     )
+
+
+def unwatched(module: nn.Module, batch: Batch, key: generators.Key, trained: list[Tensor]) -> float:
+    """Take a plain loop's passes over the whole batch, and leave the gradients where autograd puts them."""
+    for parameter in trained:
+        parameter.grad = None
+    rows = slice(0, len(batch))
+    # Copying to a GPU waits for its earlier work, so both copies come first.
+    (args, kwargs), y = batch.inputs(rows), batch.targets(rows)
+    with generators.kept(key), torch.enable_grad():
+        loss = losses.as_mean(batch.loss(module(*args, **kwargs), y, rows))
+        if loss.requires_grad:
+            torch.autograd.backward(loss)
+    return loss.item()
 
 
 def plain_forward(attempt: Attempt) -> ModuleCall:

@@ -1,7 +1,6 @@
 """Devices and their streams. Each device has one stream."""
 
 import collections
-import ctypes
 import os
 import threading
 import types
@@ -128,13 +127,6 @@ class MemoryPointer:
         self.bytes, self.device_id, self._memory = memory.bytes[offset:], memory.device_id, memory
 
     ptr = property(lambda self: expose(self.bytes, self.device_id))
-
-
-def UnownedMemory(ptr, size, owner, device_id):
-    """Host memory passes for a GPU's. As in CuPy, an array may reach past `size`."""
-    memory = (ctypes.c_uint8 * (1 << 40)).from_address(ptr)
-    memory.owner = owner
-    return types.SimpleNamespace(bytes=np.frombuffer(memory, np.uint8), device_id=device_id)
 
 
 def alloc(size):
