@@ -135,7 +135,7 @@ def assert_convolution_matches(image, kernel, stride, channels, outputs, same, s
     assert_close(layer.weight.grad, np.einsum("nhwcij,nhwo->ijco", windows, dy))
 
 
-CHANNELS = st.sampled_from([1, 3, 8, 19, 32, 37])
+CHANNELS = st.sampled_from([1, 3, 8, 16, 19, 32, 37])
 
 
 @given(pairs(4, 9), pairs(1, 4), pairs(1, 3), CHANNELS, CHANNELS, st.booleans(), st.booleans())

@@ -7,9 +7,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastdist import nn
-from fastdist._backend import CPU
+from fastdist._backend import CPU, Rectified
+from fastdist._comm import ALONE
+from fastdist._comm.sums import Sums
+from fastdist._comm.tree import grains_of
+from fastdist._distribute.step import Step
 from fastdist.nn._layer import layers_in
-from fastdist.nn._plan import forget, fusion_of
+from fastdist.nn._plan import differentiate, forget, fusion_of, plan_of, run_forward
 from fastdist.nn._sums import Backward
 
 X = np.random.default_rng(0).normal(size=(3, 4, 4, 2))
@@ -98,3 +102,76 @@ def test_a_residual_and_its_relu_run_as_one(training, renorm, has_shortcut):
         for ours, theirs in zip(each.parameters(), plain.parameters(), strict=True):
             assert_allclose(ours.grad, theirs.grad, atol=1e-12)
     assert_array_equal(dy, np.cos(X))
+
+
+def wide(inputs=16, size=3, **options):
+    return nn.Conv2D(inputs, 16, size, seed=size, dtype="float64", **options)
+
+
+def norm(activation="relu"):
+    layer = nn.BatchNorm(16, activation=activation, dtype="float64")
+    layer.gamma.assign(np.linspace(0.5, 2, 16)), layer.beta.assign(np.linspace(-1, 1, 16))
+    return layer
+
+
+def block(shortcut=None, **options):
+    return nn.Residual(nn.Sequential(wide(**options), norm(), wide(), norm(None)), shortcut), nn.ReLU()
+
+
+class Alone(nn.Layer):
+    """Hides a layer from its neighbours, as every layer of a user's does."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def forward(self, x, training):
+        return self.inner(x, training)
+
+    def backward(self, dy):
+        return self.inner.backward(dy)
+
+
+def unfused(layer):
+    if isinstance(layer, nn.Sequential):
+        return nn.Sequential(*map(unfused, layer.layers))
+    if isinstance(layer, nn.Residual):
+        return nn.Residual(unfused(layer.body), layer.shortcut and unfused(layer.shortcut))
+    return Alone(layer)
+
+
+FUSIONS = {
+    "a norm on load": lambda: (wide(), norm(), wide()),
+    "a pooled norm on load": lambda: (wide(), norm(), nn.MaxPool2D(2), wide()),
+    "a gradient added on store": block,
+    "a strided shortcut": lambda: block(nn.Sequential(wide(size=1, stride=2), norm(None)), stride=2),
+}
+IMAGES = np.random.default_rng(0).normal(size=(5, 13, 10, 16))
+
+
+@pytest.mark.parametrize("as_under_fit", [False, True])
+@pytest.mark.parametrize("name", FUSIONS)
+def test_a_fusion_gives_what_its_layers_give_one_by_one(isa, name, as_under_fit):
+    fused, plain, x = nn.Sequential(*FUSIONS[name]()), unfused(nn.Sequential(*FUSIONS[name]())), IMAGES.copy()
+    step = Step(True, Sums(ALONE, grains_of(5, 0, 1)) if as_under_fit else None)
+    with mock.patch.object(CPU, "convolve", wraps=CPU.convolve) as convolve:
+        y = run_forward(plan_of(fused), x, step)
+    assert any(isinstance(call.args[1], Rectified) for call in convolve.call_args_list)
+    assert_allclose(y, plain(x), atol=1e-12)
+
+    dy = np.cos(y)
+    dx = differentiate(plan_of(fused), dy, True, last_use=as_under_fit)
+    assert_allclose(dx, plain.backward(dy), atol=1e-11)
+    for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
+        assert_allclose(ours.grad, theirs.grad, atol=1e-10)
+    assert_array_equal(x, IMAGES)
+    assert_array_equal(dy, np.cos(y))
+
+
+@pytest.mark.parametrize("name", ["a norm on load", "a pooled norm on load"])
+def test_fused_layers_can_still_be_differentiated_one_by_one(name):
+    model = nn.Sequential(*FUSIONS[name]())
+    dy = np.cos(model(IMAGES))
+    dx = model.backward(dy)
+    for layer in reversed(model.layers):
+        dy = layer.backward(dy)
+    assert_allclose(dy, dx, atol=1e-12)

@@ -53,7 +53,7 @@ def winograd_blocking(inputs: int, outputs: int, side: int) -> WinogradBlocking:
     chunk = {2: 128, 4: 48}[side]
     widest = max(inputs, outputs)
     if widest <= 256 and inputs * outputs <= 128 * 192:
-        turn = 48 if side == 2 or widest <= 32 else 24
+        turn = 48 if side == 2 else 24
         depth = min(inputs, 192)  # longer sums would err by over 5e-6 of the largest output
         return WinogradBlocking(side, turn, depth=depth, width=outputs, few_turns=1, chunk=chunk)
     if side == 2:

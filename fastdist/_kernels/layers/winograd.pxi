@@ -93,19 +93,20 @@ cdef void transform_all_weights(void* job, Py_ssize_t start, Py_ssize_t stop) no
         transform_slice(w, panel, channel, taps, target + (channel - block.first) * panel.count)
 
 
-cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares) noexcept nogil:
-    cdef Matrix points = Matrix(t.inputs, w.depth)
+cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares, const Order* order) noexcept nogil:
+    cdef Points points = Points(t.inputs, w.point_pitch, w.depth, order)
     cdef Py_ssize_t channel
     cdef Span channels
     for channel from 0 <= channel < w.x.channels by w.depth:
         channels = span_from(channel, w.depth, w.x.channels)
-        transform_squares(OF_INPUTS, &w.x, &w.grid, squares, channels, points, w.point_pitch)
+        transform_squares(OF_INPUTS, &w.x, &w.grid, squares, channels, points)
         points.values += w.grid.points * w.point_pitch
 
 
 cdef struct Product:
     # One block of a turn, and what is fetched while it is multiplied.
     Span squares, columns, channels
+    Order order
     const real* inputs
     const real* weights
     Lookahead x, y
@@ -123,8 +124,10 @@ cdef void pace_fetches(const Winograd* w, Product* p) noexcept nogil:
         p.inputs_at_a_time = 0
 
 
-cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssize_t point) noexcept nogil:
+cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, int point) noexcept nogil:
     cdef Py_ssize_t row, column
+    cdef int side = w.grid.side + 2
+    cdef Span rows = rows_that_need(&p.order, point // side == side - 1, point % side == side - 1)
     cdef const real* inputs = p.inputs + point * w.point_pitch
     cdef const real* weights = p.weights + point * w.weights_pitch
     cdef Stream next_inputs = Stream(inputs + w.point_pitch, p.inputs_at_a_time)
@@ -141,9 +144,9 @@ cdef void multiply_point(const Winograd* w, const Tables* t, Product* p, Py_ssiz
         tile.ahead_step = p.weights_with_a_term
         if has_bias:
             set_rows(&biases, w.bias + p.columns.first + column, 0)
-        row = 0
-        while row < p.squares.count:
-            shape_next_tile(&tile, p.squares.count - row, w.depth, w.width)
+        row = rows.first
+        while row < rows.first + rows.count:
+            shape_next_tile(&tile, rows.first + rows.count - row, w.depth, w.width)
             set_rows(&a, inputs + row * w.depth, w.depth)
             set_rows(&tile.c, t.products + point * w.point_pitch + row * w.width + column, w.width)
             fetch_some(&next_inputs)
@@ -158,10 +161,11 @@ cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span colum
     cdef Span next_squares = Span(squares.first + squares.count, squares.count if w.keeps_weights else 0)
     cdef Cuts cuts = Cuts(columns, w.x.channels, w.width, w.depth)
     cdef Block following, block = first_block(cuts)
-    cdef Matrix products = Matrix(t.products, w.width)
     cdef Product p
+    cdef Points products = Points(t.products, w.point_pitch, w.width, &p.order)
     tiles *= divide_up(w.width, PANEL) * divide_up(w.x.channels, w.depth)
-    transform_inputs(w, t, squares)
+    sort_squares(&w.y, &w.grid, squares, &p.order)
+    transform_inputs(w, t, squares, &p.order)
     p.x = look_ahead(&w.x, &w.grid, next_squares, Span(0, w.x.channels), tiles)
     while block.columns.count > 0:
         following = block_after(block, cuts)
@@ -180,7 +184,7 @@ cdef void take_turn(const Winograd* w, const Tables* t, Span squares, Span colum
                 fetch_weights(&w.weights, following, point, w.grid.points)
             multiply_point(w, t, &p, point)
         if following.channels.first == 0:
-            transform_squares(TO_OUTPUTS, &w.y, &w.grid, squares, block.columns, products, w.point_pitch)
+            transform_squares(TO_OUTPUTS, &w.y, &w.grid, squares, block.columns, products)
         block = following
 
 
@@ -207,7 +211,7 @@ def winograd(
     w.x, w.y, w.weights = pictures_of(x), pictures_of(y), weights_of(weights)
     w.x.coefficients, w.y.adds = <real*>address(coefficients), adds
     w.grid, w.flipped, w.bias = grid_over(&w.y, blocking.side, padding), flipped, <real*>address(bias)
-    w.turn = round_up(min(blocking.turn, w.grid.count), 2)
+    w.turn = round_up(min(blocking.turn, w.grid.count, MOST_SORTED), 2)
     w.depth = even_part(w.x.channels, blocking.depth, SLICE)
     w.width = min(even_part(w.y.channels, blocking.width, PANEL), w.y.channels)
     w.point_pitch, w.weights_pitch = odd_lines(w.turn * max(w.depth, w.width)), odd_lines(w.depth * w.width)

@@ -104,17 +104,18 @@ cdef void add_chunk(
     cdef Py_ssize_t pitch = 9 * g.width, root_pitch = 9 * g.x.channels
     cdef Py_ssize_t tiles = (stop - first) * g.grid.points * count_row_tiles(SLAB, item.columns.count)
     cdef real* roots = g.roots + item.columns.first * (9 if g.taps_last else 1)
-    cdef Matrix of_x = Matrix(t.x, item.columns.count), of_dy = Matrix(t.dy, SLAB)
+    cdef Points of_x = Points(t.x, g.x_pitch, item.columns.count, NULL)
+    cdef Points of_dy = Points(t.dy, g.dy_pitch, SLAB, NULL)
     cdef const Step* step
     cdef Lookahead ahead[2]
     cdef Slots slots
     slots.passing, slots.passing_step = Matrix(t.passing, pitch), SLAB * pitch
     slots.waiting_step, slots.root_step = g.blocks.height * pitch, g.dy.channels * root_pitch
-    transform_squares(OF_INPUTS, &g.x, &g.grid, squares, item.columns, of_x, g.x_pitch)
+    transform_squares(OF_INPUTS, &g.x, &g.grid, squares, item.columns, of_x)
     ahead[0] = look_ahead(&g.x, &g.grid, following, item.columns, tiles * item.rows.count // SLAB)
     for row from 0 <= row < item.rows.count by SLAB:
         output = item.rows.first + row
-        transform_squares(OF_GRADIENTS, &g.dy, &g.grid, squares, Span(output, SLAB), of_dy, g.dy_pitch)
+        transform_squares(OF_GRADIENTS, &g.dy, &g.grid, squares, Span(output, SLAB), of_dy)
         if row + SLAB < item.rows.count:
             ahead[1] = look_ahead(&g.dy, &g.grid, squares, Span(output + SLAB, SLAB), tiles)
         else:
