@@ -3,7 +3,11 @@
 Times are those of a full queue, so they include each side's Python only where the GPU outruns it.
 """
 
+import contextlib
 import dataclasses
+import io
+import pkgutil
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,9 +18,11 @@ import numpy as np
 import fastdist as fd
 from bench.cases import EPSILON, IMAGES, MATRICES, Case, Inputs, cases, inputs_for
 from bench.contenders import with_fastdist
+from bench.networks import LOSS_TOLERANCE, PUBLISHED, Network
+from bench.networks import NETWORKS as NETWORKS_OF_TORCH
 from bench.options import Options
 from bench.processes import RunError
-from bench.tables import OURS, Table, Target
+from bench.tables import OURS, Measurement, Table, Target
 from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
 from fastdist._cli.networks import NETWORKS, build_network
@@ -37,7 +43,8 @@ KERNELS: dict[str, list[tuple[str, Any, str, float]]] = {
     "half": [("float16 forward and backward", np.float16, "both", 1)],
     "fused": [("BN + residual + ReLU, forward and backward", np.float32, "both", 1.5)],
 }
-SECTIONS = (*KERNELS, "module", "resnet", "step")
+SECTIONS = (*KERNELS, "module", "resnet", "step", "fit")
+FIT_STEPS = 16
 
 
 def ours(gpu: cuda.Gpu, inputs: Inputs, work: str) -> Contender:
@@ -127,6 +134,33 @@ def training_steps(model: str, options: Options) -> dict[str, Contender]:
     return {name: Contender(partial(step, indices, 0), lambda loss: [loss]) for name, step in steps.items()}
 
 
+def fit_beside_a_loop(network: Network, options: Options) -> dict[str, Measurement]:
+    """Both copy each batch from the host. The loop is tuned, and its examples are not shuffled."""
+    import torch
+
+    from bench.contenders import train_network
+
+    network = network.shrunk() if options.quick else network
+    batch_size, flags = 4 * network.batch_size, Namespace(channels_first=False, optimize=False, compile=False)
+    x, y = train_network.make_data(network, FIT_STEPS * batch_size)
+    seconds: dict[str, list[float]] = {OURS: [], "a plain loop": []}
+    for _ in range(options.rounds_or(3, quick=1)):
+        losses = {}
+        for name, found in seconds.items():
+            torch.manual_seed(0)
+            module = pkgutil.resolve_name(f"bench.contenders.{network.builder}")(network.classes).cuda()
+            clock = train_network.Clock()
+            if name == OURS:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    train_network.run_fit(module, (x, y), batch_size, clock, "gpu")
+            else:
+                train_network.run_loop(module, (x.detach(), y), batch_size, clock, flags, "cuda")
+            found.append(clock.median_step())
+            losses[name] = [np.mean(clock.losses)]
+        check_agreement(losses, LOSS_TOLERANCE)
+    return {name: Measurement.of(found) for name, found in seconds.items()}
+
+
 def torch_tables(options: Options, setting: str, finish: Call) -> Iterator[Table]:
     from bench.contenders import modules
 
@@ -144,6 +178,10 @@ def torch_tables(options: Options, setting: str, finish: Call) -> Iterator[Table
     if options.wants("step"):
         rows = {model: timed(training_steps(model, options)) for model in options.models}
         yield Table("A step of train.py, batch 256", setting, rows)
+    if options.wants("fit"):
+        names = options.networks or list(PUBLISHED)[: 1 if options.quick else None]
+        rows = {name: fit_beside_a_loop(NETWORKS_OF_TORCH[name], options) for name in names}
+        yield Table("A step of fd.fit on a module", setting, rows, note="Batches are four times the CPU's.")
 
 
 def run(options: Options) -> Iterator[Table]:

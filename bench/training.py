@@ -177,7 +177,9 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     if work:
         peak = bandwidth.peak(options, cores)
         shares = {m: {OURS: rows[m][OURS].times(flops / 1e9), "peak": peak} for m, flops in work.items()}
-        note = "Convolutions count as direct ones, though Winograd's method needs 4/9 of their products."
+        note = (
+            "Convolutions count as direct ones, though Winograd's method needs a quarter of their products."
+        )
         yield Table("share of the peak", counted(cores, "core"), shares, [], "share", "GFLOP/s", note=note)
 
 

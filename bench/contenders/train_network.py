@@ -64,18 +64,32 @@ def adamw(module: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(module.parameters(), 1e-7, fused=True)
 
 
-def run_fit(module: nn.Module, data: tuple[torch.Tensor, ...], batch_size: int, clock: Clock) -> None:
+def run_fit(
+    module: nn.Module, data: tuple[torch.Tensor, ...], batch_size: int, clock: Clock, device: str = "cpu"
+) -> None:
     """The module and the data are given as they come, with the channels first."""
     import fastdist as fd
 
     loss = nn.functional.cross_entropy
     fd.fit(
-        module, data, loss=loss, optimizer=adamw(module), epochs=1, batch_size=batch_size, on_step=clock.note
+        module,
+        data,
+        loss=loss,
+        optimizer=adamw(module),
+        epochs=1,
+        batch_size=batch_size,
+        on_step=clock.note,
+        device=device,
     )
 
 
 def run_loop(
-    module: Any, data: tuple[torch.Tensor, ...], batch_size: int, clock: Clock, flags: argparse.Namespace
+    module: Any,
+    data: tuple[torch.Tensor, ...],
+    batch_size: int,
+    clock: Clock,
+    flags: argparse.Namespace,
+    device: str = "cpu",
 ) -> None:
     """A tuned plain loop: channels last, a fused optimizer, and under a launcher, tuned DDP."""
     x, labels = data
@@ -96,7 +110,7 @@ def run_loop(
     optimizer = adamw(module)
     forward = torch.compile(module) if flags.compile else module
     for batch in zip(x.split(batch_size), labels.split(batch_size), strict=True):
-        inputs, targets = (tensor.tensor_split(ranks)[rank] for tensor in batch)
+        inputs, targets = (tensor.tensor_split(ranks)[rank].to(device) for tensor in batch)
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(forward(inputs), targets)
         torch.autograd.backward(loss)

@@ -93,7 +93,9 @@ cdef void transform_all_weights(void* job, Py_ssize_t start, Py_ssize_t stop) no
         transform_slice(w, panel, channel, taps, target + (channel - block.first) * panel.count)
 
 
-cdef void transform_inputs(const Winograd* w, const Tables* t, Span squares, const Order* order) noexcept nogil:
+cdef void transform_inputs(
+    const Winograd* w, const Tables* t, Span squares, const Order* order
+) noexcept nogil:
     cdef Points points = Points(t.inputs, w.point_pitch, w.depth, order)
     cdef Py_ssize_t channel
     cdef Span channels
