@@ -1,6 +1,5 @@
 """The compiled kernels, of the best instruction set that this CPU has."""
 
-import functools
 import importlib
 import os
 import platform
@@ -25,25 +24,20 @@ def _choose_instruction_set() -> str:
 INSTRUCTION_SET = _choose_instruction_set()
 
 
-class _Kernels(dict[np.dtype[Any], Any]):
-    """The module of each dtype (see _kernels/vector.pyi), loaded when first needed."""
+class _Modules(dict[np.dtype[Any], Any]):
+    """The compiled module of each dtype, which is loaded when it is first needed."""
+
+    def __init__(self, suffix: str) -> None:
+        self._suffix = suffix
 
     def __missing__(self, dtype: np.dtype[Any]) -> Any:
-        self[dtype] = importlib.import_module(f"fastdist._kernels.{INSTRUCTION_SET}_{dtype.name}")
+        name = f"{INSTRUCTION_SET}_{dtype.name}{self._suffix}"
+        self[dtype] = importlib.import_module(f"fastdist._kernels.{name}")
         return self[dtype]
 
 
-kernels = _Kernels()
-
-
-def layer_kernels(dtype: np.dtype[Any]) -> Any:
-    """Return the module of _kernels/layers.pyi for float32 or float64."""
-    return _load_layer_kernels(INSTRUCTION_SET, dtype)
-
-
-@functools.cache
-def _load_layer_kernels(instruction_set: str, dtype: np.dtype[Any]) -> Any:
-    return importlib.import_module(f"fastdist._kernels.{instruction_set}_{dtype.name}_layers")
+kernels = _Modules("")  # see _kernels/vector.pyi
+layer_kernels = _Modules("_layers")  # see _kernels/layers.pyi; only for float32 and float64
 
 
 def fuses_multiply_add() -> bool:
@@ -51,8 +45,13 @@ def fuses_multiply_add() -> bool:
     return INSTRUCTION_SET != "baseline" or platform.machine() in ("aarch64", "arm64")
 
 
+def use_instruction_set(name: str) -> None:
+    global INSTRUCTION_SET
+    INSTRUCTION_SET = name
+    kernels.clear()
+    layer_kernels.clear()
+
+
 def use_baseline() -> None:
     """Round as a rank without fused multiply-add does from now on, or copies of a weight would drift."""
-    global INSTRUCTION_SET
-    INSTRUCTION_SET = "baseline"
-    kernels.clear()
+    use_instruction_set("baseline")

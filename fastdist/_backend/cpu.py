@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from fastdist import _core
 from fastdist._backend.compiled import kernels
 from fastdist._backend.layers import matrices, windows
-from fastdist._backend.layers.schedule import Leaves, Sum
 from fastdist._backend.protocol import (
     NOWHERE,
     Array,
@@ -134,23 +133,9 @@ class Cpu(Backend):
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         return kernels[logits.dtype].cross_entropy(logits, labels)
 
-    def product(self, a: Array, b: Array, out: Array) -> None:
-        if a.dtype.char in "fd":
-            matrices.product(a, b, out)
-        else:
-            np.matmul(a, b, out=out)
-
-    def transposed_product(self, a: Array, b: Array, out: Array) -> None:
-        if a.dtype.char in "fd":
-            matrices.transposed_product(a, b, out)
-        else:
-            np.matmul(a.T, b, out=out)
-
-    def transposed_products(self, a: Array, b: Array, leaves: Leaves) -> list[Sum]:
-        if a.dtype.char not in "fd":
-            a, b = a.astype(np.float32), b.astype(np.float32)
-        return matrices.transposed_products(a, b, leaves)
-
+    product: Any = staticmethod(matrices.product)
+    transposed_product: Any = staticmethod(matrices.transposed_product)
+    transposed_products: Any = staticmethod(matrices.transposed_products)
     takes_rectified: Any = staticmethod(windows.takes_rectified)
     convolve: Any = staticmethod(windows.convolve)
     input_gradient: Any = staticmethod(windows.input_gradient)

@@ -250,10 +250,10 @@ class Backend(Protocol):
         """Each row's softmax cross entropy, and its gradient. Inputs are C-ordered; `labels` is int64."""
 
     def product(self, a: Array, b: Array, out: Array) -> None:
-        """out = a @ b. `out` is C-ordered, and `b` C- or Fortran-ordered."""
+        """out = a @ b. `a` and `out` are C-ordered, and `b` is C- or Fortran-ordered."""
 
     def transposed_product(self, a: Array, b: Array, out: Array) -> None:
-        """out = a.T @ b. `out` is C-ordered."""
+        """out = a.T @ b. `b` and `out` are C-ordered, and `a` is some columns of such a matrix."""
 
     def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
         """Write `y`. `weight` is C-ordered (window height, window width, input channels, output channels)."""

@@ -31,11 +31,9 @@ _RELU = "relu"
 ACTIVATIONS = (None, _RELU)
 
 
-def _is_usual(value: Any, x: Array) -> bool:
-    """Return whether a companion of x is an array of floats that the kernels can take as it is."""
-    if type(value) is not type(x) or not is_float(value.dtype):
-        return False
-    return value.flags.aligned if type(x) is np.ndarray else value.data.device_id == x.data.device_id
+def _is_beside(value: Any, x: Array) -> bool:
+    """Return whether both are arrays of floats on one GPU."""
+    return type(value) is type(x) and is_float(value.dtype) and value.data.device_id == x.data.device_id
 
 
 class Batch:
@@ -77,7 +75,11 @@ class Batch:
 
     def per_channel(self, name: str, value: Any) -> Array:
         layout = self.layout
-        array = value if _is_usual(value, self.operands.x) else floats_on(self.backend, name, value, "x")
+        if self.backend is CPU:
+            usual = type(value) is np.ndarray and is_float(value.dtype) and value.flags.aligned
+        else:
+            usual = _is_beside(value, self.operands.x)
+        array = value if usual else floats_on(self.backend, name, value, "x")
         if array.shape != (layout.extents[1],):
             fix = "Pass one value per channel, as a 1-D array."
             if array.ndim == 1 and array.size in layout.shape[1:]:
@@ -91,8 +93,16 @@ class Batch:
 
     def like_x(self, name: str, value: Any) -> Array:
         x = self.operands.x
-        usual = _is_usual(value, x) and value.dtype == x.dtype
-        if usual and value.shape == x.shape and value.strides == self.layout.strides:
+        if self.backend is CPU:
+            usual = type(value) is np.ndarray and value.flags.aligned
+        else:
+            usual = _is_beside(value, x)
+        if (
+            usual
+            and value.dtype == x.dtype
+            and value.shape == x.shape
+            and value.strides == self.layout.strides
+        ):
             return value
         array = floats_on(self.backend, name, value, "x")
         if array.shape != self.layout.shape:

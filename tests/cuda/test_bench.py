@@ -24,7 +24,9 @@ def test_cudnn_agrees_with_the_kernels(cupy):
     options = Options(quick=True, device="gpu", peers=["torch"])
     if not gpu.has_cudnn(options):
         pytest.skip("PyTorch was built without CUDA")
-    assert [table.columns[1] for table in gpu.run(options)] == ["cuDNN"] * 4 + ["torch"] * 3 + ["a plain loop"]
+    assert [table.columns[1] for table in gpu.run(options)] == ["cuDNN"] * 4 + ["torch"] * 3 + [
+        "a plain loop"
+    ]
 
 
 def test_without_a_gpu_it_says_so(emulated, monkeypatch):

@@ -43,13 +43,12 @@ class Gpu:
 
 @contextlib.contextmanager
 def instruction_set(name):
-    before, compiled.INSTRUCTION_SET = compiled.INSTRUCTION_SET, name
-    compiled.kernels.clear()
+    before = compiled.INSTRUCTION_SET
+    compiled.use_instruction_set(name)
     try:
         yield
     finally:
-        compiled.INSTRUCTION_SET = before
-        compiled.kernels.clear()
+        compiled.use_instruction_set(before)
 
 
 @pytest.fixture(params=_core.instruction_sets())

@@ -20,9 +20,9 @@ def copy_transposed(source: Array, target: Array, from_planes: bool) -> None:
     if not (is_adjacent(source, 2) and min(source.shape[1:]) > 1):
         target[...] = source.mT
     elif from_planes:
-        layer_kernels(source.dtype).transpose(source, target, True, get_num_threads())
+        layer_kernels[source.dtype].transpose(source, target, True, get_num_threads())
     else:
-        layer_kernels(source.dtype).transpose(target, source, False, get_num_threads())
+        layer_kernels[source.dtype].transpose(target, source, False, get_num_threads())
 
 
 def with_adjacent_channels(array: Array) -> Array:

@@ -58,7 +58,7 @@ class Direct:
         schedule = _schedule(geometry, leaves, geometry.pixels, blocking.chunk)
         shape = len(schedule.nodes), geometry.outputs, len(self._taps), geometry.inputs
         roots = aligned_empty(shape, x.dtype)
-        layer_kernels(x.dtype).weight_gradient(
+        layer_kernels[x.dtype].weight_gradient(
             x, dy, roots, self._taps, geometry.stride, schedule, blocking, get_num_threads()
         )
         sums = join_siblings(zip(schedule.nodes, roots, strict=True))
@@ -67,7 +67,7 @@ class Direct:
     def _convolve(
         self, x: Array, weights: Array, bias: Array | None, y: Array, taps: Taps, stride: Pair, adds: bool
     ) -> None:
-        layer_kernels(x.dtype).convolve(
+        layer_kernels[x.dtype].convolve(
             x, weights, bias, y, taps, stride, self._blocking, get_num_threads(), adds
         )
 
@@ -113,12 +113,12 @@ class MergedTaps:
             sums = self._merged.weight_gradient(self._overlapping(x), dy, leaves, False)
             return [(node, values.reshape(len(values), geometry.taps, -1)) for node, values in sums]
         padded, schedule = self._padded(x), _schedule(geometry, leaves, geometry.output[0], lines)
-        line_starts = np.arange(geometry.size[0]) * geometry.dilation[0] * padded[0, 0].size
+        line_starts = np.arange(geometry.size[0]) * geometry.dilation[0] * math.prod(padded.shape[2:])
         offsets = np.add.outer(line_starts, np.arange(geometry.size[1] * geometry.inputs)).ravel()
         roots = aligned_empty(
             (len(schedule.nodes), geometry.taps, geometry.inputs, geometry.outputs), x.dtype
         )
-        layer_kernels(x.dtype).line_gradient(
+        layer_kernels[x.dtype].line_gradient(
             padded,
             np.ascontiguousarray(dy),
             roots,
@@ -188,7 +188,7 @@ class Winograd:
         self, x: Array, weights: Array, bias: Array | None, y: Array, coefficients: Array | None = None
     ) -> None:
         """With a batch norm's `coefficients`, x is read through that and a ReLU."""
-        layer_kernels(x.dtype).winograd(
+        layer_kernels[x.dtype].winograd(
             x,
             _transformable(weights),
             False,
@@ -205,7 +205,7 @@ class Winograd:
     ) -> None:
         top, left = self._geometry.padding
         backwards, padding = _transformable(weights).T, (2 - top, 2 - left)
-        layer_kernels(dy.dtype).winograd(
+        layer_kernels[dy.dtype].winograd(
             dy, backwards, True, bias, dx, padding, self._backward_blocking, get_num_threads(), adds=adds
         )
 
@@ -216,7 +216,7 @@ class Winograd:
         schedule = _schedule(geometry, leaves, self._squares, blocking.chunk)
         of_output = (geometry.inputs, 9) if taps_last else (9, geometry.inputs)
         roots = aligned_empty((len(schedule.nodes), geometry.outputs, *of_output), x.dtype)
-        layer_kernels(x.dtype).winograd_gradient(
+        layer_kernels[x.dtype].winograd_gradient(
             x, dy, roots, taps_last, geometry.padding, schedule, blocking, get_num_threads(), coefficients
         )
         return join_siblings(zip(schedule.nodes, roots.mT if taps_last else roots, strict=True))
@@ -230,19 +230,19 @@ class Depthwise:
         self._taps, self._phases = forward_taps(geometry), backward_phases(geometry)
 
     def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None:
-        layer_kernels(x.dtype).depthwise(
+        layer_kernels[x.dtype].depthwise(
             x, _by_tap(weights), bias, [(y, self._taps)], self._geometry.stride, get_num_threads()
         )
 
     def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
         down, across = self._geometry.stride
         phases = [(dx[:, top::down, left::across], taps) for (top, left), taps in self._phases]
-        layer_kernels(dy.dtype).depthwise(dy, _by_tap(weights), bias, phases, (1, 1), get_num_threads())
+        layer_kernels[dy.dtype].depthwise(dy, _by_tap(weights), bias, phases, (1, 1), get_num_threads())
 
     def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
         geometry, edges = self._geometry, np.array(leaves.edges, np.intp)
         table = _zeros((len(leaves.nodes), len(self._taps), geometry.groups), x)
-        layer_kernels(x.dtype).depthwise_gradients(
+        layer_kernels[x.dtype].depthwise_gradients(
             x, dy, table, self._taps, geometry.stride, edges, get_num_threads()
         )
         sums = join_siblings(zip(leaves.nodes, table, strict=True))
@@ -296,7 +296,7 @@ def bias_gradient(dy: Array, leaves: Leaves) -> list[Sum]:
     _, height, width, channels = dy.shape
     table = _zeros((len(leaves.nodes), channels), dy)
     edges = np.array(leaves.edges, np.intp) * (height * width)
-    layer_kernels(dy.dtype).bias_gradients(dy, table, edges, get_num_threads())
+    layer_kernels[dy.dtype].bias_gradients(dy, table, edges, get_num_threads())
     return [(node, values.copy()) for node, values in join_siblings(zip(leaves.nodes, table, strict=True))]
 
 
@@ -306,7 +306,7 @@ def _schedule(geometry: Geometry, leaves: Leaves, rows_of_picture: int, chunk: i
     sections = math.gcd(get_num_threads(), len(leaves.nodes))
     while sections > 1 and pixels < sections * _PIXELS_IN_A_SECTION:
         sections //= 2
-    return schedule_for(leaves.scaled(rows_of_picture), chunk, sections)
+    return schedule_for(leaves, rows_of_picture, chunk, sections)
 
 
 def _packable(weights: Array) -> Array:

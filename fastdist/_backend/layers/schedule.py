@@ -61,8 +61,9 @@ class _Step:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_for(leaves: Leaves, chunk: int, sections: int) -> Schedule:
+def schedule_for(leaves: Leaves, rows_of_picture: int, chunk: int, sections: int) -> Schedule:
     """A grain is cut by its own length and by `chunk` alone, so its sum is the same in any company."""
+    leaves = leaves.scaled(rows_of_picture)
     cuts = [len(leaves.nodes) * section // sections for section in range(sections + 1)]
     parts = [_list_steps(leaves, range(*span), chunk) for span in itertools.pairwise(cuts)]
     edges = [0, *itertools.accumulate(map(len, parts))]

@@ -151,7 +151,7 @@ def _array(tensor: Tensor, axes: tuple[int | None, ...]) -> Array:
             f"A layer's operand of shape {tuple(tensor.shape)} does not hold its values on the CPU. If FSDP "
             "has freed its storage, call the module that was sharded."
         )
-    return layer_kernels(DTYPES[tensor.dtype]).array_at(
+    return layer_kernels[DTYPES[tensor.dtype]].array_at(
         pointer, tuple(tensor.shape), tensor.stride(), axes, tensor
     )
 
