@@ -52,7 +52,8 @@ class Backward:
         table = np.empty((len(nodes), 1 + matrix.shape[1]))
         table[:, 1:] = _core.sum_rows(c_ordered(matrix, compute_dtype(matrix.dtype)), edges)
         table[:, 0] = nodes
-        self._wait(sums, gradient, tree.roots(table))
+        self.sums = sums
+        self.waiting.append((gradient, (tree.roots(table),)))
 
     def add_product(self, sums: Sums, gradient: Gradient, x: Array, dy: Array) -> None:
         """Add x.T @ dy, with all but their last axes as rows."""
@@ -61,7 +62,8 @@ class Backward:
         if grains is None:
             gradient.add_product(rows, drows)
         elif x.ndim == 2 and grains.examples * (inputs + outputs) <= _MOST_FACTOR_VALUES * inputs * outputs:
-            self._wait(sums, gradient, x, dy)
+            self.sums = sums
+            self.waiting.append((gradient, (x, dy)))
         else:
             self._add_roots(
                 sums, gradient, backend.transposed_products(rows, drows, grains.leaves(len(rows)))
@@ -100,11 +102,8 @@ class Backward:
         for row, (node, values) in zip(table, roots, strict=True):
             row[0] = node
             row[1:].reshape(values.shape)[...] = values
-        self._wait(sums, gradient, table)
-
-    def _wait(self, sums: Sums, gradient: Gradient, *terms: Array) -> None:
         self.sums = sums
-        self.waiting.append((gradient, terms))
+        self.waiting.append((gradient, (table,)))
 
     def _send(self) -> None:
         """Start the waiting terms on their way, and meanwhile add up those that went before them."""

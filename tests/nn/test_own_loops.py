@@ -188,4 +188,5 @@ def test_pictures_that_grow_each_epoch_take_the_largest_sizes_memory():
         tracemalloc.stop()
         return most
 
+    peak([96])  # the kernels keep their workspace, which would count only in the first run
     assert peak(list(range(32, 97, 4))) < 1.2 * peak([96] * 3)

@@ -13,6 +13,7 @@ cdef char* reserve_bytes(Py_ssize_t count) except NULL:
     cdef cnp.npy_intp size = count + 64
     cdef cnp.ndarray memory = getattr(kept, "memory", None)
     if memory is None or memory.shape[0] < size:
+        memory = kept.memory = None  # or the old and the new would be held together
         memory = kept.memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
     return <char*>address(memory) + (0 - <size_t>address(memory)) % 64
 
