@@ -27,9 +27,9 @@ from bench.timing import Call, Contender, check_agreement, interleave, race
 from fastdist._backend import cuda
 from fastdist._cli.networks import NETWORKS, build_network
 from fastdist._data.loading import load_dataset
-from fastdist._training import protocols
-from fastdist._training.learner import LayerLearner
-from fastdist._training.settings import Settings
+from fastdist._fit import protocols
+from fastdist._fit.learner import LayerLearner
+from fastdist._fit.settings import Settings
 
 CUDNN, COPY = "cuDNN", "copy"
 # The last is larger than any GPU's cache.

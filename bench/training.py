@@ -63,7 +63,7 @@ ENTRIES = {
     **FLOAT32,
     **BFLOAT16,
 }
-_LEARNER = "fastdist._training.learner:LayerLearner"
+_LEARNER = "fastdist._fit.learner:LayerLearner"
 # What bench.probe watches. The others time their own steps.
 STEPPERS = {OURS: _LEARNER, THREADS: _LEARNER, FIT: _LEARNER, DDP: "torch.optim:Adam"}
 

@@ -1,7 +1,6 @@
 """Fast batch norm, and data-parallel training whose result does not depend on the number of workers."""
 
 import importlib.util as _util
-from importlib import import_module as _import
 
 if _util.find_spec("fastdist._core") is None:
     raise ImportError(
@@ -9,7 +8,7 @@ if _util.find_spec("fastdist._core") is None:
         "another folder, or install this one in place with `pip install -e .`."
     )
 
-from fastdist import _migrations, _pickling, nn
+from fastdist import _migrations, nn
 from fastdist._averages.ema import ExponentialMovingAverage
 from fastdist._averages.moving_average import assign_moving_average
 from fastdist._averages.normalization import batch_normalize
@@ -18,16 +17,8 @@ from fastdist._checkpoint import CheckpointError, load_checkpoint, save_checkpoi
 from fastdist._comm import CollectiveError, Communicator, world
 from fastdist._config import show_config
 from fastdist._data.data import Data, load_data
-from fastdist._distribute.presets import (
-    CentralStorageStrategy,
-    MirroredStrategy,
-    MultiWorkerMirroredStrategy,
-    OneDeviceStrategy,
-)
-from fastdist._distribute.strategy import DEFAULT as _DEFAULT_STRATEGY  # noqa: F401
-from fastdist._distribute.strategy import get_replica_context, get_strategy
-from fastdist._distribute.values import PerReplica
-from fastdist._distribute.variable import Variable
+from fastdist._fit.fit import fit
+from fastdist._model.model import Model, load_model
 from fastdist._ops.batch_norm import (
     batch_norm_backward,
     batch_norm_forward,
@@ -38,11 +29,19 @@ from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
 from fastdist._ops.records import Gradients as _Gradients
 from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
-from fastdist._random import set_seed
-from fastdist._threads import get_num_threads, set_num_threads
-from fastdist._training import adapters as _adapters
-from fastdist._training.fit import fit
-from fastdist._training.model import Model, load_model
+from fastdist._strategy.presets import (
+    CentralStorageStrategy,
+    MirroredStrategy,
+    MultiWorkerMirroredStrategy,
+    OneDeviceStrategy,
+)
+from fastdist._strategy.strategy import DEFAULT as _DEFAULT_STRATEGY  # noqa: F401
+from fastdist._strategy.strategy import get_replica_context, get_strategy
+from fastdist._strategy.values import PerReplica
+from fastdist._strategy.variable import Variable
+from fastdist._util import pickling as _pickling
+from fastdist._util.randomness import set_seed
+from fastdist._util.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "CentralStorageStrategy",
@@ -83,4 +82,3 @@ __all__ = [
 
 _pickling.publish(globals(), _Gradients, _Moments, _Shadows)
 _migrations.keep_old_names()
-_adapters.OTHERS["torch.nn.modules.module.Module"] = lambda: _import("fastdist.torch._fit.adapter")

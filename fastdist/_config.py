@@ -7,7 +7,7 @@ import numpy as np
 from fastdist import _core
 from fastdist._backend import compiled
 from fastdist._comm import describe
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 
 def show_config() -> None:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fastdist import _limits, _threads
+from fastdist._util import limits, threads
 
 STEP = "slurm/job_7/step_0"
 LAYOUTS = {
@@ -46,16 +46,16 @@ def test_the_tightest_limit_above_this_process_applies(tmp_path, monkeypatch, ow
     for name, text in (files | process).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_limits, "_PROCESS", tmp_path)
+    monkeypatch.setattr(limits, "_PROCESS", tmp_path)
     cores = frozenset(range(64))
-    monkeypatch.setattr(_threads, "usable_cores", lambda: cores)
-    assert _threads.cores_per_rank([cores]) == 3
-    assert _threads.cores_per_rank([cores] * 2) == 1.5
-    assert _threads.cores_per_rank([cores] * 2, [_limits.cpu_quotas(), {}]) == 3  # in cgroups of their own
-    assert min(_limits.memory_limits().values()) == 5000
+    monkeypatch.setattr(threads, "usable_cores", lambda: cores)
+    assert threads.cores_per_rank([cores]) == 3
+    assert threads.cores_per_rank([cores] * 2) == 1.5
+    assert threads.cores_per_rank([cores] * 2, [limits.cpu_quotas(), {}]) == 3  # in cgroups of their own
+    assert min(limits.memory_limits().values()) == 5000
 
 
 def test_without_proc_the_host_is_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "_PROCESS", tmp_path)
-    assert _limits.cpu_quotas() == {}
-    assert _limits.memory_limits()["host"] == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    monkeypatch.setattr(limits, "_PROCESS", tmp_path)
+    assert limits.cpu_quotas() == {}
+    assert limits.memory_limits()["host"] == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

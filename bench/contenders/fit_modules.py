@@ -14,9 +14,9 @@ import fastdist as fd
 from bench.contenders import ddp
 from bench.probe import peak_bytes
 from bench.timing import Contender
-from fastdist._training.adapters import adapter_of
-from fastdist._training.protocols import Call
-from fastdist._training.settings import Settings
+from fastdist._fit.adapters import fit_adapter_of
+from fastdist._fit.protocols import Call
+from fastdist._fit.settings import Settings
 
 _STEPS_FOR_MEMORY = 8
 _OPEN = contextlib.ExitStack()  # the learners, which are stepped until the process ends
@@ -25,7 +25,7 @@ _OPEN = contextlib.ExitStack()  # the learners, which are stepped until the proc
 def step(name: str, quick: bool, *, reproducible: bool) -> Contender:
     """Unlike DDP's, it also picks its examples out of the data, and updates a moving average."""
     module, x, labels = ddp.problem(name, quick)
-    adapter, batch, steps = adapter_of(module), np.arange(len(x)), itertools.count()
+    adapter, batch, steps = fit_adapter_of(module), np.arange(len(x)), itertools.count()
     settings, loss = Settings(1, None, len(x), 0, None, None, None), torch.nn.functional.cross_entropy
     call = Call(
         module, ddp.adam(module), loss, None, "cpu", reproducible, settings, adapter.group_for("auto", "cpu")

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fastdist._arguments import flag, integer
 from fastdist._averages.shadows import Key, Shadows
 from fastdist._backend import Array
 from fastdist._backend.arrays import as_array, c_ordered, compute_dtype, is_float
 from fastdist._comm import CollectiveError
-from fastdist._distribute.cluster import created_once, current, current_replica, once_per_rank
-from fastdist._distribute.reductions import reduce_values
-from fastdist._distribute.storage import storage_of, value_of
-from fastdist._distribute.strategy import current_cluster
-from fastdist._distribute.values import PerReplica, parts_of, refuse_per_replica
-from fastdist._distribute.variable import Variable
 from fastdist._ops.average import check_decay, needs_remainders, warmed_up
+from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
+from fastdist._strategy.reductions import reduce_values
+from fastdist._strategy.storage import storage_of, value_of
+from fastdist._strategy.strategy import current_cluster
+from fastdist._strategy.values import PerReplica, parts_of, refuse_per_replica
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import flag, integer
 
 _Names: TypeAlias = tuple[str, ...] | None  # None for a list of Variables
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any, TypeVar
 
-from fastdist._arguments import flag, integer
 from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import (
     as_floats,
@@ -15,11 +14,12 @@ from fastdist._backend.arrays import (
     same_elements,
 )
 from fastdist._comm import resolve_group
-from fastdist._distribute.context import replica_behind
-from fastdist._distribute.storage import storage_of
-from fastdist._distribute.values import refuse_per_replica
-from fastdist._distribute.variable import Variable
 from fastdist._ops.average import check_decay, debias, move_towards
+from fastdist._strategy.context import replica_behind
+from fastdist._strategy.storage import storage_of
+from fastdist._strategy.values import refuse_per_replica
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import flag, integer
 
 _Target = TypeVar("_Target")
 

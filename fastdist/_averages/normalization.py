@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._arguments import flag, integer, real
 from fastdist._averages.remeasuring import measure
 from fastdist._backend import CPU, Array, Running, Statistics, backend_for, move
 from fastdist._backend.arrays import FLOAT32, as_floats, compute_dtype, copy_of
 from fastdist._comm.sums import sums_over
-from fastdist._distribute.cluster import Replica, current
-from fastdist._distribute.step import Step, current_step
-from fastdist._distribute.storage import Writing, storage_of
-from fastdist._distribute.strategy import current_cluster, require_replica
-from fastdist._distribute.variable import Variable
 from fastdist._ops.average import move_towards, needs_remainders
 from fastdist._ops.batch_norm import batch_norm_forward, normalize
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Saved
+from fastdist._strategy.cluster import Replica, current
+from fastdist._strategy.step import Step, current_step
+from fastdist._strategy.storage import Writing, storage_of
+from fastdist._strategy.strategy import current_cluster, require_replica
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import flag, integer, real
 
 _NOT_FINITE = "A batch's statistics are not finite; the moving statistics were left unchanged."
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from fastdist._backend import Array, Backend, backend_for, move
 from fastdist._backend.arrays import compute_dtype, copy_of
-from fastdist._distribute.storage import Storage, Writing
 from fastdist._ops.average import strides_like
+from fastdist._strategy.storage import Storage, Writing
 
 
 class AveragePlan:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastdist._backend import Array, Statistics
-from fastdist._distribute.step import Step
-from fastdist._distribute.storage import storage_of
-from fastdist._distribute.variable import Variable
 from fastdist._ops.batch_norm import normalize
 from fastdist._ops.operands import Batch
 from fastdist._ops.statistics import accumulate, without_bias
+from fastdist._strategy.step import Step
+from fastdist._strategy.storage import storage_of
+from fastdist._strategy.variable import Variable
 
 
 def measure(

@@ -6,7 +6,6 @@ from itertools import repeat
 from typing import Any, TypeAlias
 
 from fastdist import _migrations
-from fastdist._arguments import real
 from fastdist._averages.plan import AveragePlan, conformed
 from fastdist._backend import CPU, Array, backend_for, move
 from fastdist._backend.arrays import (
@@ -18,11 +17,12 @@ from fastdist._backend.arrays import (
     filled,
     overwrite,
 )
-from fastdist._distribute.states import check_keys, matching_array
-from fastdist._distribute.storage import State, Storage, Writing, storage_of
-from fastdist._distribute.values import PerReplica, parts_of
-from fastdist._distribute.variable import Variable, variable_over
 from fastdist._ops.average import debias, strides_like
+from fastdist._strategy.states import check_keys, matching_array
+from fastdist._strategy.storage import State, Storage, Writing, storage_of
+from fastdist._strategy.values import PerReplica, parts_of
+from fastdist._strategy.variable import Variable, variable_over
+from fastdist._util.arguments import real
 
 # An array's name, or a Variable's place in the order of first use.
 Key: TypeAlias = str | int

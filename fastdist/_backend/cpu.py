@@ -24,7 +24,7 @@ from fastdist._backend.protocol import (
     Statistics,
     Window,
 )
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastdist._backend.arrays import as_bytes
 from fastdist._checkpoint.errors import CheckpointError
-from fastdist._files import reason, replacing
+from fastdist._util.files import reason, replacing
 
 CHECKPOINT, MODEL = "fastdist checkpoint", "fastdist model"
 FORMAT_VERSIONS = {CHECKPOINT: 3, MODEL: 4}  # the latest; all earlier ones are read

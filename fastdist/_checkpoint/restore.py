@@ -23,8 +23,8 @@ from fastdist._checkpoint.tree import (
     to_numpy,
     to_tensor,
 )
-from fastdist._distribute.storage import State, combine_rows, storage_of
-from fastdist._distribute.variable import Variable
+from fastdist._strategy.storage import State, combine_rows, storage_of
+from fastdist._strategy.variable import Variable
 
 
 @dataclass(frozen=True)

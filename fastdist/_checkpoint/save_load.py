@@ -13,7 +13,7 @@ from fastdist._checkpoint import container, members, restore, tree
 from fastdist._checkpoint.errors import CheckpointError
 from fastdist._comm import Group, resolve_group
 from fastdist._comm.agreement import failing_together, gather_json
-from fastdist._files import reason
+from fastdist._util.files import reason
 
 _PIECE_BYTES = 1 << 20
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._arguments import choice
 from fastdist._backend import CPU, move
 from fastdist._backend.devices import is_gpu_array
 from fastdist._checkpoint.container import SAVED_DTYPES, Arrays, dtype_named
-from fastdist._distribute.storage import combine_rows, storage_of
-from fastdist._distribute.variable import Variable
 from fastdist._ops.layout import dense_order
+from fastdist._strategy.storage import combine_rows, storage_of
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import choice
 from fastdist.nn._layer import Layer, named_variables
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

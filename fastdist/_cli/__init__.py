@@ -16,11 +16,11 @@ from fastdist._cli.use import evaluate, export, predict
 from fastdist._comm import failure, resolve_group
 from fastdist._comm.agreement import OutOfMemoryError
 from fastdist._data.errors import DataError
-from fastdist._files import MissingPackageError, reason
-from fastdist._threads import get_num_threads
-from fastdist._training.errors import RunError, SettingError
-from fastdist._training.signals import StopSignals
-from fastdist._wording import escaped, spelled_by
+from fastdist._fit.signals import StopSignals
+from fastdist._model.errors import RunError, SettingError
+from fastdist._util.files import MissingPackageError, reason
+from fastdist._util.threads import get_num_threads
+from fastdist._util.wording import escaped, spelled_by
 
 _FLAGS = {"test": "test_data"}  # those that are not named after their argument
 _LESS_MEMORY = "Start fewer ranks on each host or, in training, lower --batch-size or --image-size."

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._random import Draws
-from fastdist._training.errors import SettingError
-from fastdist._training.protocols import Transform
+from fastdist._fit.protocols import Transform
+from fastdist._model.errors import SettingError
+from fastdist._util.randomness import Draws
 
 
 def flip(x: NDArray[Any], random: Draws) -> NDArray[Any]:

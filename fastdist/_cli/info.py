@@ -9,8 +9,8 @@ import numpy as np
 from fastdist._comm import Group, startup
 from fastdist._comm.agreement import gather_json
 from fastdist._config import facts_of_config, print_facts
-from fastdist._threads import get_num_threads
-from fastdist._training.errors import RunError
+from fastdist._model.errors import RunError
+from fastdist._util.threads import get_num_threads
 
 # Small and large messages may take different paths.
 _CHECKED_LENGTHS = (1, 1 << 19)

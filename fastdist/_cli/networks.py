@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdist import nn
-from fastdist._random import set_seed
-from fastdist._training.adapters import adapter_of
-from fastdist._training.errors import SettingError
-from fastdist._training.memory import COPIES_OF_WEIGHTS, shortage
+from fastdist._fit.memory import COPIES_OF_WEIGHTS, shortage
+from fastdist._model.adapters import model_adapter_of
+from fastdist._model.errors import SettingError
+from fastdist._util.randomness import set_seed
 
 Shape = tuple[int, ...]
 
@@ -125,7 +125,7 @@ def build_network(
         where = f"line {lines[-1]} of {file}" if lines else name
         raise SettingError(f"{where} raised {type(error).__name__}: {error}") from error
     try:
-        adapter_of(network)
+        model_adapter_of(network)
     except TypeError:
         raise SettingError(
             f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer or a "

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fastdist._arguments import real
 from fastdist._cli.augment import AUGMENTATIONS
 from fastdist._cli.networks import NETWORKS
 from fastdist._cli.train import LEARNING_RATE
 from fastdist._data.reading import QUOTINGS, SEPARATORS
-from fastdist._training.errors import SettingError
-from fastdist._training.layers import OPTIMIZERS
-from fastdist._training.spreadsheets import TABLE_SUFFIXES
+from fastdist._fit.layers import OPTIMIZERS
+from fastdist._model.errors import SettingError
+from fastdist._model.spreadsheets import TABLE_SUFFIXES
+from fastdist._util.arguments import real
 
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 

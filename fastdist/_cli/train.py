@@ -19,13 +19,13 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.data import Data, data_of, dataset_of, load_data
 from fastdist._data.targets import Classes
-from fastdist._training.adapters import adapter_of
-from fastdist._training.errors import Preempted, RunError, SettingError, writing
-from fastdist._training.fit import fit
-from fastdist._training.memory import memory_per_rank
-from fastdist._training.resumed_data import load_for_run
-from fastdist._training.resuming import require_same_command
-from fastdist._training.run_folder import RunFolder, opened_folder
+from fastdist._fit.fit import fit
+from fastdist._fit.memory import memory_per_rank
+from fastdist._fit.resumed_data import load_for_run
+from fastdist._fit.resuming import require_same_command
+from fastdist._fit.run_folder import RunFolder, opened_folder
+from fastdist._model.adapters import model_adapter_of
+from fastdist._model.errors import Preempted, RunError, SettingError, writing
 
 LEARNING_RATE, EPOCHS, TABLE_DECAY = 1e-3, 10, 1.0
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}  # in nn, and in torch
@@ -149,7 +149,7 @@ def _network(options: Namespace, data: Data, group: Group) -> Any:
             weight.assign(weight.value / 4)
         if not list(network.parameters()):
             raise SettingError(f"--model {options.model} has no parameters to train.")
-        own = adapter_of(network).dtype_of(network)
+        own = model_adapter_of(network).dtype_of(network)
         if own != dtype:
             raise SettingError(f"--model {options.model} has {own} variables. Pass --dtype {own}.")
     return network

@@ -17,12 +17,12 @@ from fastdist._data.errors import DataError
 from fastdist._data.reading import Reading
 from fastdist._data.targets import Classes, targets_from_json
 from fastdist._data.using import read_examples, read_split
-from fastdist._files import MissingPackageError, replacing
-from fastdist._training import inference, scores
-from fastdist._training.errors import RunError, SettingError, writing
-from fastdist._training.model_file import Trained, assemble, read_model
-from fastdist._training.spreadsheets import TABLE_SUFFIXES, write_predictions
-from fastdist._wording import escaped
+from fastdist._model import inference, scores
+from fastdist._model.errors import RunError, SettingError, writing
+from fastdist._model.model_file import Trained, assemble, read_model
+from fastdist._model.spreadsheets import TABLE_SUFFIXES, write_predictions
+from fastdist._util.files import MissingPackageError, replacing
+from fastdist._util.wording import escaped
 
 _ERRORS = (SettingError, RunError, CheckpointError, DataError, MissingPackageError)
 _MOST_CLASSES_SHOWN, _WIDEST_CELL = 30, 100
@@ -75,7 +75,7 @@ def evaluate(options: Namespace, group: Group) -> None:
 def export(options: Namespace, group: Group) -> None:
     with failing_together(group, *_ERRORS):
         if group.rank == 0:
-            from fastdist._training.export import export
+            from fastdist._model.export import export
 
             _refuse_to_overwrite(options.out, options.model)
             for line in (*export(_model(options), options.out).values(), f"Saved {options.out}"):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastdist._comm.group import Group, OverPrimitives
-from fastdist._files import reason
+from fastdist._util.files import reason
 
 
 class OutOfMemoryError(MemoryError):

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fastdist import _forks
-from fastdist._arguments import integer, real
 from fastdist._backend import Array
 from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import failure, launcher, thread_level
 from fastdist._comm.claims import Claims, claims_among
 from fastdist._comm.errors import CLAIMS_MARK, CLOSING, CollectiveError
 from fastdist._comm.group import Route
-from fastdist._comm.process_group import ProcessGroup
-from fastdist._comm.transport import Transport
+from fastdist._comm.transports.base import Transport
+from fastdist._comm.transports.process_group import ProcessGroup
+from fastdist._util import forks
+from fastdist._util.arguments import integer, real
 
 if TYPE_CHECKING:
-    from fastdist._comm.topology import Connection
+    from fastdist._comm.transports.topology import Connection
 
 _T = TypeVar("_T")
 
@@ -78,12 +78,12 @@ class Communicator(ProcessGroup):
             launcher.check_library(sys.modules["mpi4py.MPI"])
         self.rank, self.size = (0, 1) if mpi4py_comm is None else (mpi4py_comm.rank, mpi4py_comm.size)
         self._lock = threading.RLock()
-        self._generation = _forks.generation
+        self._generation = forks.generation
         self._obstacle: str | None = None
         self._is_world = self._kept = False
         self._claims = Claims()
         if self.size > 1:
-            from fastdist._comm import topology
+            from fastdist._comm.transports import topology
 
             self._thread_level = thread_level.provided(sys.modules["mpi4py.MPI"])
             with self._calling_mpi("Communicator"):
@@ -126,7 +126,7 @@ class Communicator(ProcessGroup):
         >>> part = fd.world().split(0)
         >>> part.close()
         """
-        if self.size == 1 or self._is_world or self._generation != _forks.generation:
+        if self.size == 1 or self._is_world or self._generation != forks.generation:
             return
         with self._lock:
             if self._obstacle in (None, _BUSY):
@@ -167,7 +167,7 @@ class Communicator(ProcessGroup):
 
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
         """Run one collective at a time, and none after one has failed. The last argument is `what`."""
-        if self._generation != _forks.generation:
+        if self._generation != forks.generation:
             self._refuse_forked_child(args[-1])
         with self._lock:
             if self._obstacle is not None:

@@ -7,10 +7,10 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from fastdist._arguments import real
 from fastdist._comm.claims import DIGEST_BYTES, find_conflict
 from fastdist._core import HEADER_BYTES
-from fastdist._wording import listed
+from fastdist._util.arguments import real
+from fastdist._util.wording import listed
 
 LEAVING = "the end of the program"
 CLOSING = "the closing of a communicator"

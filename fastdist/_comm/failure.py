@@ -14,8 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Protocol
 
-from fastdist import _forks
 from fastdist._comm import launcher
+from fastdist._util import forks
 
 
 class Member(Protocol):
@@ -103,7 +103,7 @@ def _register_finalize() -> None:
 
 
 def _running_mpi() -> Any:
-    mpi = None if _forks.inherited_mpi else sys.modules.get("mpi4py.MPI")
+    mpi = None if forks.inherited_mpi else sys.modules.get("mpi4py.MPI")
     return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
@@ -129,7 +129,7 @@ def _on_exit() -> None:
 
 def _leave_all() -> None:
     """Leaving is each communicator's last collective, so a rank that waits in another one learns of it."""
-    if _forks.inherited_mpi:
+    if forks.inherited_mpi:
         return
     try:
         waiting = [] if _unfinished else [answered for member in _members if (answered := member._leave())]

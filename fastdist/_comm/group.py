@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastdist._arguments import choice, integer
 from fastdist._backend import Array, Shape, backend_for
 from fastdist._backend.arrays import (
     as_array,
@@ -22,8 +21,9 @@ from fastdist._backend.arrays import (
     same_elements,
 )
 from fastdist._comm import tree
-from fastdist._comm.transport import Buffer, Division, Transport
+from fastdist._comm.transports.base import Buffer, Division, Transport
 from fastdist._core import can_sum_into
+from fastdist._util.arguments import choice, integer
 
 OPERATIONS = ("sum", "mean", "min", "max")
 UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fastdist._arguments import choice
 from fastdist._comm.errors import naming
+from fastdist._util.arguments import choice
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")

@@ -8,10 +8,10 @@ import sys
 import threading
 from typing import Any
 
-from fastdist import _limits, _threads
 from fastdist._comm import failure, launcher, startup, thread_level
 from fastdist._comm.communicator import Communicator, check_not_finalized, is_mpi_communicator
 from fastdist._comm.group import Group
+from fastdist._util import limits, threads
 
 ALONE = Communicator(None)
 
@@ -49,7 +49,7 @@ def world() -> Communicator:
     _torch_world = None
     if _is_torch_launch or _has_torch_group():
         # By name, as the adapter is built on this package.
-        _torch_world = importlib.import_module("fastdist.torch._groups").launch_group(_is_torch_launch)
+        _torch_world = importlib.import_module("fastdist.torch._comm.groups").launch_group(_is_torch_launch)
     return _torch_world or ALONE
 
 
@@ -139,7 +139,7 @@ def _join_launch() -> Communicator:
         communicator = Communicator(mpi.COMM_WORLD)
         communicator._is_world = True
     if communicator.size > 1:
-        _threads.share_host(communicator._connection.cores)
+        threads.share_host(communicator._connection.cores)
     if communicator.rank == 0 and not alone and not launcher.under_torchrun():
         _point_out_unused_cores(communicator)
     return communicator
@@ -147,10 +147,10 @@ def _join_launch() -> Communicator:
 
 def _point_out_unused_cores(launch: Communicator) -> None:
     """Open MPI binds each of one or two ranks to a single core."""
-    if not (cores := launcher.cores_before_binding()) or _threads.is_chosen():
+    if not (cores := launcher.cores_before_binding()) or threads.is_chosen():
         return
-    used = launch._connection.cores_in_use if launch.size > 1 else len(_threads.usable_cores())
-    if used + 1 <= min([cores, *_limits.cpu_quotas().values()]):
+    used = launch._connection.cores_in_use if launch.size > 1 else len(threads.usable_cores())
+    if used + 1 <= min([cores, *limits.cpu_quotas().values()]):
         logging.getLogger("fastdist").warning(
             "fastdist: warning: Open MPI has bound this host's ranks to %d of its %d cores. To use them all, "
             "pass --bind-to none to mpirun, or start more ranks.",

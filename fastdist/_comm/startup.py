@@ -7,9 +7,9 @@ import sys
 import threading
 from typing import Any
 
-from fastdist._arguments import choice
 from fastdist._comm import failure, launcher, thread_level
 from fastdist._comm.errors import CollectiveError, Deadline, default_timeout
+from fastdist._util.arguments import choice
 
 _POLL_SECONDS = 0.25
 # A launcher that is still starting its ranks also has too few, but not the same few for this long.

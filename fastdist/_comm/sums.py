@@ -9,7 +9,7 @@ from fastdist._backend import Array, Statistics, backend_for
 from fastdist._comm import tree
 from fastdist._comm.group import Group
 from fastdist._comm.resolve import ALONE
-from fastdist._comm.transport import WHOLE, Buffer, Division
+from fastdist._comm.transports.base import WHOLE, Buffer, Division
 
 _BUCKET_VALUES = 1 << 18
 _Bucket: TypeAlias = list[tuple[int, slice]]  # some values of each of some arrays

@@ -19,8 +19,8 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import LazyRows
 from fastdist._data.records import TensorInputs
 from fastdist._data.targets import Classes, Targets, Values, as_labels, as_values, classes_of
-from fastdist._from_json import require
-from fastdist._wording import setting
+from fastdist._util.from_json import require
+from fastdist._util.wording import setting
 
 Inputs: TypeAlias = ArrayInputs | TableInputs
 

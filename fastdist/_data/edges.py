@@ -8,7 +8,7 @@ from fastdist._data.columns.notation import NO_NUMBER, is_number, number_in
 from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Column, Table
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 _TOTAL = re.compile(
     r"((grand|overall) )?(totals?|sum|summe|gesamt|gesamtergebnis|totale|totaal):?", re.IGNORECASE

@@ -1,6 +1,6 @@
 """The error of this package."""
 
-from fastdist._wording import EscapedError
+from fastdist._util.wording import EscapedError
 
 
 class DataError(EscapedError, ValueError):

@@ -16,7 +16,7 @@ from fastdist._core import permutation
 from fastdist._data.errors import DataError
 from fastdist._data.lazy import LazyRows, is_lazy
 from fastdist._data.readers.npy import release_pages
-from fastdist._from_json import require
+from fastdist._util.from_json import require
 
 _MOST_COLOURS = 4
 _BLOCK_VALUES = 1 << 20

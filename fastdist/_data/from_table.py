@@ -20,7 +20,7 @@ from fastdist._data.reading import Log, Reading, name_of
 from fastdist._data.sharing import Arrays
 from fastdist._data.table_targets import TargetCells, encode_targets, read_targets, target_names
 from fastdist._data.targets import Classes, Targets, Values, classes_of, require_repeats
-from fastdist._wording import counted, listed, setting
+from fastdist._util.wording import counted, listed, setting
 
 _LARGEST_FAMILY = 0.8  # of the rows; with more, too few are left to hold out
 

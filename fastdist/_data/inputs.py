@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.examples import Examples, Scaling, Survey, require_shape
 from fastdist._data.moments import equal_but_for_rounding, require_moments, total
-from fastdist._from_json import require, typed
+from fastdist._util.from_json import require, typed
 
 _SAMPLED_VALUES, _BLOCKS = 1 << 22, 16
 _FEWEST_PIXELS = 16

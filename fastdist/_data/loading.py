@@ -21,7 +21,7 @@ from fastdist._data.readers.tables import is_table
 from fastdist._data.reading import Log, Reading, is_path, name_of
 from fastdist._data.sharing import READ_ERRORS, Arrays, host_reading
 from fastdist._data.targets import targets_from_json
-from fastdist._wording import setting, warn
+from fastdist._util.wording import setting, warn
 
 DIGITS = Path(__file__).with_name("digits.npz")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._from_json import require
+from fastdist._util.from_json import require
 
 
 def total(values: NDArray[Any]) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._arguments import choice, flag, integer
 from fastdist._data.errors import DataError
-from fastdist._wording import setting
+from fastdist._util.arguments import choice, flag, integer
+from fastdist._util.wording import setting
 
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 QUOTINGS = ("double", "backslash", "single", "none")

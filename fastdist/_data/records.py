@@ -13,7 +13,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling, Survey, host_array, require_shape
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import is_lazy
-from fastdist._from_json import require
+from fastdist._util.from_json import require
 
 _NUMBERS = re.compile("bool|u?int(8|16|32|64)|float(16|32|64)")
 

@@ -9,7 +9,7 @@ from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.loading import load_dataset
 from fastdist._data.reading import Reading
 from fastdist._data.targets import targets_from_json
-from fastdist._wording import warn
+from fastdist._util.wording import warn
 
 
 def load_as_stored(origin: Origin, state: dict[str, Any], group: Group) -> Dataset:

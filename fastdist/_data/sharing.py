@@ -17,8 +17,8 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._comm.memory import SharedFile, open_shared
 from fastdist._data.errors import DataError
-from fastdist._files import MissingPackageError, reason
-from fastdist._limits import memory_limits
+from fastdist._util.files import MissingPackageError, reason
+from fastdist._util.limits import memory_limits
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 READ_ERRORS = (DataError, MissingPackageError)

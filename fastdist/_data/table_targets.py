@@ -14,7 +14,7 @@ from fastdist._data.columns.parsing import NumberParser, Numbers
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Cells, Column
 from fastdist._data.targets import FEW_NUMBERS, Classes, Targets, whole_numbers_are_classes
-from fastdist._wording import counted, setting
+from fastdist._util.wording import counted, setting
 
 _LONGEST_LABEL = 1000
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0*)?")

@@ -11,8 +11,8 @@ from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, host_array, require_shape
 from fastdist._data.moments import mean_and_deviation, require_moments
-from fastdist._from_json import require, typed
-from fastdist._wording import listed, setting
+from fastdist._util.from_json import require, typed
+from fastdist._util.wording import listed, setting
 
 MOST_CLASSES = 100_000  # in data that is read from a file or a table
 _BLOCK_VALUES = 1 << 20

@@ -26,7 +26,7 @@ from fastdist._data.reading import Log, Reading, is_path, name_of
 from fastdist._data.sharing import Arrays
 from fastdist._data.table_targets import class_numbers
 from fastdist._data.targets import Classes, Targets
-from fastdist._wording import setting, warn
+from fastdist._util.wording import setting, warn
 
 _MOST_SHIFTS = 5  # that get a warning
 

@@ -9,7 +9,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.examples import host_array
 from fastdist._data.moments import total
 from fastdist._data.targets import Classes, Targets
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 BALANCED = "balanced"
 

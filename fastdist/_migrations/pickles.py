@@ -8,14 +8,26 @@ Fields: TypeAlias = dict[str, Any]
 # Pickles from format 1's release name the modules in which things were then defined.
 _MOVED = {
     "fastdist._comm.launch": "fastdist._comm.resolve",
+    "fastdist._distribute": "fastdist._strategy",
+    "fastdist._distribute.context": "fastdist._strategy.context",
+    "fastdist._distribute.dataset": "fastdist._strategy.dataset",
+    "fastdist._distribute.gradient": "fastdist._strategy.gradient",
+    "fastdist._distribute.strategy": "fastdist._strategy.strategy",
+    "fastdist._distribute.values": "fastdist._strategy.values",
+    "fastdist._distribute.variable": "fastdist._strategy.variable",
     "fastdist._distribute.ema": "fastdist._averages.ema",
     "fastdist._distribute.moving_average": "fastdist._averages.moving_average",
     "fastdist._distribute.normalization": "fastdist._averages.normalization",
     "fastdist._distribute.shadows": "fastdist._averages.shadows",
-    "fastdist._distribute.strategies": "fastdist._distribute.presets",
+    "fastdist._distribute.strategies": "fastdist._strategy.presets",
     "fastdist._io": "fastdist._checkpoint",
     "fastdist._io.checkpoint": "fastdist._checkpoint",
-    "fastdist.nn._optimizers": "fastdist.nn._update_rules",
+    "fastdist._threads": "fastdist._util.threads",
+    "fastdist.nn._batch_norm": "fastdist.nn",
+    "fastdist.nn._containers": "fastdist.nn",
+    "fastdist.nn._linear": "fastdist.nn",
+    "fastdist.nn._optimizers": "fastdist.nn",
+    "fastdist.nn._plain": "fastdist.nn",
 }
 
 

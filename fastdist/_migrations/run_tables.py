@@ -21,7 +21,7 @@ from fastdist._data.readers.delimited import opened_text
 from fastdist._data.readers.table import MISSING, Column
 from fastdist._data.readers.tables import read_table
 from fastdist._data.reading import Reading, is_path
-from fastdist._files import needed
+from fastdist._util.files import needed
 
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0*)?")
 _POINT = Notation(".")  # what a number such as 1.340 had, unless other numbers showed a comma

@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
-from fastdist._arguments import real
 from fastdist._backend import Array, backend_for
 from fastdist._backend.arrays import FLOAT32, address_of, as_array, copy_of, filled, overlap, overwrite
 from fastdist._ops.layout import dense_order
+from fastdist._util.arguments import real
 
 # What rounding has left out of some float32 averages, by their place in memory. An array has no room for it.
 _remainders: dict[tuple[Any, ...], Array] = {}

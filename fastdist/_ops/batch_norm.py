@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._arguments import flag
 from fastdist._backend import (
     NOWHERE,
     Array,
@@ -17,12 +16,13 @@ from fastdist._backend import (
     backend_for,
 )
 from fastdist._backend.arrays import as_array, compute_dtype
-from fastdist._comm import ALONE, Group, labelled, resolve_group
+from fastdist._comm import ALONE, Group, resolve_group
 from fastdist._comm.group import label
 from fastdist._comm.sums import LOCAL, Sums, sums_over
 from fastdist._ops.operands import Batch
 from fastdist._ops.records import Gradients, Saved
 from fastdist._ops.statistics import global_statistics
+from fastdist._util.arguments import flag
 
 _BACKWARD = "batch_norm_backward"
 
@@ -217,7 +217,7 @@ def measure_sums(
 def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str) -> Array:
     """The members' gradient sums added up. `dtype` is that of their batches."""
     total = backend_for(share).empty(share.shape, share.dtype)
-    labelled.reduce(group, share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
+    group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
     return total
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fastdist._arguments import choice, integer, real
 from fastdist._backend import CPU, Array, Backend, Operands, backend_for
 from fastdist._backend.arrays import (
     FLOAT32,
@@ -26,6 +25,7 @@ from fastdist._backend.arrays import (
 )
 from fastdist._comm.sums import Sums
 from fastdist._ops.layout import Layout, layout_of
+from fastdist._util.arguments import choice, integer, real
 
 _RELU = "relu"
 ACTIVATIONS = (None, _RELU)

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _core, _random
-from fastdist._arguments import flag, integer
+from fastdist import _core
 from fastdist._backend import CPU, move
 from fastdist._backend.arrays import as_floats
 from fastdist._comm import ALONE, Group, resolve_group, tree
 from fastdist._comm.claims import SAMPLER
 from fastdist._comm.group import claim
-from fastdist._comm.process_group import ProcessGroup
+from fastdist._comm.transports.process_group import ProcessGroup
+from fastdist._util import randomness
+from fastdist._util.arguments import flag, integer
 
 _MAX_REPLICAS = 2**31 - 1
 
@@ -205,8 +206,8 @@ class ShardedSampler:
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if self._cumulative is not None:
-            draws = _random.words((self._seed, _random.SAMPLING, epoch, 0), 0, self._examples, 1)
-            return np.searchsorted(self._cumulative, _random.unit_interval(draws.ravel()), "right")
+            draws = randomness.words((self._seed, randomness.SAMPLING, epoch, 0), 0, self._examples, 1)
+            return np.searchsorted(self._cumulative, randomness.unit_interval(draws.ravel()), "right")
         if self._shuffle:
             return _core.permutation(self._examples, self._seed, epoch)
         return np.arange(self._examples, dtype=np.int64)

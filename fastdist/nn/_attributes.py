@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fastdist._distribute.cluster import current
+from fastdist._strategy.cluster import current
 
 _ABSENT = object()
 _BOOKKEEPING = ("_builder", "_kept", "_kept_plan", "_passes", "_steps")

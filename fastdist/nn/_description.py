@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fastdist._from_json import require, typed
-from fastdist.nn._batch_norm import BatchNorm
-from fastdist.nn._containers import Residual, Sequential
-from fastdist.nn._dropout import Dropout
+from fastdist._util.from_json import require, typed
 from fastdist.nn._layer import Layer, named_variables
-from fastdist.nn._linear import Conv1D, Conv2D, Dense
-from fastdist.nn._plain import Flatten, GlobalAveragePool, MaxPool1D, MaxPool2D, ReLU
+from fastdist.nn._layers.batch_norm import BatchNorm
+from fastdist.nn._layers.containers import Residual, Sequential
+from fastdist.nn._layers.dropout import Dropout
+from fastdist.nn._layers.linear import Conv1D, Conv2D, Dense
+from fastdist.nn._layers.plain import Flatten, GlobalAveragePool, MaxPool1D, MaxPool2D, ReLU
 
 _WEIGHTED = (Dense, Conv1D, Conv2D)
 _OTHERS = (Sequential, Residual, BatchNorm, Dropout, MaxPool1D, MaxPool2D, ReLU, Flatten, GlobalAveragePool)

@@ -9,13 +9,13 @@ from typing import Any
 
 from fastdist._backend import CPU, NOWHERE, Array, Operands, Rectified, Statistics
 from fastdist._backend.arrays import FLOAT32, FLOAT64
-from fastdist._distribute.step import Step
 from fastdist._ops.batch_norm import measure_sums
 from fastdist._ops.operands import Batch
-from fastdist.nn._batch_norm import BatchNorm
+from fastdist._strategy.step import Step
 from fastdist.nn._layer import on_this_device, upstream
-from fastdist.nn._linear import Conv2D
-from fastdist.nn._plain import MaxPool2D, ReLU
+from fastdist.nn._layers.batch_norm import BatchNorm
+from fastdist.nn._layers.linear import Conv2D
+from fastdist.nn._layers.plain import MaxPool2D, ReLU
 from fastdist.nn._plan import Operation, Plan, fusion_of, run_backward, run_forward
 from fastdist.nn._sums import Backward
 

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist import _random
-from fastdist._arguments import flag, integer, real
 from fastdist._backend import CPU, Array, Shape, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, as_floats, c_ordered
 from fastdist._comm.sums import Sums
-from fastdist._distribute.cluster import created_once, current, current_replica, once_per_rank
-from fastdist._distribute.states import check_keys, matching_array
-from fastdist._distribute.step import Step, current_step
-from fastdist._distribute.storage import State, storage_of
-from fastdist._distribute.variable import Variable
+from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
+from fastdist._strategy.states import check_keys, matching_array
+from fastdist._strategy.step import Step, current_step
+from fastdist._strategy.storage import State, storage_of
+from fastdist._strategy.variable import Variable
+from fastdist._util import randomness
+from fastdist._util.arguments import flag, integer, real
 from fastdist.nn._attributes import ReplicaLocal, attributes, finish_building
 from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, kept_arrays, spent_error
 
@@ -242,25 +242,25 @@ def _saved_state(state: Mapping[str, Any], name: str, variable: Variable) -> Sta
     return State(value, weight, remainder)
 
 
-def _saved_draw(state: Mapping[str, Any], path: str) -> _random.Key | None:
+def _saved_draw(state: Mapping[str, Any], path: str) -> randomness.Key | None:
     name = path + _DRAWS_SUFFIX
     if name not in state:
         return None
     return tuple(matching_array(f"state[{name!r}]", state[name], np.zeros(4, np.uint64)).tolist())
 
 
-def note_draw(layer: Layer, key: _random.Key | None) -> None:
+def note_draw(layer: Layer, key: randomness.Key | None) -> None:
     """Record the key of a layer's latest random numbers, from which its next ones follow."""
     if key is None:
         vars(layer).pop("_last_draw", None)
     else:
-        vars(layer)["_last_draw"] = key, _random.seedings
+        vars(layer)["_last_draw"] = key, randomness.seedings
 
 
-def last_draw(layer: Layer) -> _random.Key | None:
+def last_draw(layer: Layer) -> randomness.Key | None:
     """Return what `note_draw` recorded, unless `set_seed` has started everything anew since."""
     key, seedings = vars(layer).get("_last_draw", (None, None))
-    return key if seedings in (None, _random.seedings) else None
+    return key if seedings in (None, randomness.seedings) else None
 
 
 def predict_by_default(network: Layer) -> None:
@@ -411,11 +411,11 @@ def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Varia
     """Draw weights uniformly within 1/√fan_in, as PyTorch does. The last axis is the output's."""
     bound = 1 / math.sqrt(math.prod(shape[:-1]))
     if seed is None:
-        key: Any = created_once("a layer", lambda: _random.next_key(_random.WEIGHTS))
+        key: Any = created_once("a layer", lambda: randomness.next_key(randomness.WEIGHTS))
     else:
         key = integer("seed", seed, 0, 2**128)
     # Generator.uniform gives these values too, but may fuse the multiplication and the addition.
-    uniform = _random.unit_interval(np.random.PCG64(key).random_raw(shape))
+    uniform = randomness.unit_interval(np.random.PCG64(key).random_raw(shape))
     return Variable((uniform * (2 * bound) - bound).astype(dtype), name="weight")
 
 

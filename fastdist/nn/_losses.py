@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from fastdist import _core
-from fastdist._arguments import choice
 from fastdist._backend import CPU, Array, Backend, backend_for, move
 from fastdist._backend.arrays import FLOAT64, as_array, as_floats, c_ordered, compute_dtype
-from fastdist._comm import Group, labelled
+from fastdist._comm import Group
 from fastdist._comm.sums import Sums
-from fastdist._distribute.step import current_step
-from fastdist._distribute.strategy import require_replica
+from fastdist._strategy.step import current_step
+from fastdist._strategy.strategy import require_replica
+from fastdist._util.arguments import choice
 from fastdist.nn._layer import like, on_this_device
 
 _INT64 = np.dtype(np.int64)
@@ -69,7 +69,7 @@ def _sums(terms: Array, counted: Array, group: Group, what: str) -> tuple[Array,
     sums = backend_for(terms).xp.empty(2, FLOAT64)
     sums[0], sums[1] = terms.sum(dtype=FLOAT64), terms.size if counted is None else counted.sum()
     if group.size > 1:
-        labelled.reduce(group, sums, sums, "sum", what)
+        group._reduce(sums, sums, "sum", what)
     return sums[0], sums[1]
 
 

@@ -8,20 +8,20 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from fastdist._arguments import integer, real, settable
 from fastdist._backend import CPU, Array, Operands, OptimizerStep, backend_for, move
 from fastdist._backend.arrays import FLOAT32, FLOAT64, copy_of, filled, overwrite
 from fastdist._comm import CollectiveError, Group, launch_size
 from fastdist._comm.agreement import gather_json
 from fastdist._comm.resolve import is_usable
 from fastdist._comm.sums import Sums
-from fastdist._distribute.cluster import Frame, created_once, entered, once_per_rank
-from fastdist._distribute.drift import STEPS_BETWEEN_COMPARISONS, find_differing
-from fastdist._distribute.states import check_keys, matching_array
-from fastdist._distribute.storage import Storage, storage_of
-from fastdist._distribute.strategy import DEFAULT
-from fastdist._distribute.variable import Variable
 from fastdist._ops.partition import Shares
+from fastdist._strategy.cluster import Frame, created_once, entered, once_per_rank
+from fastdist._strategy.drift import STEPS_BETWEEN_COMPARISONS, find_differing
+from fastdist._strategy.states import check_keys, matching_array
+from fastdist._strategy.storage import Storage, storage_of
+from fastdist._strategy.strategy import DEFAULT
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import integer, real, settable
 from fastdist.nn._update import Update
 
 _OUTSIDE_STRATEGIES = (

@@ -7,8 +7,8 @@ is still right, as the caller may have had no use for the first. A further one i
 import enum
 from typing import Any
 
-from fastdist._distribute.step import Step
-from fastdist._distribute.values import leaves
+from fastdist._strategy.step import Step
+from fastdist._strategy.values import leaves
 from fastdist.nn._attributes import ReplicaLocal, attributes
 
 

@@ -9,10 +9,10 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from fastdist._arguments import flag
 from fastdist._backend import Array
-from fastdist._distribute.step import Step
-from fastdist._distribute.storage import storage_of
+from fastdist._strategy.step import Step
+from fastdist._strategy.storage import storage_of
+from fastdist._util.arguments import flag
 from fastdist.nn._attributes import finish_building
 from fastdist.nn._layer import Layer, freeze_members, has_trainable_variables, step_for
 from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, spent_error

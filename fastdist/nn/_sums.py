@@ -17,11 +17,11 @@ from fastdist._backend.arrays import FLOAT64, as_floats, c_ordered, compute_dtyp
 from fastdist._backend.layers.schedule import Sum
 from fastdist._comm import tree
 from fastdist._comm.sums import Sums
-from fastdist._distribute.cluster import current
-from fastdist._distribute.gradient import Gradient
-from fastdist._distribute.step import Step, current_step
-from fastdist._distribute.storage import storage_of
-from fastdist._distribute.variable import Variable
+from fastdist._strategy.cluster import current
+from fastdist._strategy.gradient import Gradient
+from fastdist._strategy.step import Step, current_step
+from fastdist._strategy.storage import storage_of
+from fastdist._strategy.variable import Variable
 
 # A dense layer shares x and dy, rather than subtrees, unless they have this many times its weight's values.
 _MOST_FACTOR_VALUES = 4

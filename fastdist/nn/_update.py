@@ -8,13 +8,13 @@ import numpy as np
 
 from fastdist._backend import Array, OptimizerStep, move
 from fastdist._backend.arrays import checksum, filled
-from fastdist._comm import CollectiveError, labelled
+from fastdist._comm import CollectiveError
 from fastdist._comm.sums import Sums
-from fastdist._distribute.cluster import Cluster
-from fastdist._distribute.drift import DriftCheck
-from fastdist._distribute.gradient import clear
-from fastdist._distribute.storage import Storage, Writing, storage_of
-from fastdist._distribute.variable import Variable
+from fastdist._strategy.cluster import Cluster
+from fastdist._strategy.drift import DriftCheck
+from fastdist._strategy.gradient import clear
+from fastdist._strategy.storage import Storage, Writing, storage_of
+from fastdist._strategy.variable import Variable
 
 LINE = 16  # values that fill whole cache lines
 _SAMPLED_VALUES = 1024  # of gradients that the ranks have summed themselves
@@ -134,7 +134,7 @@ class Update:
         if settings is not None and cluster.comm.size > 1:
             sample = flat[:: flat.size // _SAMPLED_VALUES | 1]
             own = [self._drift.vote(), checksum(sample) if cluster.rounds_alike else 0]
-            votes, checksums = labelled.gather(cluster.comm, np.array([own]), settings + self._first.what).T
+            votes, checksums = cluster.comm._gather(np.array([own]), settings + self._first.what).T
             if len(set(checksums.tolist())) > 1:
                 raise CollectiveError(
                     "The ranks gave apply_gradients different gradients, but across replicas it takes them "
@@ -155,14 +155,14 @@ class Update:
         moving = first.moving()
         is_plain = [g.divided is None and moves for g, moves in zip(first.gradients, moving, strict=True)]
         votes = np.array([*is_plain, self._drift.vote()], "f")
-        labelled.reduce(comm, votes, votes, "sum", what)
+        comm._reduce(votes, votes, "sum", what)
         *is_plain_anywhere, should_compare = votes.tolist()
         if should_compare:
             self._drift.compare()
         plain = list(itertools.compress(first.gradients, is_plain_anywhere))
         if len(plain) == sum(moving):
             flat = first.read()
-            labelled.reduce(comm, flat, flat, "sum", what)
+            comm._reduce(flat, flat, "sum", what)
         elif plain:
             shares = [gradient.read() for gradient in plain]
             comm.all_reduce(shares, out=shares)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from fastdist._arguments import flag, fraction, real, settable
 from fastdist._backend import OptimizerStep
 from fastdist._core import power
-from fastdist._distribute.variable import Variable
+from fastdist._strategy.variable import Variable
+from fastdist._util.arguments import flag, fraction, real, settable
 from fastdist.nn._optimizer import Optimizer
 
 

@@ -7,18 +7,18 @@ if _find_spec("torch") is None:
         "fastdist.torch needs PyTorch. Run `pip install torch ml_dtypes`.", name="torch"
     )
 
-from fastdist import _pickling
-from fastdist.torch._collectives import all_gather
+from fastdist._util import pickling as _pickling
+from fastdist.torch._comm.collectives import all_gather
+from fastdist.torch._comm.groups import communicator
+from fastdist.torch._comm.hook import all_reduce_hook
+from fastdist.torch._comm.replicas import average_gradients, broadcast_state
 from fastdist.torch._convert import _blank, convert, revert
 from fastdist.torch._ema import ModelEma
 from fastdist.torch._fusion import FusedReLU as _FusedReLU
-from fastdist.torch._groups import communicator
-from fastdist.torch._hook import all_reduce_hook
 from fastdist.torch._loss import global_mean
 from fastdist.torch._module import SyncBatchNorm
 from fastdist.torch._optimize import LAYERS as _LAYERS
 from fastdist.torch._optimize import optimize
-from fastdist.torch._replicas import average_gradients, broadcast_state
 
 __all__ = [
     "ModelEma",

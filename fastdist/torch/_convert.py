@@ -9,10 +9,10 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastdist._arguments import flag
-from fastdist._wording import listed
+from fastdist._util.arguments import flag
+from fastdist._util.wording import listed
+from fastdist.torch._comm.groups import has_several_ranks, name_of, process_group_named
 from fastdist.torch._fusion import fuse_relus, restore_relus, trace
-from fastdist.torch._groups import has_several_ranks, name_of, process_group_named
 from fastdist.torch._module import SyncBatchNorm, make_fx_leaf
 from fastdist.torch._optimize import restore_layers
 from fastdist.torch._state import check_model

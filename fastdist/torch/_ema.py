@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdist import _migrations
-from fastdist._arguments import choice, flag, integer, real
 from fastdist._ops.average import check_decay, debias, needs_remainders, warmed_up
+from fastdist._util.arguments import choice, flag, integer, real
 from fastdist.torch import _averaging
 from fastdist.torch._state import tensors_of
 

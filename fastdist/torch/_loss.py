@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdist._comm import labelled
-from fastdist.torch._collectives import sum_over_ranks
-from fastdist.torch._functional import is_traced
-from fastdist.torch._groups import group_named, name_of, sending
+from fastdist.torch._comm.collectives import sum_over_ranks
+from fastdist.torch._comm.groups import group_named, name_of, sending
+from fastdist.torch._operators.functional import is_traced
 
 
 def global_mean(per_example_losses: Tensor, comm: Any = "auto", *, weights: Tensor | None = None) -> Tensor:
@@ -83,7 +82,7 @@ def _mean_and_scale(total: Tensor, weight: Any, comm: str) -> tuple[Any, Any]:
     # The same in Python's numbers, which saves a dozen operations a step.
     group = sending(group_named(comm), total)
     sums = np.array([total.item(), weight.item() if isinstance(weight, Tensor) else weight, 1.0])
-    labelled.reduce(group, sums, sums, "sum", "global_mean")
+    group._reduce(sums, sums, "sum", "global_mean")
     total, weight, ranks = sums.tolist()
     return (total / weight, ranks / weight) if weight else (0.0, 0.0)
 

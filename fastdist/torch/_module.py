@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastdist._arguments import choice, flag, integer, real
 from fastdist._ops.operands import ACTIVATIONS
-from fastdist.torch._functional import Settings, batch_norm
-from fastdist.torch._groups import name_of
+from fastdist._util.arguments import choice, flag, integer, real
+from fastdist.torch._comm.groups import name_of
+from fastdist.torch._operators.functional import Settings, batch_norm
 
 _COMPILER_CAN_MARK = torch.__version__ >= "2.13"  # 2.6's cannot, and those between are untried
 

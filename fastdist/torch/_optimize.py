@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from fastdist._wording import listed
+from fastdist._util.wording import listed
 from fastdist.torch._layers import LOOKUPS, LayerCall, attention_body, autograd
 from fastdist.torch._module import make_fx_leaf
 from fastdist.torch._state import check_model

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdist._training.errors import SettingError
+from fastdist._model.errors import SettingError
 
 
 def mapped(function: Callable[[Tensor], Any], structure: Any) -> Any:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from fastdist.torch._functional import Settings, batch_norm
-from fastdist.torch._groups import has_several_ranks
+from fastdist.torch._comm.groups import has_several_ranks
 from fastdist.torch._module import SyncBatchNorm
+from fastdist.torch._operators.functional import Settings, batch_norm
 
 TORCH_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_CALL = "does not call torch.nn.functional.batch_norm on its channels; make it call that or super().forward"

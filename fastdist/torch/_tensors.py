@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from fastdist._backend import CPU, Array, cuda
-from fastdist._threads import get_num_threads, limited_to
+from fastdist._util.threads import get_num_threads, limited_to
 
 _AS_IT_IS = contextlib.nullcontext()
 

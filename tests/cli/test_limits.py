@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import fastdist as fd
-from fastdist import _limits, nn
+from fastdist import nn
+from fastdist._util import limits
 from tests.cli.commands import arguments_for, run_here
 from tests.io.files import clean_arrays, write_hdf5, write_npy, write_npz, write_pictures
 from tests.support.launch import ROOT, launch
@@ -41,7 +42,7 @@ def blank_images(folder, count, side):
     ],
 )
 def test_what_cannot_fit_is_refused_at_once(tmp_path, capsys, monkeypatch, count, side, message):
-    monkeypatch.setattr(_limits, "memory_limits", lambda: {"host": 10**9})
+    monkeypatch.setattr(limits, "memory_limits", lambda: {"host": 10**9})
     words = ["--data", blank_images(tmp_path, count, side), "--model", "cnn", "--batch-size", 10**9]
     with room_for(1 << 30):
         assert run_here("train", *words, "--out", tmp_path / "run") == 1
@@ -50,7 +51,7 @@ def test_what_cannot_fit_is_refused_at_once(tmp_path, capsys, monkeypatch, count
 
 
 def test_fit_refuses_it_too_but_counts_only_the_examples_that_there_are(monkeypatch):
-    monkeypatch.setattr(_limits, "memory_limits", lambda: {"host": 10**6})
+    monkeypatch.setattr(limits, "memory_limits", lambda: {"host": 10**6})
     x, y = np.ones((1000, 2), np.float32), np.arange(1000) % 2
     network = nn.Sequential(nn.Dense(2, 500), nn.Residual(nn.Dense(500, 500)), nn.Dense(500, 2))
     with pytest.raises(ValueError, match="Training the network needs at least"):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import fastdist as fd
-from fastdist import _random, nn
+from fastdist import nn
 from fastdist._cli import augment
+from fastdist._util import randomness
 from tests.cli.commands import arrays_in, run_here
 from tests.io.files import text_of
 
@@ -140,7 +141,7 @@ def test_a_field_gets_its_errors():
 
 def test_flips_and_shifts_are_those_of_numpy():
     x = RANDOM.normal(size=(400, 8, 16, 2))
-    flipped, shifted = (move(x, _random.Draws(0, 0, 0, len(x))) for move in (augment.flip, augment.shift))
+    flipped, shifted = (move(x, randomness.Draws(0, 0, 0, len(x))) for move in (augment.flip, augment.shift))
     mirrored = (flipped == x[:, :, ::-1]).all(axis=(1, 2, 3))
     assert 150 < mirrored.sum() < 250 and (flipped == x)[~mirrored].all()
     padded = np.pad(x, [(0, 0), (1, 1), (2, 2), (0, 0)], "edge")

@@ -111,7 +111,7 @@ def test_the_average_and_the_metrics_follow_their_formulas(tmp_path, small_data)
 
 def test_the_training_loss_weighs_a_short_batch_by_its_size(tmp_path, small_data, monkeypatch):
     monkeypatch.setattr(
-        "fastdist._training.learner.LayerLearner.step", lambda self, indices, *_: float(len(indices))
+        "fastdist._fit.learner.LayerLearner.step", lambda self, indices, *_: float(len(indices))
     )
     assert run_here("train", "--data", small_data, "--batch-size", 30, "--epochs", 2, "--out", tmp_path) == 0
     assert [line["train_loss"] for line in metrics_in(tmp_path)] == [(30 * 30 + 10 * 10) / 40] * 2

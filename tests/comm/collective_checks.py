@@ -56,7 +56,7 @@ def assert_same_bits_everywhere(array):
 def thresholds():
     """The byte counts at which a transport changes its method."""
     from fastdist import _core
-    from fastdist._comm import exchange, shared
+    from fastdist._comm.transports import exchange, shared
 
     return [_core.DIRECT_BYTES, exchange.INLINE_BYTES, shared.SLOT_BYTES, 2 * shared.SLOT_BYTES]
 
@@ -209,13 +209,13 @@ def check_results_outlast_later_collectives():
 
 
 def check_long_messages_go_in_pieces():
-    from fastdist._comm import messages
+    from fastdist._comm.transports import mpi
 
     comm = fd.world()
     for limit, size in [(7, 7), (7, 8), (7, 30), (40_000, 100_001)]:
         rows = inputs(size)
         parts = [rows[rank, : size * (rank != 1)] for rank in range(comm.size)]
-        with mock.patch.object(messages, "MAX_COUNT", limit):
+        with mock.patch.object(mpi, "MAX_COUNT", limit):
             for op in ("sum", "min"):
                 assert_same(comm.all_reduce(rows[comm.rank], op), expected(rows, op))
             assert_same(comm.all_gather(parts[comm.rank]), np.concatenate(parts))

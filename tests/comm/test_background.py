@@ -26,12 +26,12 @@ def run_backward(strategy, network, x):
 
 
 def overlap(strategy, network, x):
-    from fastdist._comm import messages  # it loads MPI, which collecting the tests must not need
+    from fastdist._comm.transports import mpi
 
-    events, product, start = [], CPU.product, messages.Transfer
+    events, product, start = [], CPU.product, mpi.Transfer
     with (
         mock.patch.object(CPU, "product", lambda *args: (events.append("product"), product(*args))),
-        mock.patch.object(messages, "Transfer", lambda *args: (events.append("send"), start(*args))[1]),
+        mock.patch.object(mpi, "Transfer", lambda *args: (events.append("send"), start(*args))[1]),
     ):
         run_backward(strategy, network, x)
     if fd.world().rank == 0:  # after forward's three products, and the last layer's dx

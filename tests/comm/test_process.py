@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from fastdist import _limits, _threads
+from fastdist._util import limits
+from fastdist._util.threads import cores_per_rank, usable_cores
 from tests.comm.transports import ON_BOTH_MPIS, ON_BOTH_PATHS, TWO_HOSTS
 from tests.support.launch import ROOT, launch, launcher
 
@@ -158,7 +159,7 @@ def test_the_thread_level_is_honoured_and_kept_to(mpi, level, tmp_path):
     ],
 )
 def test_cores_that_open_mpi_leaves_unused_are_pointed_out(options, threads, hinted):
-    if min([len(_threads.usable_cores()), *_limits.cpu_quotas().values()]) < 2:
+    if min([len(usable_cores()), *limits.cpu_quotas().values()]) < 2:
         pytest.skip("there is only one core")
     (mpirun, *_), env = launcher("openmpi")
     program = "import os, fastdist as fd; fd.world(); print(len(os.sched_getaffinity(0)))"
@@ -170,7 +171,7 @@ def test_cores_that_open_mpi_leaves_unused_are_pointed_out(options, threads, hin
         text=True,
     )
     assert job.returncode == 0, job.stderr
-    unused = sum(map(int, job.stdout.split())) < len(_threads.usable_cores())  # two may be one core's
+    unused = sum(map(int, job.stdout.split())) < len(usable_cores())  # two may be one core's
     assert job.stderr.count("--bind-to none") == (hinted and unused)
 
 
@@ -270,7 +271,7 @@ if fd.world().rank == 0:
 def test_kernels_and_blas_share_the_hosts_cores(chosen):
     job = launch(2, "-c", THREADS, env={"FASTDIST_NUM_THREADS": chosen, "OMP_NUM_THREADS": ""})
     before, after, blas = json.loads(job.stdout)
-    share = max(1, int(min([len(_threads.usable_cores()), *_limits.cpu_quotas().values()]) / 2))
+    share = max(1, int(min([len(usable_cores()), *limits.cpu_quotas().values()]) / 2))
     assert before == after == int(chosen or share)
     assert blas <= after
 
@@ -281,9 +282,9 @@ def test_kernels_and_blas_share_the_hosts_cores(chosen):
     ids=["unbound", "bound by the launcher", "in a container"],
 )
 def test_a_ranks_part_of_the_host(monkeypatch, cores, quota, share):
-    monkeypatch.setattr(_threads, "usable_cores", lambda: frozenset(cores[0]))
-    monkeypatch.setattr(_limits, "cpu_quotas", lambda: {1: quota})
-    assert _threads.cores_per_rank([frozenset(item) for item in cores]) == share
+    monkeypatch.setattr("fastdist._util.threads.usable_cores", lambda: frozenset(cores[0]))
+    monkeypatch.setattr(limits, "cpu_quotas", lambda: {1: quota})
+    assert cores_per_rank([frozenset(item) for item in cores]) == share
 
 
 def test_the_mpi4py_example_learns_its_scale_and_offset():

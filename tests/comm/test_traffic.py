@@ -10,11 +10,11 @@ import pytest
 
 import fastdist as fd
 from fastdist import nn
-from fastdist._comm.schedule import schedule
+from fastdist._comm.transports.schedule import schedule
 from fastdist._data.dataset import dataset_as_given
-from fastdist._training.learner import LayerLearner
-from fastdist._training.protocols import Call
-from fastdist._training.settings import Settings
+from fastdist._fit.learner import LayerLearner
+from fastdist._fit.protocols import Call
+from fastdist._fit.settings import Settings
 from tests.comm.transports import TWO_HOSTS
 from tests.support.launch import launch
 

@@ -23,7 +23,7 @@ def communicators():
     """One that stages and, if MPI can, one that does not. Any MPI can read an emulated GPU's memory."""
     from mpi4py import MPI
 
-    from fastdist._comm import device_buffers
+    from fastdist._comm.transports import device_buffers
 
     made = {}
     for aware in sorted({False, is_emulated() or device_buffers.mpi_is_cuda_aware()}):
@@ -85,7 +85,7 @@ def check_ranks_may_mix_devices():
 
 
 def check_long_messages_go_in_pieces():
-    with mock.patch("fastdist._comm.exchange.MAX_COUNT", 7):
+    with mock.patch("fastdist._comm.transports.exchange.MAX_COUNT", 7):
         for comm in communicators().values():
             run_collectives(comm, gpu().put, gpu())
 

@@ -11,9 +11,9 @@ from fastdist._backend import backend_for
 from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
 from fastdist._data.loading import load_dataset
-from fastdist._training.learner import LayerLearner
-from fastdist._training.protocols import Call
-from fastdist._training.settings import Settings
+from fastdist._fit.learner import LayerLearner
+from fastdist._fit.protocols import Call
+from fastdist._fit.settings import Settings
 from tests.cuda import emulator
 from tests.support.launch import launch
 

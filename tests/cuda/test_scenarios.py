@@ -4,8 +4,8 @@ import pytest
 
 import fastdist as fd
 from tests.cuda import gpus
-from tests.distribute.ranks import assert_scenario_passes
-from tests.distribute.scenarios import LONG, SCENARIOS, SHORT
+from tests.strategy.ranks import assert_scenario_passes
+from tests.strategy.scenarios import LONG, SCENARIOS, SHORT
 
 # A plain "gpu" takes the host's GPUs in turn, so one is enough and more are used.
 ONE_PROCESS = {

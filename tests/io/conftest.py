@@ -1,7 +1,7 @@
 import pytest
 
 from fastdist._cli import _as_flag
-from fastdist._wording import spelled_by
+from fastdist._util.wording import spelled_by
 from tests.io.files import text_of
 
 

@@ -6,7 +6,7 @@ import pytest
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from fastdist._files import MissingPackageError
+from fastdist._util.files import MissingPackageError
 from tests.io.files import changed, clean_arrays, write_hdf5, write_pictures
 
 Image, h5py = map(pytest.importorskip, ("PIL.Image", "h5py"))

@@ -3,12 +3,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastdist as fd
-from fastdist import _random, nn
+from fastdist import nn
+from fastdist._util import randomness
 
 
 @pytest.fixture(autouse=True)
 def no_seed_afterwards(monkeypatch):
-    monkeypatch.setattr(_random, "_keys", {})
+    monkeypatch.setattr(randomness, "_keys", {})
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -51,7 +52,7 @@ def test_a_seed_repeats_a_sequence_of_different_layers_and_none_does_not():
 
 def test_a_transforms_draws_have_their_distributions_and_ignore_the_split():
     def draws(first, rows, step=3):
-        random = _random.Draws(0, step, first, rows)
+        random = randomness.Draws(0, step, first, rows)
         return np.hstack([random.uniform()[:, None], random.normal(2), random.integers(3, (1,))])
 
     whole = draws(0, 20_000)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fastdist as fd
 from fastdist import nn
 from fastdist._backend.layers import methods
-from fastdist._threads import limited_to
+from fastdist._util.threads import limited_to
 from fastdist.nn._plan import fusion_of
 from fastdist.nn._sums import Backward
 from tests.support import oracle

@@ -66,7 +66,7 @@ def test_a_layer_that_keeps_a_stack_gets_each_pass_its_own():
 @pytest.mark.parametrize("pick", [lambda model: model, lambda model: model.state_dict()])
 def test_dropout_goes_on_from_where_it_was_saved(tmp_path, monkeypatch, seed, pick):
     def start():
-        monkeypatch.setattr("fastdist._random._keys", {})
+        monkeypatch.setattr("fastdist._util.randomness._keys", {})
         if seed is not None:
             fd.set_seed(seed)
         return nn.Sequential(nn.Dropout(0.3), nn.Dropout(0.3))

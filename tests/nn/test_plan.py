@@ -11,7 +11,7 @@ from fastdist._backend import CPU, Rectified
 from fastdist._comm import ALONE
 from fastdist._comm.sums import Sums
 from fastdist._comm.tree import grains_of
-from fastdist._distribute.step import Step
+from fastdist._strategy.step import Step
 from fastdist.nn._layer import layers_in
 from fastdist.nn._plan import differentiate, forget, fusion_of, plan_of, run_forward
 from fastdist.nn._sums import Backward

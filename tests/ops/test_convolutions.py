@@ -9,7 +9,7 @@ from fastdist._backend.layers.geometry import Geometry
 from fastdist._backend.layers.methods import build_method
 from fastdist._backend.layers.passes import Passes
 from fastdist._backend.layers.schedule import Leaves
-from fastdist._threads import limited_to
+from fastdist._util.threads import limited_to
 
 THREE = {"size": (3, 3), "padding": (1, 1)}
 LAYERS = {

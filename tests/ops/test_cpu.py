@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastdist as fd
-from fastdist._threads import limited_to
+from fastdist._util.threads import limited_to
 from tests.ops.test_batch_norm import TILINGS
 from tests.support import oracle
 from tests.support.launch import launch

@@ -8,8 +8,8 @@ import pytest
 import fastdist as fd
 from fastdist._comm import ALONE
 from fastdist._data.data import dataset_of
+from fastdist._fit.resumed_data import resumed_data
 from fastdist._migrations.runs import run_state
-from fastdist._training.resumed_data import resumed_data
 from tests.cli.commands import run_here, run_on
 from tests.released import older_readings
 from tests.released.test_formats_2_and_3 import THIRD, assert_resumed_as_then

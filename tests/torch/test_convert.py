@@ -10,7 +10,7 @@ from torch import nn
 
 import fastdist as fd
 import fastdist.torch as fdt
-from fastdist.torch import _groups
+from fastdist.torch._comm import groups
 from tests.torch.support import NormAct, WrittenOut, assert_same, cnn, normal, pair, saved_and_loaded, step
 
 SYNC_1D, SYNC_2D = (type(fdt.convert(kind(1))) for kind in (nn.BatchNorm1d, nn.BatchNorm2d))
@@ -75,7 +75,7 @@ def test_copies_work(duplicate, comm):
 
 def test_a_group_of_another_process_must_be_given_again(monkeypatch):
     ours, theirs = pair(cnn(), fd.Communicator(None))
-    monkeypatch.setattr(_groups, "_named", {"alone": _groups.ALONE})
+    monkeypatch.setattr(groups, "_named", {"alone": groups.ALONE})
     x = normal(4, 2, 8, 8)
     assert_same(ours.eval()(x), theirs.eval()(x))
     with pytest.raises(RuntimeError, match=r"convert\(model, comm\)"):

@@ -14,9 +14,9 @@ from torch import nn
 
 import fastdist as fd
 import fastdist.torch as fdt
-from fastdist.torch import _groups
-from fastdist.torch._messages import C10d
-from fastdist.torch._process_group import TorchGroup
+from fastdist.torch._comm import groups
+from fastdist.torch._comm.messages import C10d
+from fastdist.torch._comm.process_group import TorchGroup
 from tests.cuda import emulator, gpus
 from tests.support.launch import checks_in
 from tests.torch import fit_networks, gpu_checks
@@ -82,7 +82,7 @@ def posing(monkeypatch):
 )
 def test_a_rank_chooses_its_gpu_by_any_launchers_local_rank(monkeypatch, nccl_rank, variable):
     monkeypatch.setenv(variable, "1")
-    assert _groups.choose_gpu(nccl_rank.group, "gpu") == 1
+    assert groups.choose_gpu(nccl_rank.group, "gpu") == 1
     with pytest.raises(FirstMessage):
         nccl_rank.group.barrier()
     assert nccl_rank.events == [("current", 1), ("sends from", 1)]

@@ -40,7 +40,7 @@ from tests.torch.support import NormAct, normal
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """Drawing them takes longer than these runs do."""
-    monkeypatch.setattr("fastdist._training.fit.draw_curves", lambda *_: None)
+    monkeypatch.setattr("fastdist._fit.fit.draw_curves", lambda *_: None)
 
 
 class Through(nn.Module):

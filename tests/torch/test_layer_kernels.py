@@ -15,7 +15,7 @@ from fastdist import _core
 from fastdist._backend import compiled
 from fastdist._backend.layers import choices
 from fastdist._comm.tree import leaf
-from fastdist._threads import limited_to
+from fastdist._util.threads import limited_to
 from fastdist.torch._layers import convolution_for, linear_for, lookup, transposed_convolution_for
 from tests.support.devices import instruction_set
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdist.torch as fdt
 from fastdist._backend.cpu import Cpu
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 from tests.torch.support import (
     NormAct,
     WrittenOut,

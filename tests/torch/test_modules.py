@@ -27,7 +27,7 @@ def test_on_one_rank(promise):
 
 ALONE_UNDER_MPIRUN = """
 import torch, fastdist as fd
-from fastdist._threads import usable_cores
+from fastdist._util.threads import usable_cores
 
 class Counting(torch.nn.Linear):
     def forward(self, x):

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import fastdist.torch as fdt
-from fastdist.torch import _messages
-from fastdist.torch._groups import name_of
+from fastdist.torch._comm import messages
+from fastdist.torch._comm.groups import name_of
 from tests.torch import recipes
 from tests.torch.checks import SHARDS
 from tests.torch.support import (
@@ -191,7 +191,7 @@ def check_nccl_sends_from_the_tensors_gpu_and_not_the_current_one():
             mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
             mock.patch.object(torch.Tensor, "is_cuda", True),
             mock.patch.object(torch.Tensor, "get_device", lambda tensor: gpu),
-            mock.patch.object(_messages, "torch", OnTheHost()) as posing,
+            mock.patch.object(messages, "torch", OnTheHost()) as posing,
         ):
             collective(group)
             fdt.communicator(group).barrier()  # it has no tensor

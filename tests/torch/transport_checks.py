@@ -15,7 +15,7 @@ from torch import nn
 import fastdist as fd
 import fastdist.torch as fdt
 from fastdist._comm import memory
-from fastdist.torch import _host, _messages
+from fastdist.torch._comm import host, messages
 from tests.torch.checks import exercise, fails_with_company, spare_group
 from tests.torch.support import normal
 
@@ -31,7 +31,7 @@ def connected(circumstances=None):
 
 def on_two_hosts():
     """Even ranks on one, and odd ranks on the other."""
-    return connected(mock.patch.object(_host, "host_name", lambda: f"host {RANK % 2}"))
+    return connected(mock.patch.object(host, "host_name", lambda: f"host {RANK % 2}"))
 
 
 def without_shared_memory():
@@ -39,8 +39,8 @@ def without_shared_memory():
 
 
 def uses_gloo(comm):
-    run = _messages.C10d._run
-    with mock.patch.object(_messages.C10d, "_run", autospec=True, side_effect=run) as spy:
+    run = messages.C10d._run
+    with mock.patch.object(messages.C10d, "_run", autospec=True, side_effect=run) as spy:
         exercise(comm)
     return spy.called
 
@@ -66,7 +66,7 @@ def check_gloo_serves_when_one_rank_declines_or_there_is_no_room():
     ):
         comm = connected(obstacle)
         assert comm.all_reduce(np.array([1.0])) == SIZE
-        assert isinstance(comm._connection.transport, _messages.C10d)
+        assert isinstance(comm._connection.transport, messages.C10d)
 
 
 def check_hosts_that_disagree_are_an_error_on_every_rank():

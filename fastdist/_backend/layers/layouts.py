@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from fastdist._backend.compiled import layer_kernels
 from fastdist._core import aligned_empty
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 Array: TypeAlias = NDArray[Any]
 

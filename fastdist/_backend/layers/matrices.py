@@ -16,7 +16,7 @@ from fastdist._backend.layers.geometry import Geometry
 from fastdist._backend.layers.layouts import Array
 from fastdist._backend.layers.methods import Direct
 from fastdist._backend.layers.schedule import Leaves, Schedule, Sum, schedule_for
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 _ONE_TAP = np.zeros((1, 3), np.intp)
 

@@ -15,7 +15,7 @@ from fastdist._backend.layers.geometry import Geometry, Pair, Taps, backward_pha
 from fastdist._backend.layers.layouts import Array, copy_transposed, is_adjacent, with_adjacent_channels
 from fastdist._backend.layers.schedule import Leaves, Schedule, Sum, join_siblings, schedule_for
 from fastdist._core import aligned_empty
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 _PIXELS_IN_A_SECTION = 1024  # with fewer, adding the sections' sums would cost more than they save
 _VALUES_OF_PATCHES = 1 << 16  # at a time, so that they stay in the L2 cache

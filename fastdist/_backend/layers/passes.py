@@ -14,7 +14,7 @@ from fastdist._backend.layers.layouts import Array, copy_transposed, is_adjacent
 from fastdist._backend.layers.methods import Method, bias_gradient
 from fastdist._backend.layers.schedule import Leaves, Sum, join_siblings
 from fastdist._core import aligned_empty
-from fastdist._threads import get_num_threads
+from fastdist._util.threads import get_num_threads
 
 
 class Passes:

@@ -21,8 +21,8 @@ from fastdist._data.columns.base import (
 from fastdist._data.columns.notation import meaning
 from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.readers.table import MISSING, Cells, Column
-from fastdist._from_json import require
-from fastdist._wording import setting
+from fastdist._util.from_json import require
+from fastdist._util.wording import setting
 
 _RARE = 5  # with fewer training rows, a category sets no input among rich features
 _ENOUGH_ROWS = 20  # to tell that a later table is unlike training's

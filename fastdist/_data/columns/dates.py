@@ -17,8 +17,8 @@ from fastdist._data.columns.scale import Scale
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Column
 from fastdist._data.reading import is_date_format
-from fastdist._from_json import require
-from fastdist._wording import setting
+from fastdist._util.from_json import require
+from fastdist._util.wording import setting
 
 LOOKS_LIKE_ONE = re.compile(
     r"(\d{4}[-/.]\d\d?([-/.]\d\d?)|\d{4}-\d\d|\d{8}(?=T\d)|\d\d?[-/.]\d\d?[-/.]\d{2,4}"

@@ -16,7 +16,7 @@ from fastdist._data.columns.notation import Notation
 from fastdist._data.columns.numbers import NumberEncoding
 from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.examples import Examples
-from fastdist._from_json import require, typed
+from fastdist._util.from_json import require, typed
 
 # In the order in which they are asked. The last declines nothing.
 KINDS: tuple[type[ColumnEncoding], ...] = (DateEncoding, NumberEncoding, CategoryEncoding)

@@ -11,7 +11,7 @@ from fastdist._data.columns.categories import without_missing
 from fastdist._data.columns.notation import number_in
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Cells
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 _KEY = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number|uuid|guid))$|[a-z]I[dD]$")
 _INDEX = re.compile(r"(^|[\W_])(index|row|unnamed.*)$", re.IGNORECASE)

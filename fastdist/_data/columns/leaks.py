@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.columns.base import FEW
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 _SAMPLED = 1000
 

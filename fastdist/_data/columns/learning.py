@@ -16,7 +16,7 @@ from fastdist._data.columns.scale import bins_for
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column
 from fastdist._data.reading import Log, Reading
-from fastdist._wording import listed, setting
+from fastdist._util.wording import listed, setting
 
 MOST_CATEGORIES = 50_000  # of all columns together: each is an input of the network
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from fastdist._data.readers.table import MISSING
-from fastdist._from_json import require
+from fastdist._util.from_json import require
 
 NO_NUMBER = (*MISSING, "-", ".", "None", "none")
 MARKS = (".", ",")

@@ -16,7 +16,7 @@ from fastdist._data.columns.scale import Scale
 from fastdist._data.errors import DataError
 from fastdist._data.moments import equal_but_for_rounding, needs_float64
 from fastdist._data.readers.table import Cells, Column, text_of
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 _MOST_UNITS = 8  # with more, the words after the numbers are names
 _NAME = re.compile("[A-Z]([a-z]{2,})?")  # as in the seat 12A, or the address 12 Main

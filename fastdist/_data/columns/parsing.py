@@ -20,7 +20,7 @@ from fastdist._data.columns.notation import (
 )
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column, Table
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 SECONDS = "s"  # the unit of durations
 _LARGEST = 1e150  # its square is still finite

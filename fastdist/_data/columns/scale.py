@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastdist._core import expand_table
 from fastdist._data.columns.base import BINNED_NUMBER, BINNED_OR_MISSING, PLAIN_NUMBER, GraphBuilder, Slot
 from fastdist._data.moments import equal_but_for_rounding, mean_and_deviation, needs_float64, total
-from fastdist._from_json import require
+from fastdist._util.from_json import require
 
 _LARGEST, _ABSENT = 1e30, 2.0**101  # of the stored numbers, which must all be finite
 _MOST_BINS, _MOST_BINS_IN_ALL = 128, 2048  # the first layer's work grows with their number

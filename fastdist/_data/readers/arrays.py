@@ -14,8 +14,8 @@ from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
 from fastdist._data.readers import folders, hdf5, npy, pictures
 from fastdist._data.sharing import READ_ERRORS, Arrays, Pending, host_reading
-from fastdist._files import MissingPackageError, reason
-from fastdist._wording import counted, listed, setting
+from fastdist._util.files import MissingPackageError, reason
+from fastdist._util.wording import counted, listed, setting
 
 Planned: TypeAlias = dict[str, NDArray[Any] | Pending]
 _HDF5_NAME = re.compile(r"(?:.*/)?([xy]_(?:train|test))", re.IGNORECASE)

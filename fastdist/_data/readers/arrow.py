@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column, Table, text_of
-from fastdist._files import needed, reason
-from fastdist._wording import counted, listed, setting
+from fastdist._util.files import needed, reason
+from fastdist._util.wording import counted, listed, setting
 
 SUFFIXES = (".parquet", ".pq")
 _TICKS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}

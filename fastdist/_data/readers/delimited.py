@@ -17,8 +17,8 @@ from fastdist._data.readers import headers
 from fastdist._data.readers.dialect import Dialect, dialect_of
 from fastdist._data.readers.table import PADDING, Cells, Column, Table, require_few_columns
 from fastdist._data.reading import SEPARATORS, Reading
-from fastdist._files import reason
-from fastdist._wording import counted, setting
+from fastdist._util.files import reason
+from fastdist._util.wording import counted, setting
 
 LONGEST_CELL = 1_000_000
 _SAMPLED_LINES, _SAMPLED_CHARACTERS = 1000, 1 << 18

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastdist._data.readers.headers import is_blank, titles_above
 from fastdist._data.reading import SEPARATORS, Reading
-from fastdist._wording import setting
+from fastdist._util.wording import setting
 
 _QUOTINGS: dict[str, dict[str, Any]] = {
     "double": {},

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
-from fastdist._files import reason
-from fastdist._wording import listed, setting
+from fastdist._util.files import reason
+from fastdist._util.wording import listed, setting
 
 # The names of the splits' folders. The first is preferred.
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 from fastdist._data.sharing import Pending
-from fastdist._files import needed, reason
 from fastdist._ops.partition import rows_of
+from fastdist._util.files import needed, reason
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
 _DEEPEST_SOURCE = 20  # virtual data sets may form a circle

@@ -1,7 +1,7 @@
 """Where a table starts in a text file or on a sheet, and what its columns are called."""
 
 from fastdist._data.readers.table import PADDING, Table
-from fastdist._wording import counted, setting
+from fastdist._util.wording import counted, setting
 
 
 def is_blank(record: list[str]) -> bool:

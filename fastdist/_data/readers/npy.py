@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 from fastdist._data.sharing import Pending
-from fastdist._files import reason
+from fastdist._util.files import reason
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LARGEST_DEFLATE_RATIO = 1032

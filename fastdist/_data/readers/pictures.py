@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from fastdist._data.errors import DataError
 from fastdist._data.reading import is_path
 from fastdist._data.sharing import Pending
-from fastdist._files import needed, reason
-from fastdist._wording import setting
+from fastdist._util.files import needed, reason
+from fastdist._util.wording import setting
 
 _GREYS = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _SAMPLED, _LONGEST_SIDE = 1000, 64  # for choosing a size

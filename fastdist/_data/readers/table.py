@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
-from fastdist._wording import listed
+from fastdist._util.wording import listed
 
 # What programs write for a missing value, into a file that has no nulls.
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "?", "<NA>")

@@ -8,8 +8,8 @@ from fastdist._data.readers import headers
 from fastdist._data.readers.frames import table_of
 from fastdist._data.readers.table import SAMPLED_ROWS, Table, require_few_columns, text_of
 from fastdist._data.reading import Reading
-from fastdist._files import needed, reason
-from fastdist._wording import listed, setting
+from fastdist._util.files import needed, reason
+from fastdist._util.wording import listed, setting
 
 SUFFIXES = (".xlsx", ".xlsm")
 

@@ -1,4 +1,4 @@
-"""The trainer's `Adapter` for PyTorch's modules."""
+"""The `FitAdapter` and the `ModelAdapter` of PyTorch's modules."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,11 +11,12 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Dataset
 from fastdist._data.errors import DataError
-from fastdist._training import attributes
-from fastdist._training.checks import check_outputs, require_agreement
-from fastdist._training.errors import SettingError
-from fastdist._training.progress import Progress
-from fastdist._training.protocols import Call
+from fastdist._fit import attributes
+from fastdist._fit.checks import check_outputs, require_agreement
+from fastdist._fit.progress import Progress
+from fastdist._fit.protocols import Call
+from fastdist._model.errors import SettingError
+from fastdist.torch._comm.groups import choose_gpu, group_of
 from fastdist.torch._fit import checks, datasets, state
 from fastdist.torch._fit.batches import Loader
 from fastdist.torch._fit.export import onnx_model as onnx_model
@@ -32,7 +33,6 @@ from fastdist.torch._fit.trained import encode_targets as encode_targets
 from fastdist.torch._fit.trained import evaluate as evaluate
 from fastdist.torch._fit.trained import inference as inference
 from fastdist.torch._fit.trained import load_for_model as load_for_model
-from fastdist.torch._groups import choose_gpu, group_of
 from fastdist.torch._passes.passes import Passes
 from fastdist.torch._structures import main_output
 

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from fastdist._data.dataset import Inputs, Split
-from fastdist._random import Draws
-from fastdist._training.learner import transformed
-from fastdist._training.protocols import Transform
+from fastdist._fit.learner import transformed
+from fastdist._fit.protocols import Transform
+from fastdist._util.randomness import Draws
 from fastdist.torch._fit.objective import Losses, Objective
 from fastdist.torch._fit.sequences import Items, Pair
 from fastdist.torch._fit.tensors import Arguments, Feed, viewable

@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from fastdist._data.dataset import Dataset
-from fastdist._training.callbacks import check_stateful
-from fastdist._training.errors import SettingError, explained
-from fastdist._training.protocols import Call
-from fastdist._wording import listed, setting
+from fastdist._fit.callbacks import check_stateful
+from fastdist._fit.protocols import Call
+from fastdist._model.errors import SettingError, explained
+from fastdist._util.wording import listed, setting
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import parameters_of, trained_by

@@ -19,9 +19,9 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import is_lazy
 from fastdist._data.records import TensorInputs, parts_of, shape_of
 from fastdist._data.targets import Classes, Targets, Values
-from fastdist._training.errors import SettingError
-from fastdist._training.losses import is_cross_entropy
-from fastdist._training.protocols import Call
+from fastdist._fit.protocols import Call
+from fastdist._model.errors import SettingError
+from fastdist._model.losses import is_cross_entropy
 from fastdist.torch._fit.batches import Batch
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.sequences import Items, UnreadTargets, as_array, sample_of, x_and_y

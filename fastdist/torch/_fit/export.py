@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fastdist._data.dataset import Inputs
 from fastdist._data.records import TensorInputs
-from fastdist._files import needed
-from fastdist._training.errors import SettingError
+from fastdist._model.errors import SettingError
+from fastdist._util.files import needed
 from fastdist.torch._fit.copies import copy_of
 from fastdist.torch._fit.tensors import Feed
 

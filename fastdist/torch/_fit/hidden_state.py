@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastdist._training import attributes
-from fastdist._training.protocols import Weights
+from fastdist._fit import attributes
+from fastdist._model.protocols import Weights
 from fastdist.torch._fit import state
 
 _NUMBER, _TENSOR = ":number", ":tensor"  # the endings of their names among the weights

@@ -15,10 +15,12 @@ from fastdist._checkpoint.tree import to_numpy
 from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Dataset, Split
 from fastdist._data.errors import DataError
-from fastdist._training import scores
-from fastdist._training.errors import SettingError
-from fastdist._training.learner import AVERAGE_DECAY, batches_to_measure
-from fastdist._training.protocols import Call, Description, Weights
+from fastdist._fit.learner import AVERAGE_DECAY, batches_to_measure
+from fastdist._fit.protocols import Call, Description
+from fastdist._model import scores
+from fastdist._model.errors import SettingError
+from fastdist._model.protocols import Weights
+from fastdist.torch._comm.replicas import broadcast_state, broadcast_tensor
 from fastdist.torch._ema import ModelEma
 from fastdist.torch._fit import checks, hidden_state, state
 from fastdist.torch._fit.batches import Batch, Loader
@@ -29,7 +31,6 @@ from fastdist.torch._fit.tensors import dtype_of
 from fastdist.torch._passes import generators
 from fastdist.torch._passes.passes import EXAMINED, Passes
 from fastdist.torch._passes.shares import grain_rows
-from fastdist.torch._replicas import broadcast_state, broadcast_tensor
 
 _FEWEST_MEASURED = 16  # in a batch
 

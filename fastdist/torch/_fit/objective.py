@@ -15,8 +15,8 @@ from torch.nn import functional
 
 from fastdist import nn
 from fastdist._data.targets import Classes, Targets
-from fastdist._training.errors import SettingError
-from fastdist._training.losses import Loss
+from fastdist._model.errors import SettingError
+from fastdist._model.losses import Loss
 from fastdist.torch._structures import logits_in, main_output, mapped, tensors_in
 from fastdist.torch._tensors import widened
 

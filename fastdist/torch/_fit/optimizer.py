@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastdist._training.attributes import is_plain
-from fastdist._training.errors import SettingError
-from fastdist._training.protocols import RATE
+from fastdist._fit.attributes import is_plain
+from fastdist._fit.protocols import RATE
+from fastdist._model.errors import SettingError
 from fastdist.torch._fit.state import as_tensor
 from fastdist.torch._state import layers_of, members_of
 

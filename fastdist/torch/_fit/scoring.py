@@ -14,9 +14,9 @@ from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._data.dataset import Split
 from fastdist._data.errors import DataError
 from fastdist._data.targets import Classes, Targets
+from fastdist._model.errors import SettingError
+from fastdist._model.scores import Evaluation, ScoreSheet
 from fastdist._ops.partition import rows_of
-from fastdist._training.errors import SettingError
-from fastdist._training.scores import Evaluation, ScoreSheet
 from fastdist.torch._fit.batches import Batch, Loader
 from fastdist.torch._fit.objective import is_scalar, sum_and_count
 from fastdist.torch._fit.tensors import Arguments

@@ -14,9 +14,9 @@ from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling, host_array, numbers_in
 from fastdist._data.records import parts_of, records, shape_of
+from fastdist._model.errors import SettingError, explained
 from fastdist._ops.partition import rows_of
-from fastdist._training.errors import SettingError, explained
-from fastdist._wording import warn
+from fastdist._util.wording import warn
 from fastdist.torch._passes import generators
 from fastdist.torch._tensors import widened
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._checkpoint.tree import to_numpy, to_tensor
-from fastdist._training import attributes
-from fastdist._training.attributes import joined
-from fastdist._training.protocols import Weights
+from fastdist._fit import attributes
+from fastdist._fit.attributes import joined
+from fastdist._model.protocols import Weights
 
 _INDICES, _VALUES, _SIZE = ":indices", ":values", ":size"  # the endings of a sparse tensor's parts
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fastdist._backend.arrays import in_pieces
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
-from fastdist._training.protocols import Call
-from fastdist.torch._groups import choose_gpu
+from fastdist._fit.protocols import Call
+from fastdist.torch._comm.groups import choose_gpu
 from fastdist.torch._structures import main_output
 from fastdist.torch._tensors import widened
 

@@ -13,10 +13,10 @@ from fastdist._data.examples import Examples
 from fastdist._data.records import TensorInputs
 from fastdist._data.targets import Classes, Targets
 from fastdist._data.using import encode_given
-from fastdist._training.errors import explained
-from fastdist._training.losses import Loss
-from fastdist._training.protocols import Weights
-from fastdist._training.scores import Evaluation, Infer
+from fastdist._model.errors import explained
+from fastdist._model.losses import Loss
+from fastdist._model.protocols import Weights
+from fastdist._model.scores import Evaluation, Infer
 from fastdist.torch._fit import hidden_state, state
 from fastdist.torch._fit.batches import Loader
 from fastdist.torch._fit.copies import copy_of

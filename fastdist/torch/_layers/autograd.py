@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from fastdist._backend.layers import choices
 from fastdist._backend.layers.schedule import Leaves
-from fastdist._threads import get_num_threads, limited_to
+from fastdist._util.threads import get_num_threads, limited_to
 from fastdist.torch._layers.kernels import Kernel, Linear
 from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
 

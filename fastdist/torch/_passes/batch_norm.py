@@ -9,9 +9,9 @@ from fastdist._backend import Backend, Operands, Statistics, backend_for
 from fastdist._comm.sums import Sums
 from fastdist._ops.batch_norm import global_backward
 from fastdist._ops.statistics import global_statistics
-from fastdist.torch import _batch_norm, _formulas, _functional
-from fastdist.torch._groups import name_of
+from fastdist.torch._comm.groups import name_of
 from fastdist.torch._layers.autograd import direct_apply
+from fastdist.torch._operators import formulas, functional, kernels
 from fastdist.torch._subclasses import BATCH_NORMS
 from fastdist.torch._tensors import computing_on, empty_like, to_array, to_tensor
 
@@ -36,7 +36,7 @@ class NormCall(NamedTuple):
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "NormCall | None":
         """Return None for a call that only torch can make, or refuse."""
-        if function is _functional.batch_norm:
+        if function is functional.batch_norm:
             x, weight, bias, _, own = args
             call = cls(
                 x,
@@ -82,7 +82,7 @@ class _Checked(NamedTuple):
 
 
 def _checked(*arguments: Any, ceiling: float = 0.0) -> Any:
-    operands = _batch_norm.operands_of(*arguments)
+    operands = kernels.operands_of(*arguments)
     operands.ceiling = ceiling
     return _Checked(backend_for(operands.x), operands)
 
@@ -104,7 +104,7 @@ class Normalization:
     """
 
     def __init__(self, call: NormCall, sums: Sums, *, counts: bool = True) -> None:
-        self.call, self._sums, self._counts = call._replace(x=_batch_norm.dense(call.x)), sums, counts
+        self.call, self._sums, self._counts = call._replace(x=kernels.dense(call.x)), sums, counts
         with torch.no_grad(), _computing_on(call.x):
             self._statistics = self._measured() if call.training else self._given()
 
@@ -143,15 +143,15 @@ class Normalization:
         x, mask = (call.x, call.mask) if self._counts else _without_rows(call.x, call.mask)
         statistics = global_statistics(_checked(x, None, None, call.eps, mask), self._sums, _WHAT)
         if call.mean is not None and call.variance is not None:
-            running = _batch_norm.running(call.mean, call.variance, call.batches, call.momentum, x)
-            _batch_norm.track(statistics, running, _WHAT)
+            running = kernels.running(call.mean, call.variance, call.batches, call.momentum, x)
+            kernels.track(statistics, running, _WHAT)
         return statistics
 
     def _given(self) -> Statistics:
         call = self.call
         assert call.mean is not None and call.variance is not None
         for name, given in ("running_mean", call.mean), ("running_var", call.variance):
-            _batch_norm.per_channel(name, given, call.x)  # which checks it
+            kernels.per_channel(name, given, call.x)  # which checks it
         packed = call.x.new_zeros((3, call.x.shape[1]), dtype=torch.float64)
         packed[0], packed[1] = call.mean, call.variance
         return Statistics(to_array(packed), given=True)
@@ -200,13 +200,13 @@ class _Normalize(torch.autograd.Function):
         x, weight, bias, residual, mask = ctx.saved_tensors
         state, needs = ctx.state, ctx.needs_input_grad[1:5]
         with torch._C.DisableTorchFunction(), _computing_on(x):
-            own, upstream = _batch_norm.dense(x), dy
+            own, upstream = kernels.dense(x), dy
             if not state.counts:
                 own, upstream, residual, mask = _without_rows(own, upstream, residual, mask)
             if torch.is_grad_enabled():
                 comm = None if state.statistics.given else name_of(state.sums.group)
                 inputs, packed = (own, weight, bias, residual), to_tensor(state.statistics.packed)
-                found: Any = _formulas.gradients(
+                found: Any = formulas.gradients(
                     upstream, inputs, mask, state.relu, packed, state.eps, comm, _WHAT
                 )
             else:
@@ -240,8 +240,8 @@ def _gradients(
     dresidual, of_residual = (
         empty_like(x, batch.operands.x) if needs_dx and residual is not None else (None, None)
     )
-    upstream = _batch_norm._like_x("dy", dy, x)
+    upstream = kernels._like_x("dy", dy, x)
     dtype = torch.float64 if weight is None or weight.dtype is torch.float64 else torch.float32
-    dweight, dbias, destinations = _batch_norm.room_for_parameters(x, dtype)
+    dweight, dbias, destinations = kernels.room_for_parameters(x, dtype)
     global_backward(batch, state.statistics, upstream, of_x, of_residual, state.sums, destinations)
     return dx, dweight, dbias, dresidual

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
-from fastdist._training.errors import SettingError, explained
+from fastdist._model.errors import SettingError, explained
 from fastdist.torch._passes import axes, generators, gradients, losses, steps
 from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.functions import is_drawing

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fastdist.torch import _functional
 from fastdist.torch._layers import LOOKUPS
+from fastdist.torch._operators.functional import batch_norm
 from fastdist.torch._passes.autograd_functions import AutogradFunction
 from fastdist.torch._subclasses import BATCH_NORMS
 
@@ -79,7 +79,7 @@ _UPDATING = _names("instance_norm fused_moving_avg_obs_fake_quant")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout")
 _IN_PLACE_OPERATORS = _names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor")
 
-_BATCH_NORMS = {*BATCH_NORMS, _functional.batch_norm}
+_BATCH_NORMS = {*BATCH_NORMS, batch_norm}
 _LAYERS = dict.fromkeys(LOOKUPS, "convolution") | {
     functional.linear: "linear",
     functional.embedding: "embedding",

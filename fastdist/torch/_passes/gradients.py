@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fastdist._comm import Group
 from fastdist._comm.sums import Sums
-from fastdist._training.errors import SettingError
-from fastdist.torch._collectives import sum_in_place
+from fastdist._model.errors import SettingError
+from fastdist.torch._comm.collectives import sum_in_place
 from fastdist.torch._passes.shares import Share, share_of
 from fastdist.torch._tensors import widened
 

@@ -8,8 +8,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fastdist._comm.sums import LOCAL
-from fastdist.torch import _formulas, _functional
 from fastdist.torch._layers import LayerCall, attention_body
+from fastdist.torch._operators import formulas
+from fastdist.torch._operators.functional import batch_norm
 from fastdist.torch._passes.batch_norm import Normalization, NormCall
 from fastdist.torch._passes.embedding import find_embedding
 from fastdist.torch._passes.functions import Traits, traits_of
@@ -84,11 +85,11 @@ class OnKernels(TorchFunctionMode):
         y = call and self.batch_norm(call)
         if y is None:
             return self.other(function, traits, args, kwargs)
-        if function is not _functional.batch_norm:
+        if function is not batch_norm:
             return y
         residual, settings = args[3:]
         with self:
-            return _formulas.finish(
+            return formulas.finish(
                 y, residual, settings.relu, settings.mask if residual is not None else None
             )
 

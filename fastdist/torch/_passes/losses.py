@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fastdist._comm import Group
 from fastdist._comm.sums import Sums
-from fastdist.torch._collectives import gather_rows
+from fastdist.torch._comm.collectives import gather_rows
 from fastdist.torch._layers.autograd import direct_apply
 from fastdist.torch._passes import axes
 from fastdist.torch._passes.arguments import leaves_of, with_leaves

@@ -11,9 +11,9 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdist._comm import ALONE, Group, launcher
-from fastdist._threads import get_num_threads, limited_to
-from fastdist._training.errors import SettingError, explained
-from fastdist._wording import counted, setting
+from fastdist._model.errors import SettingError, explained
+from fastdist._util.threads import get_num_threads, limited_to
+from fastdist._util.wording import counted, setting
 from fastdist.torch._module import SyncBatchNorm
 from fastdist.torch._passes import generators, gpu, gradients, steps
 from fastdist.torch._passes.examination import BatchSizeError, examine

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastdist._comm import Group, labelled, tree
+from fastdist._comm import Group, tree
 from fastdist._comm.agreement import gather_json
 from fastdist._comm.sums import Sums
 from fastdist.torch._passes import axes, generators, gradients, losses
@@ -74,7 +74,7 @@ class Attempt:
         is_calm = not doubting and all(trace == traces[0] for trace in traces)
         if self.group.size > 1:
             digest = zlib.crc32(repr((traces[0], outline)).encode()) if is_calm else -1
-            digests = labelled.gather(self.group, np.array([digest]), "a comparison of the ranks' passes")
+            digests = self.group._gather(np.array([digest]), "a comparison of the ranks' passes")
             is_calm = digests.min() == digests.max() >= 0
         if is_calm:
             return

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils import checkpoint
 
-from fastdist._comm import labelled
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist.torch._layers import LayerCall
 from fastdist.torch._passes import axes, dropout, generators
@@ -78,7 +77,7 @@ class Tracker(Watcher):
     def of_whole_batch(self, answer: bool, site: Site) -> bool:
         """All ranks go the way that one rank would, since the other way may round differently."""
         prevailing = self.plan.branches[site]
-        answers = labelled.gather(self.sums.group, np.array([answer]), "a branch on the examples' values")
+        answers = self.sums.group._gather(np.array([answer]), "a branch on the examples' values")
         return answer if prevailing is None or prevailing not in answers else prevailing
 
     def layer(self, call: LayerCall, traits: Traits) -> Tensor | None:

@@ -1,0 +1,1 @@
+"""How bytes travel between ranks: through MPI, through shared memory, or through both."""

@@ -1,0 +1,114 @@
+"""How bytes travel between the members of a group."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastdist._comm import tree
+from fastdist._comm.transports import pieces
+from fastdist._comm.transports.pieces import Buffer as Buffer
+
+Arrival: TypeAlias = Callable[[str], list[Buffer]]  # waits for matrices that are on their way
+
+# A rank that has left early stays out of MPI_Finalize while the others end the job: Open MPI's launcher
+# can hang on an abort that finds a rank in there.
+LINGER_SECONDS = 3.0
+
+
+class Division(NamedTuple):
+    """How members divide work whose result all of them need. Each host may do all of it for itself."""
+
+    place: int
+    members: int
+    counts: bool = True  # False if another member does the same part, and stands for this one in a sum
+
+    def rows_of(self, rows: int) -> slice:
+        return slice(rows * self.place // self.members, rows * (self.place + 1) // self.members)
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    def part_of(self, shape: tuple[int, ...]) -> slice:
+        """Of the flattened array. A matrix is divided between its rows."""
+        width = shape[-1] if len(shape) > 1 else 1
+        rows = self.rows_of(math.prod(shape) // max(width, 1))
+        return slice(rows.start * width, rows.stop * width)
+
+
+WHOLE = Division(0, 1)
+
+
+class Transport:
+    """A subclass supplies four collectives, and may have a faster way for those that are built on them.
+
+    Every call first checks that the members agree on `what`, and ends by the deadline. Buffers are C-ordered
+    NumPy arrays.
+    """
+
+    name: str
+    rank: int
+    size: int
+    division: Division
+    sends_in_background = False
+
+    def barrier(self, what: str) -> None:
+        raise NotImplementedError
+
+    def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        """Do as `Group._reduce`."""
+        raise NotImplementedError
+
+    def gather(self, rows: Buffer, what: str) -> Buffer:
+        """Return the members' rows of a matrix of numbers, in rank order."""
+        raise NotImplementedError
+
+    def broadcast(self, data: Buffer, root: int, what: str) -> None:
+        """Overwrite the flat bytes with the root's."""
+        raise NotImplementedError
+
+    def leave(self) -> Callable[[], bool]:
+        """Tell the other MPI ranks that this one is done. The result says whether all have answered."""
+        raise NotImplementedError
+
+    def gone(self) -> list[int]:
+        """Return the ranks that are known to have left. It does not wait."""
+        return []
+
+    def gather_json(self, value: Any, what: str) -> list[Any]:
+        """Return every member's value, in rank order."""
+        line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
+        return [json.loads(text) for text in self.gather(line[:, None], what).tobytes().splitlines()]
+
+    def total(self, table: tree.Table, statistics: bool, what: str) -> Buffer:
+        """Return the sum of the members' float64 subtrees, or their merged statistics."""
+        return tree.total(self.gather(table, what), statistics)
+
+    def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
+        """Return each matrix with the rows of all the members, to be read until the next call.
+
+        Of those that are `tables`, the rows may have been combined into larger subtrees.
+        """
+        return self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)(what)
+
+    def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
+        """Do `gather_each` in two halves, each a collective. The matrices must not change in between."""
+        return functools.partial(self.gather_each, matrices, tables)
+
+    def start_joining(self, own: list[pieces.Piece], like: list[Buffer], tables: list[bool]) -> Arrival:
+        """Do `start_gather_each` for the rows of several ranks, for which this member stands."""
+
+        def arrive(what: str) -> list[Buffer]:
+            message = self.gather(pieces.encode(own).reshape(-1, 1), what).reshape(-1)
+            return pieces.joined(pieces.decode(message, like), len(like))
+
+        return arrive
+
+    def shared_zeros(self, size: int, what: str) -> Buffer | None:
+        """Return new bytes that the members of a division share, or None on all if any cannot."""
+        return None
+
+    def barrier_of_division(self, what: str) -> None:
+        """Wait for the members that divide work with this one."""
+        self.barrier(what)

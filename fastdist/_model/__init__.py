@@ -1,0 +1,1 @@
+"""A trained model, with its file, scores and export. Nothing here trains."""

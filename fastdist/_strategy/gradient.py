@@ -1,0 +1,87 @@
+"""One replica's accumulated gradient of one variable."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fastdist._backend import Array, Backend, Destination, Shape
+from fastdist._comm.transports.base import Division
+
+
+class Gradient:
+    """A share: the replicas' gradients add up to that of the global batch.
+
+    Clearing only sets a flag, so that a step's first product can be written instead of added. A reproducible
+    sum leaves each replica with the whole of it in one part of the array, and in effect zero elsewhere.
+    """
+
+    __slots__ = ("array", "backend", "cleared", "divided", "exposed")
+
+    def __init__(self, backend: Backend, shape: Shape, dtype: Any) -> None:
+        self.backend, self.array = backend, backend.empty(shape, dtype)
+        self.cleared = True  # zero, whatever the array holds
+        self.divided: Division | None = None  # only this part of the array means anything
+        self.exposed = False  # a user may hold the array, so it has to hold the truth
+
+    def read(self) -> Array:
+        if self.cleared:
+            self.set(0)
+        elif self.divided is not None:
+            flat = self.array.reshape(-1)
+            part = self.divided.part_of(self.array.shape) if self.divided.counts else slice(0, 0)
+            flat[: part.start] = flat[part.stop :] = 0
+            self.divided = None
+        return self.array
+
+    def set(self, value: Array) -> None:
+        with self.backend.activate():
+            self.array[...] = value
+        self.cleared, self.divided = False, None
+
+    def add(self, value: Array) -> None:
+        if self.cleared:
+            self.set(value)
+        else:
+            self.read()[...] += value
+
+    def destination(self) -> Destination:
+        """Return where a kernel is to put a share that it is about to compute."""
+        if self.cleared:
+            self.cleared = False
+            return Destination(self.array)
+        return Destination(self.read(), add=True)
+
+    def add_product(self, x: Array, dy: Array, division: Division | None = None) -> None:
+        """Add the share x.T @ dy or, with a `division`, this replica's rows of the whole x.T @ dy."""
+        rows = slice(None) if division is None else division.rows_of(x.shape[1])
+        x = x[:, rows]
+        if self.cleared:
+            self.backend.transposed_product(x, dy, self.array[rows])
+            self.cleared, self.divided = False, division
+            return
+        more = self.backend.empty((x.shape[1], dy.shape[1]), self.array.dtype)
+        self.backend.transposed_product(x, dy, more)
+        if division is None:
+            self.add(more)
+        else:
+            self.add_part(division, more.reshape(-1))
+
+    def add_part(self, division: Division, values: Array) -> None:
+        """Add this replica's flat part of a sum over all the replicas' examples."""
+        part = self.array.reshape(-1)[division.part_of(self.array.shape)]
+        if self.cleared:
+            part[...] = values
+            self.cleared, self.divided = False, division
+        elif self.divided is not None or division.counts:
+            part += values.astype(part.dtype, copy=False)
+
+    def move_into(self, array: Array) -> None:
+        before, self.array = None if self.cleared else self.read(), array
+        if before is not None:
+            self.set(before)
+
+
+def clear(gradients: Iterable[Gradient]) -> None:
+    for gradient in gradients:
+        gradient.cleared, gradient.divided = True, None
+        if gradient.exposed:
+            gradient.set(0)

@@ -1,0 +1,218 @@
+"""Several replicas on one rank: a thread each, with the caller as their coordinator.
+
+Each replica reports that it is done, has failed, or has reached a meeting. Once all have reported, the
+coordinator holds the meeting or ends the run. So it sees a replica that went another way, where a barrier
+would wait for ever.
+"""
+
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastdist._comm.errors import CollectiveError, Deadline, default_timeout, disagreement, naming
+from fastdist._util.threads import blas_capped, get_num_threads, limited_to
+
+_POLL_SECONDS = 0.1
+
+
+class _Cancelled(BaseException):
+    """Unwinds a replica whose run has failed elsewhere. `except Exception` does not stop it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Meeting:
+    what: str
+    subject: object  # the same object on every replica
+    action: Callable[[list[Any]], Any]  # replica 0's is called, once, with every replica's payload
+    payload: Any
+
+
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    result: Any = None
+    error: BaseException | None = None
+
+
+class _Line(threading.local):
+    """A replica thread's connection to its coordinator."""
+
+    pid: int
+    index: int
+    inbox: queue.SimpleQueue[Any]
+    reports: queue.SimpleQueue[Any]
+
+
+_line = _Line()
+
+
+def meet(meeting: Meeting) -> Any:
+    """From a replica's thread: wait for the others, and return the action's result."""
+    if _line.pid != os.getpid():
+        raise CollectiveError(
+            f"A forked child of a replica called {meeting.what}, which only the replica can."
+        )
+    _line.reports.put((_line.index, meeting))
+    reply = _line.inbox.get()
+    if reply is None:
+        _line.inbox.put(None)  # the threads are shut down: every later wait must see that too
+    if reply is None or reply.error is not None:
+        raise _Cancelled
+    return reply.result
+
+
+def _serve(index: int, inbox: queue.SimpleQueue[Any], reports: queue.SimpleQueue[Any]) -> None:
+    _line.pid, _line.index, _line.inbox, _line.reports = os.getpid(), index, inbox, reports
+    while (job := inbox.get()) is not None:
+        reports.put((index, _attempt(job, index)))
+        del job  # it refers to the strategy, whose collection ends this thread
+
+
+def _attempt(function: Callable[..., Any], *args: Any) -> _Outcome:
+    try:
+        return _Outcome(function(*args))
+    except BaseException as error:
+        return _Outcome(error=error)
+
+
+def _shut_down(inboxes: Sequence[queue.SimpleQueue[Any]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)
+
+
+class ReplicaThreads:
+    """Persistent threads for the replicas whose ids are `ranks`. They start at the first run."""
+
+    _inboxes: list[queue.SimpleQueue[Any]]  # empty while there are no threads
+
+    def __init__(self, ranks: range) -> None:
+        self._ranks = ranks
+        self._reset()
+
+    def run(self, job: Callable[[int], Any]) -> list[Any]:
+        """Call `job(index)` on every thread. The first replica's exception is raised as it is."""
+        if self._pid != os.getpid():
+            self._reset()  # a forked child has no threads, and may have been handed a held lock
+        threads = max(1, get_num_threads() // len(self._ranks))
+
+        def job_with_share(index: int) -> Any:
+            with limited_to(threads):
+                return job(index)
+
+        with self._turn(), blas_capped(threads):
+            if not self._inboxes:
+                self._start()
+            try:
+                outcome = self._coordinate(job_with_share)
+            except BaseException:
+                # Interrupted, or past the deadline: some thread is still busy, so these cannot be used again.
+                self._shut_down()
+                self._inboxes = []
+                raise
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.result
+
+    def _reset(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._inboxes = []
+
+    def _start(self) -> None:
+        self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in self._ranks]
+        self._shut_down = weakref.finalize(self, _shut_down, inboxes)
+        for index, rank in enumerate(self._ranks):
+            arguments = (index, inboxes[index], self._reports)
+            threading.Thread(target=_serve, args=arguments, name=f"replica-{rank}", daemon=True).start()
+        self._inboxes = inboxes
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Threads take turns, with a deadline: the run in progress may be waiting for this very thread."""
+        deadline = Deadline("strategy.run", default_timeout(), "a thread", lambda: "another thread's run")
+        while not self._lock.acquire(timeout=_POLL_SECONDS):
+            deadline.check()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _coordinate(self, job: Callable[[int], Any]) -> _Outcome:
+        for inbox in self._inboxes:
+            # A new thread would not see the caller's context variables, np.errstate among them.
+            context = contextvars.copy_context()
+            inbox.put(lambda index, context=context: context.run(job, index))
+        while True:
+            reports = self._collect([None] * len(self._ranks))
+            if (error := self._first_error(reports)) is not None or (error := self._disagreement(reports)):
+                reply = _Outcome(error=error)
+            elif isinstance(reports[0], Meeting):
+                reply = _attempt(reports[0].action, [report.payload for report in reports])
+            else:
+                return _Outcome([report.result for report in reports])
+            if reply.error is not None:
+                self._cancel(reports, reply)
+                return reply
+            for inbox in self._inboxes:
+                inbox.put(reply)
+
+    def _collect(self, reports: list[Any]) -> list[Any]:
+        """Wait for the replicas whose report is None."""
+        deadline = None
+        while None in reports:
+            try:
+                index, reports[index] = self._reports.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                deadline = deadline or self._deadline(reports)
+                try:
+                    if deadline is not None:
+                        deadline.check()
+                except CollectiveError as late:
+                    raise self._first_error(reports) or late from None
+        return reports
+
+    def _deadline(self, reports: list[Any]) -> Deadline | None:
+        """Replicas may compute for as long as they like, while nobody waits for them."""
+
+        def late() -> str:
+            return naming(
+                "replica", [rank for rank, r in zip(self._ranks, reports, strict=True) if r is None]
+            )
+
+        for rank, report in zip(self._ranks, reports, strict=True):
+            if isinstance(report, Meeting) or (report is not None and report.error is not None):
+                what = report.what if isinstance(report, Meeting) else f"raising {report.error!r}"
+                return Deadline(what, default_timeout(), f"replica {rank}", late)
+        return None
+
+    def _first_error(self, reports: list[Any]) -> BaseException | None:
+        for rank, report in zip(self._ranks, reports, strict=True):
+            error = report.error if isinstance(report, _Outcome) else None
+            if error is not None and not isinstance(error, _Cancelled):
+                error.add_note(f"It was raised in replica {rank}.")
+                return error
+        return None
+
+    def _disagreement(self, reports: list[Any]) -> CollectiveError | None:
+        def doing(report: Meeting | _Outcome) -> str:
+            if isinstance(report, _Outcome):
+                return "the end of the function"
+            elsewhere = report.subject is not getattr(reports[0], "subject", report.subject)
+            return report.what + " (on another object)" * (elsewhere and report.what == reports[0].what)
+
+        doings = list(map(doing, reports))
+        return (
+            disagreement("replica", zip(self._ranks, doings, strict=True)) if len(set(doings)) > 1 else None
+        )
+
+    def _cancel(self, reports: list[Any], reply: _Outcome) -> None:
+        while waiting := [index for index, report in enumerate(reports) if isinstance(report, Meeting)]:
+            for index in waiting:
+                reports[index] = None
+                self._inboxes[index].put(reply)
+            self._collect(reports)

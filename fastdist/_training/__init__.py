@@ -1,1 +1,0 @@
-"""A training run: its step, its folder, its progress and signals, and the model that it leaves."""

@@ -1,0 +1,155 @@
+"""Layers without variables."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastdist import _core
+from fastdist._backend import CPU, Array, Shape, Window, backend_for
+from fastdist._backend.arrays import c_ordered, compute_dtype
+from fastdist._strategy.step import Step
+from fastdist._util.arguments import integer
+from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._layers.windows import as_images, pair, require_channels_last
+from fastdist.nn._plan import BuiltIn
+from fastdist.nn._sums import Backward
+
+
+class ReLU(BuiltIn):
+    """``max(x, 0)``. After a batch norm, ``activation="relu"`` does the same for free.
+
+    Examples
+    --------
+    >>> nn.ReLU()([-1.0, 2.0])
+    array([0., 2.])
+    """
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        x = on_this_device("x", x)
+        self._save(step, x)
+        return backend_for(x).xp.maximum(x, x.dtype.type(0))
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        _, x = self._recall(backward)
+        dx = backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
+        return dx.astype(x.dtype, copy=False)  # CuPy's where widens bfloat16
+
+
+class Flatten(BuiltIn):
+    """Joins all axes but the first.
+
+    Examples
+    --------
+    >>> nn.Flatten()(np.ones((5, 2, 3))).shape
+    (5, 6)
+    """
+
+    _owns_dx, _saves_only_a_shape = None, True
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        x = on_this_device("x", x)
+        if x.ndim == 0:
+            raise ValueError("x is a scalar, but needs a batch axis.")
+        self._save(step, x)
+        return x.reshape(len(x), math.prod(x.shape[1:]))
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        _, x = self._recall(backward)
+        return upstream(dy, (len(x), math.prod(x.shape[1:])), x).reshape(x.shape)
+
+
+class _MaxPool(BuiltIn):
+    _size: tuple[int, int]
+    _axes: int
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"size": self._size if self._axes == 2 else self._size[1]}
+
+    def _run_forward(self, x: Any, step: Step, fusion: object = None) -> Array:
+        """A fusion finds the winners again in backward, so it keeps x in their place."""
+        x = on_this_device("x", x)
+        window, backend, dtype = self._window(x.shape), backend_for(x), compute_dtype(x.dtype)
+        shape = (len(x), *window.output[4 - x.ndim :], x.shape[-1])
+        y = step.empty(backend, shape, dtype)
+        winners = None if fusion else as_images(step.empty(backend, shape, dtype))
+        backend.max_pool(window, as_images(c_ordered(x, dtype)), as_images(y), winners)
+        self._save(step, (x.shape, x.dtype, window, y, winners, x if fusion else None), fusion)
+        return c_ordered(y, x.dtype)
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        step, (shape, dtype, window, y, winners, x) = self._recall(backward)
+        backend = backend_for(y)
+        if winners is None:
+            winners = step.empty(backend, y.shape, y.dtype)
+            backend.max_pool(window, x, step.empty(backend, y.shape, y.dtype), winners)
+        dx = step.empty(backend, shape, y.dtype)
+        backend.max_unpool(window, as_images(upstream(dy, y.shape, y)), winners, as_images(dx))
+        return c_ordered(dx, dtype)
+
+    def _window(self, shape: Shape) -> Window:
+        require_channels_last(shape, self._size[-self._axes :])
+        height, width = (1, *shape[1:-1])[-2:]
+        return Window(self._size, self._size, (0, 0), (height // self._size[0], width // self._size[1]))
+
+
+class MaxPool2D(_MaxPool):
+    """The maximum of each `size` × `size` window of channels-last images.
+
+    Windows do not overlap, and rows and columns that fill none are dropped. `size` may be a pair. Of equal
+    maxima, the first gets all the gradient.
+
+    Examples
+    --------
+    >>> nn.MaxPool2D(2)(np.arange(8.0).reshape(1, 2, 4, 1)).ravel()
+    array([5., 7.])
+    """
+
+    _axes = 2
+
+    def __init__(self, size: int | tuple[int, int]) -> None:
+        self._size = pair("size", size)
+
+
+class MaxPool1D(_MaxPool):
+    """The maximum of each run of `size` values of channels-last signals. A shorter last run is dropped.
+
+    Examples
+    --------
+    >>> nn.MaxPool1D(2)(np.arange(5.0).reshape(1, 5, 1)).ravel()
+    array([1., 3.])
+    """
+
+    _axes = 1
+
+    def __init__(self, size: int) -> None:
+        self._size = 1, integer("size", size, 1, 2**31)
+
+
+class GlobalAveragePool(BuiltIn):
+    """The mean of each channel of each channels-last image or signal.
+
+    Examples
+    --------
+    >>> nn.GlobalAveragePool()(np.arange(4.0).reshape(1, 2, 2, 1))
+    array([[1.5]])
+    """
+
+    _saves_only_a_shape = True
+
+    def _run_forward(self, x: Any, step: Step) -> Array:
+        x = on_this_device("x", x)
+        require_channels_last(x.shape, [1] if x.ndim == 3 else [1, 1])
+        self._save(step, x)
+        if backend_for(x) is not CPU:
+            return as_images(x).mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
+        # NumPy's order of adding an example's values can depend on its place in the batch.
+        pixels = math.prod(x.shape[1:-1])
+        rows = c_ordered(x, compute_dtype(x.dtype)).reshape(len(x) * pixels, x.shape[-1])
+        return (_core.sum_rows(rows, np.arange(len(x) + 1) * pixels) / pixels).astype(x.dtype)
+
+    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
+        step, x = self._recall(backward)
+        dx = step.empty(backend_for(x), x.shape, x.dtype)
+        as_images(dx)[...] = upstream(dy, (len(x), x.shape[-1]), x)[:, None, None] / math.prod(x.shape[1:-1])
+        return dx

@@ -1,0 +1,1 @@
+"""Torch's process groups as fastdist groups, and collectives on tensors."""
