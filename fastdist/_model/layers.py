@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import nn
-from fastdist._backend import CPU, is_float, move
+from fastdist._backend import CPU, move
+from fastdist._backend.arrays import is_float
 from fastdist._comm import Group
 from fastdist._data.dataset import Inputs, Split
 from fastdist._data.examples import Examples

@@ -6,7 +6,7 @@ import pytest
 from bench import __main__ as command
 from bench.markdown import render
 from bench.tables import Measurement, Table, Target
-from tests.io.files import text_of
+from tests.data.files import text_of
 
 
 def test_a_lead_is_our_score_less_the_peers():

@@ -3,7 +3,7 @@ import sys
 import pytest
 from threadpoolctl import threadpool_limits
 
-from tests.io.files import clean_arrays, write_npz
+from tests.data.files import clean_arrays, write_npz
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 
 import fastdist as fd
 from tests.cli.commands import arguments_for, arrays_in, metrics_in, run_here
-from tests.io.files import changed, clean_arrays, write_npz
+from tests.data.files import changed, clean_arrays, write_npz
 from tests.support.launch import ROOT, launch
 
 

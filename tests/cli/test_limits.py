@@ -14,7 +14,7 @@ import fastdist as fd
 from fastdist import nn
 from fastdist._util import limits
 from tests.cli.commands import arguments_for, run_here
-from tests.io.files import clean_arrays, write_hdf5, write_npy, write_npz, write_pictures
+from tests.data.files import clean_arrays, write_hdf5, write_npy, write_npz, write_pictures
 from tests.support.launch import ROOT, launch
 from tests.support.memory import needs_rlimits, room_for
 

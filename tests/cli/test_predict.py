@@ -5,7 +5,7 @@ import pytest
 
 import fastdist as fd
 from tests.cli.commands import run_here, run_on
-from tests.io.files import changed, clean_arrays, write_npz
+from tests.data.files import changed, clean_arrays, write_npz
 
 DATA = clean_arrays()
 X, Y = DATA["x_test"], DATA["y_test"]

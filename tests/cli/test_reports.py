@@ -11,7 +11,7 @@ from fastdist import nn
 from fastdist._cli import augment
 from fastdist._util import randomness
 from tests.cli.commands import arrays_in, run_here
-from tests.io.files import text_of
+from tests.data.files import text_of
 
 _, metrics = map(pytest.importorskip, ("duckdb", "sklearn.metrics"))
 RANDOM = np.random.default_rng(0)

@@ -20,7 +20,7 @@ from tests.cli.commands import (
     run_here,
     run_on,
 )
-from tests.io.files import clean_arrays, write_npy
+from tests.data.files import clean_arrays, write_npy
 from tests.support.launch import ROOT, launcher, started
 
 FOREVER = ("--epochs", 10**6)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.cli.commands import metrics_in, run_here
-from tests.io.files import clean_arrays, write_pictures
+from tests.data.files import clean_arrays, write_pictures
 
 
 @pytest.mark.parametrize("channels", [pytest.param((), marks=pytest.mark.slow), (2,)])

@@ -11,7 +11,7 @@ import fastdist as fd
 from fastdist import nn
 from fastdist._checkpoint import container
 from tests.cli.commands import run_here
-from tests.io.files import clean_arrays, text_of, write_pictures
+from tests.data.files import clean_arrays, text_of, write_pictures
 from tests.support.launch import launch
 from tests.support.memory import needs_rlimits, room_for  # noqa: F401
 

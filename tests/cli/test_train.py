@@ -7,7 +7,7 @@ import pytest
 
 import fastdist as fd
 from tests.cli.commands import arrays_in, assert_same_run, metrics_in, run_here, run_on
-from tests.io.files import changed, clean_arrays, write_npy
+from tests.data.files import changed, clean_arrays, write_npy
 from tests.support.launch import ROOT, launch
 
 FIELDS = "epoch step train_loss test_loss test_accuracy ema_test_accuracy weights samples_per_second"

@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from tests.cli.commands import assert_same_run
-from tests.io.files import clean_arrays, write_npy
+from tests.data.files import clean_arrays, write_npy
 from tests.support.launch import ROOT, launcher
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ import fastdist as fd
 from fastdist import nn
 from tests.cli.commands import assert_same_run, run_here
 from tests.cuda import gpus
-from tests.io.files import clean_arrays, write_npz
+from tests.data.files import clean_arrays, write_npz
 from tests.support.launch import launch
 
 GENERATOR = np.random.default_rng(0)

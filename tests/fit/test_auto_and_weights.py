@@ -11,7 +11,7 @@ import fastdist as fd
 from fastdist import nn
 from fastdist._data.splits import held_out_rows
 from fastdist._fit import stopping
-from tests.io.test_across_ranks import own_folder
+from tests.data.test_across_ranks import own_folder
 from tests.support.launch import assert_check_passes, checks_in
 
 RANDOM = np.random.default_rng(0)

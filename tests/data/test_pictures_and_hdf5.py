@@ -7,7 +7,7 @@ from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
 from fastdist._util.files import MissingPackageError
-from tests.io.files import changed, clean_arrays, write_hdf5, write_pictures
+from tests.data.files import changed, clean_arrays, write_hdf5, write_pictures
 
 Image, h5py = map(pytest.importorskip, ("PIL.Image", "h5py"))
 pytestmark = pytest.mark.usefixtures("as_flags")

@@ -10,7 +10,7 @@ from fastdist import nn
 from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from tests.io.test_across_ranks import common_path, own_folder
+from tests.data.test_across_ranks import common_path, own_folder
 from tests.support.launch import assert_check_passes, checks_in
 from tests.support.memory import needs_rlimits, room_for
 

@@ -12,7 +12,7 @@ from fastdist import nn
 from fastdist._data.errors import DataError
 from fastdist._data.targets import Classes, Values
 from tests.cli.commands import arguments_for, metrics_in, run_here, run_on
-from tests.io.tables import BASE, NOISE, ROWS, kinds, line, load, model_of, numbers, repeated
+from tests.data.tables import BASE, NOISE, ROWS, kinds, line, load, model_of, numbers, repeated
 from tests.support.launch import launch
 
 pytestmark = [pytest.mark.usefixtures("as_flags"), pytest.mark.filterwarnings("error::UserWarning")]

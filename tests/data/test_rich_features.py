@@ -12,7 +12,7 @@ from fastdist import nn
 from fastdist._data.data import dataset_of
 from fastdist._data.errors import DataError
 from tests.cli.commands import metrics_in, run_here
-from tests.io.files import text_of
+from tests.data.files import text_of
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

@@ -10,7 +10,7 @@ from fastdist import nn
 from fastdist._data import splits
 from fastdist._data.errors import DataError
 from tests.cli.commands import metrics_in, run_here
-from tests.io.tables import BASE, kinds, line, load, model_of, repeated
+from tests.data.tables import BASE, kinds, line, load, model_of, repeated
 
 pytestmark = [pytest.mark.usefixtures("as_flags"), pytest.mark.filterwarnings("error::UserWarning")]
 

@@ -17,8 +17,8 @@ from fastdist._data.errors import DataError
 from fastdist._data.readers.tables import read_table
 from fastdist._data.reading import Reading
 from tests.cli.commands import run_here
-from tests.io.files import text_of
-from tests.io.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
+from tests.data.files import text_of
+from tests.data.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
 
 pandas, _ = map(pytest.importorskip, ("pandas", "pyarrow"))
 pytestmark = [pytest.mark.usefixtures("as_flags"), pytest.mark.filterwarnings("error::UserWarning")]

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from fastdist._data.errors import DataError
 from fastdist._data.readers.delimited import LONGEST_CELL
-from tests.io.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
+from tests.data.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
 
 pa, parquet, pandas = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet", "pandas"))
 pytestmark = [pytest.mark.usefixtures("as_flags"), pytest.mark.filterwarnings("error::UserWarning")]

@@ -12,8 +12,8 @@ from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
 from tests.cli.commands import run_here
-from tests.io.files import clean_arrays, write_hdf5, write_pictures
-from tests.io.test_pictures_and_hdf5 import assert_holds
+from tests.data.files import clean_arrays, write_hdf5, write_pictures
+from tests.data.test_pictures_and_hdf5 import assert_holds
 
 Image, h5py = map(pytest.importorskip, ("PIL.Image", "h5py"))
 ARRAYS = clean_arrays()

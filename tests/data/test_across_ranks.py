@@ -14,7 +14,7 @@ from fastdist._comm import ALONE
 from fastdist._comm.agreement import gather_json
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from tests.io.files import clean_arrays, write_hdf5, write_idx, write_npy, write_npz, write_pictures
+from tests.data.files import clean_arrays, write_hdf5, write_idx, write_npy, write_npz, write_pictures
 from tests.support.launch import assert_check_passes, checks_in
 
 

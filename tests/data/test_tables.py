@@ -13,7 +13,7 @@ from fastdist._data.columns.learning import MOST_CATEGORIES
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
 from fastdist._data.targets import MOST_CLASSES, Classes, Values
-from tests.io.files import text_of
+from tests.data.files import text_of
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

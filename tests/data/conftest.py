@@ -2,7 +2,7 @@ import pytest
 
 from fastdist._cli import _as_flag
 from fastdist._util.wording import spelled_by
-from tests.io.files import text_of
+from tests.data.files import text_of
 
 
 @pytest.fixture

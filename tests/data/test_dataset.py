@@ -8,7 +8,7 @@ import pytest
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.loading import load_dataset
-from tests.io.files import changed, clean_arrays, write_idx, write_npy, write_npz
+from tests.data.files import changed, clean_arrays, write_idx, write_npy, write_npz
 from tests.support.launch import launch
 
 CLEAN = clean_arrays()

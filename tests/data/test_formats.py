@@ -15,7 +15,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.readers import npy as formats
 from fastdist._data.readers.npy import npz_members, read_npy
 from fastdist._data.sharing import Host
-from tests.io.files import IDX_CODES, idx_bytes
+from tests.data.files import IDX_CODES, idx_bytes
 
 idx_arrays = hnp.arrays(st.sampled_from(list(IDX_CODES)), hnp.array_shapes(min_dims=0, min_side=0))
 VALUES = np.arange(24, dtype=np.int16).reshape(2, 3, 4)
