@@ -24,6 +24,7 @@ from fastdist._fit.run_folder import CURVES, METRICS, MODEL, TEST_ROWS, RunFolde
 from fastdist._fit.settings import Settings
 from fastdist._fit.signals import StopSignals
 from fastdist._model import scores
+from fastdist._model.adapters import model_adapter_of
 from fastdist._model.errors import Preempted, SettingError
 from fastdist._model.model import Model, model_of
 from fastdist._model.model_file import Trained
@@ -167,7 +168,7 @@ def fit(
             run = Run(call, learner, given, folder, progress)
             outcome = _train(run, signals, name, device)
         data = learner.data
-        kept, stored = adapter.copy_for_model(network, outcome.weights)
+        kept, stored = model_adapter_of(network).copy_for_model(network, outcome.weights)
         trained = Trained(
             kept, data.inputs, data.targets, learner.loss, run.history.lines, data.trained_on, stored
         )
