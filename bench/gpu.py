@@ -126,7 +126,7 @@ def training_steps(model: str, options: Options) -> dict[str, Contender]:
     optimizer, settings = fd.nn.Adam(network.parameters()), Settings(1, None, 256, 0, None, None, None)
     loss, group = fd.nn.softmax_cross_entropy, fd.Communicator(None)
     learner = LayerLearner(
-        protocols.Call(network, optimizer, loss, None, "gpu:0", False, settings, group), data
+        protocols.FitArguments(network, optimizer, loss, None, "gpu:0", False, settings, group), data
     )
     peer = train_torch.build(model, data, (parameter.numpy() for parameter in network.parameters()))
     steps = {OURS: learner.step, "torch": train_torch.stepper(peer.cuda(), data)}

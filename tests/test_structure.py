@@ -1,6 +1,7 @@
 """Imports go one way, and importing fastdist is light."""
 
 import ast
+import collections
 import graphlib
 import shutil
 
@@ -73,3 +74,13 @@ def test_no_import_is_circular():
         for module, names in graph.items()
     }
     graphlib.TopologicalSorter({module: names & files.keys() for module, names in graph.items()}).prepare()
+
+
+def test_no_class_name_has_two_meanings():
+    names = collections.Counter(
+        node.name
+        for path in (ROOT / "fastdist").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -15,7 +15,7 @@ from bench.contenders import ddp
 from bench.probe import peak_bytes
 from bench.timing import Contender
 from fastdist._fit.adapters import fit_adapter_of
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._fit.settings import Settings
 
 _STEPS_FOR_MEMORY = 8
@@ -27,7 +27,7 @@ def step(name: str, quick: bool, *, reproducible: bool) -> Contender:
     module, x, labels = ddp.problem(name, quick)
     adapter, batch, steps = fit_adapter_of(module), np.arange(len(x)), itertools.count()
     settings, loss = Settings(1, None, len(x), 0, None, None, None), torch.nn.functional.cross_entropy
-    call = Call(
+    call = FitArguments(
         module, ddp.adam(module), loss, None, "cpu", reproducible, settings, adapter.group_for("auto", "cpu")
     )
     learner = _OPEN.enter_context(adapter.learning(call, (x, labels), None, lambda data: data))

@@ -19,7 +19,7 @@ from fastdist._backend.arrays import (
 )
 from fastdist._ops.average import debias, strides_like
 from fastdist._strategy.states import check_keys, matching_array
-from fastdist._strategy.storage import State, Storage, Writing, storage_of
+from fastdist._strategy.storage import Storage, VariableState, Writing, storage_of
 from fastdist._strategy.values import PerReplica, parts_of
 from fastdist._strategy.variable import Variable, variable_over
 from fastdist._util.arguments import real
@@ -231,7 +231,7 @@ class Shadows:
         list(map(setattr, plan.averages, repeat("debias_weight"), map(totals.__getitem__, weights)))
         return True
 
-    def _checked(self, key: Key, entry: Any) -> State:
+    def _checked(self, key: Key, entry: Any) -> VariableState:
         name = f"the average {key!r} in state"
         optional = [part for part in ("remainder", "name") if isinstance(entry, Mapping) and part in entry]
         check_keys(name, entry, ["average", "debias_weight", *optional])
@@ -240,7 +240,7 @@ class Shadows:
             weight = real("debias_weight", entry["debias_weight"], 1)
         except TypeError as error:
             raise ValueError(str(error)) from None
-        return State(
+        return VariableState(
             matching_array(name, array, self.averages[key]) if key in self.sources else array, weight
         )
 

@@ -23,12 +23,12 @@ from fastdist._checkpoint.tree import (
     to_numpy,
     to_tensor,
 )
-from fastdist._strategy.storage import State, combine_rows, storage_of
+from fastdist._strategy.storage import VariableState, combine_rows, storage_of
 from fastdist._strategy.variable import Variable
 
 
 @dataclass(frozen=True)
-class Change:
+class Restoration:
     """`write(new)` restores one object, and `write(old)` takes that back."""
 
     name: str
@@ -44,7 +44,7 @@ def can_restore(target: Any) -> bool:
     return any(map(can_restore, _children(target).values()))
 
 
-def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
+def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Restoration]:
     """The changes that would restore `target` from `node`, after every check that needs no write."""
     if isinstance(target, Variable) and storage_of(target).on_read:
         yield _plan_replicas(target, node, arrays, name)
@@ -67,7 +67,7 @@ def refuse_unfilled(target: Any, node: Any, name: str) -> None:
         )
 
 
-def _plan_object(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Change]:
+def _plan_object(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Restoration]:
     state, later = decode(node, arrays), []
     variables = on_read_variables(target)
     nodes = child_nodes(node, arrays) if variables else {}
@@ -75,19 +75,19 @@ def _plan_object(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[
         later.append(_plan_replicas(variables[key], nodes[key], arrays, f"{name}/{key}"))
         state[key] = to_numpy(variables[key])
     # Undoing the whole object would not give each replica its own value back, so that comes last.
-    yield from (Change(change.name, change.write, change.old, change.old) for change in later)
-    yield Change(name, functools.partial(_load_state, target), state, _state_of(target))
+    yield from (Restoration(change.name, change.write, change.old, change.old) for change in later)
+    yield Restoration(name, functools.partial(_load_state, target), state, _state_of(target))
     yield from later
 
 
-def _plan_generator(target: Any, saved: Any, name: str) -> Change:
+def _plan_generator(target: Any, saved: Any, name: str) -> Restoration:
     if not isinstance(saved, np.random.Generator):
         raise CheckpointError(f"{name!r} is a Generator, but of type {type(saved).__name__} in the file")
     write = functools.partial(setattr, target.bit_generator, "state")
-    return Change(name, write, saved.bit_generator.state, target.bit_generator.state)
+    return Restoration(name, write, saved.bit_generator.state, target.bit_generator.state)
 
 
-def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Change:
+def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Restoration:
     """Give each replica of an "on_read" variable its own value or, on other replicas, the same aggregate."""
     storage = storage_of(target)
     assert storage.cluster is not None
@@ -110,7 +110,7 @@ def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Ch
         storage.debias_weight = state[1]
 
     new = [rows[rank, ...] for rank in storage.cluster.ranks], node.get("debias_weight", 0.0)
-    return Change(name, write, new, (list(map(copy_of, storage.originals())), storage.debias_weight))
+    return Restoration(name, write, new, (list(map(copy_of, storage.originals())), storage.debias_weight))
 
 
 def _load_state(target: Any, state: Any) -> None:
@@ -152,7 +152,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _plan_container(target: Any, nodes: dict[Any, Any], arrays: Arrays, name: str) -> Iterator[Change]:
+def _plan_container(target: Any, nodes: dict[Any, Any], arrays: Arrays, name: str) -> Iterator[Restoration]:
     children = _children(target)
     if children.keys() != nodes.keys():
         raise CheckpointError(f"{name!r} has the entries {list(children)}, but {list(nodes)} in the file")
@@ -162,7 +162,7 @@ def _plan_container(target: Any, nodes: dict[Any, Any], arrays: Arrays, name: st
         elif isinstance(target, list | MutableMapping):
             refuse_unfilled(child, nodes[key], f"{name}/{key}")
             write = functools.partial(target.__setitem__, key)
-            yield Change(f"{name}/{key}", write, decode(nodes[key], arrays), child)
+            yield Restoration(f"{name}/{key}", write, decode(nodes[key], arrays), child)
         else:
             raise CheckpointError(f"{name!r} cannot take a new value at {key!r}; use a list or a dict")
 
@@ -182,19 +182,19 @@ def _check_fit(old: NDArray[Any], new: NDArray[Any], name: str) -> None:
         )
 
 
-def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Change:
+def _plan_array(target: Any, node: Any, arrays: Arrays, name: str) -> Restoration:
     new = _saved_array(node, arrays, name)
     if isinstance(target, Variable):
         storage = storage_of(target)
         _check_fit(storage.value, new, name)
         remainder = arrays[node["remainder"]] if "remainder" in node else None
-        saved = State(new, node.get("debias_weight", 0.0), remainder)
-        return Change(name, storage.restore, saved, storage.state())
+        saved = VariableState(new, node.get("debias_weight", 0.0), remainder)
+        return Restoration(name, storage.restore, saved, storage.state())
     old = to_numpy(target)
     _check_fit(old, new, name)
     old = old.copy()
     if is_tensor(target):
-        return Change(name, target.detach().copy_, to_tensor(new), to_tensor(old))
+        return Restoration(name, target.detach().copy_, to_tensor(new), to_tensor(old))
     if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise CheckpointError(f"{name!r} is read-only; pass a writable array, or take it from the result")
-    return Change(name, functools.partial(overwrite, target), new, old)
+    return Restoration(name, functools.partial(overwrite, target), new, old)

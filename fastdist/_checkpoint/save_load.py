@@ -154,11 +154,11 @@ def _from_first_member(group: Group, contents: container.Contents | None, path: 
 
 def _plan(
     objects: Mapping[str, Any], nodes: dict[str, Any], arrays: container.Arrays
-) -> tuple[list[restore.Change], dict[str, Any]]:
+) -> tuple[list[restore.Restoration], dict[str, Any]]:
     """The changes to make, and the entries that they leave over."""
     if missing := [name for name in objects if name not in nodes]:
         raise CheckpointError(f"it holds {list(nodes)}, but not {missing}")
-    changes: list[restore.Change] = []
+    changes: list[restore.Restoration] = []
     for name, target in objects.items():
         if restore.can_restore(target):
             changes += restore.plan(target, nodes.pop(name), arrays, name)

@@ -20,7 +20,7 @@ from fastdist._util import forks
 from fastdist._util.arguments import integer, real
 
 if TYPE_CHECKING:
-    from fastdist._comm.transports.topology import Connection
+    from fastdist._comm.transports.topology import MpiConnection
 
 _T = TypeVar("_T")
 
@@ -87,7 +87,7 @@ class Communicator(ProcessGroup):
 
             self._thread_level = thread_level.provided(sys.modules["mpi4py.MPI"])
             with self._calling_mpi("Communicator"):
-                self._connection: Connection = topology.connect(mpi4py_comm, self._timeout)
+                self._connection: MpiConnection = topology.connect(mpi4py_comm, self._timeout)
             self._transport, self._direct = self._connection.transport, self._connection.direct
             self._claims = claims_among(self._connection.world_ranks)
             failure.watch(self)

@@ -9,7 +9,7 @@ from fastdist._comm.agreement import gather_json
 from fastdist._data.dataset import Dataset
 from fastdist._data.targets import Targets
 from fastdist._fit.callbacks import check_function
-from fastdist._fit.protocols import Call, Description
+from fastdist._fit.protocols import Description, FitArguments
 from fastdist._model.errors import SettingError
 from fastdist._util.wording import setting
 
@@ -40,7 +40,7 @@ def check_outputs(outputs: Any, targets: Targets) -> None:
         )
 
 
-def settings_of_call(call: Call) -> dict[str, Any]:
+def settings_of_call(call: FitArguments) -> dict[str, Any]:
     """Return the arguments that a resumed run must repeat, under the checkpoint's keys."""
     settings = call.settings
     return {
@@ -65,7 +65,7 @@ def settings_of_learner(data: Dataset, description: Description) -> dict[str, An
     }
 
 
-def require_agreement(call: Call, data: Dataset, description: Description) -> None:
+def require_agreement(call: FitArguments, data: Dataset, description: Description) -> None:
     """Compare the ranks' calls. A collective."""
     settings, variables = call.settings, description.variables
     checksum = zlib.crc32(repr(variables).encode())

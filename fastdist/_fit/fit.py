@@ -18,8 +18,8 @@ from fastdist._fit import checks, resuming, stopping
 from fastdist._fit.adapters import fit_adapter_of
 from fastdist._fit.curves import draw_curves
 from fastdist._fit.progress import Progress
-from fastdist._fit.protocols import Call, Transform
-from fastdist._fit.run import Outcome, Run
+from fastdist._fit.protocols import FitArguments, Transform
+from fastdist._fit.run import FinalWeights, Run
 from fastdist._fit.run_folder import CURVES, METRICS, MODEL, TEST_ROWS, RunFolder, opened_folder
 from fastdist._fit.settings import Settings
 from fastdist._fit.signals import StopSignals
@@ -154,7 +154,7 @@ def fit(
             data = _dataset_of(data, validation, collate)
             if isinstance(data.targets, Values) and loss is nn.softmax_cross_entropy:
                 loss = nn.mean_squared_error
-    call = Call(
+    call = FitArguments(
         network, optimizer, loss, transform, device, reproducible, settings, group, collate, weights, resume
     )
     checks.require_same_on_ranks(group, {"out": out is not None, "resume": resume})
@@ -207,7 +207,7 @@ def _dataset_of(data: Data, validation: Any, collate: Any) -> Dataset:
     return dataset_of(data)
 
 
-def _folder(out: Any, call: Call, stack: contextlib.ExitStack) -> RunFolder | None:
+def _folder(out: Any, call: FitArguments, stack: contextlib.ExitStack) -> RunFolder | None:
     """Open the run's folder, unless the command has, and compare the call with that of a saved run."""
     if out is None:
         return None
@@ -218,7 +218,7 @@ def _folder(out: Any, call: Call, stack: contextlib.ExitStack) -> RunFolder | No
     return out
 
 
-def _prepared(call: Call, folder: RunFolder | None, data: Dataset) -> Dataset:
+def _prepared(call: FitArguments, folder: RunFolder | None, data: Dataset) -> Dataset:
     """Give the data a resumed run's encoding, its weights, and its held-out examples. A collective."""
     if folder and folder.saved:
         data = resuming.same_data(folder, folder.saved, data)
@@ -227,7 +227,7 @@ def _prepared(call: Call, folder: RunFolder | None, data: Dataset) -> Dataset:
         return data.with_held_out() if call.settings.stops_itself else data
 
 
-def _train(run: Run, signals: StopSignals, name: str, device: str) -> Outcome:
+def _train(run: Run, signals: StopSignals, name: str, device: str) -> FinalWeights:
     """Resume the run if it has begun, and take it to its end."""
     # The run itself reports a non-finite loss, once and not per rank and layer.
     with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastdist._fit import attributes, checks
 from fastdist._fit.adapters import fit_adapter_of
-from fastdist._fit.protocols import RATE, Call, Learner
+from fastdist._fit.protocols import RATE, FitArguments, Learner
 from fastdist._fit.resuming import differing_settings
 from fastdist._util.wording import setting
 
@@ -25,7 +25,7 @@ class Identity:
     `given` has the network's attributes from before `fit` first called it.
     """
 
-    def __init__(self, call: Call, learner: Learner, given: dict[str, Any]) -> None:
+    def __init__(self, call: FitArguments, learner: Learner, given: dict[str, Any]) -> None:
         self._network, self._learner, self._adapter = call.network, learner, fit_adapter_of(call.network)
         self.description = learner.describe()
         self.asked_of_network, self._asked_of_optimizer = given, self.description.optimizer_settings

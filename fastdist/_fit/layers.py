@@ -17,7 +17,7 @@ from fastdist._fit import attributes
 from fastdist._fit.checks import check_outputs, require_agreement
 from fastdist._fit.learner import LayerLearner, describe, transformed
 from fastdist._fit.memory import check_memory
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._fit.rehearsal import find_irreproducible
 from fastdist._model.errors import SettingError
 from fastdist._model.losses import is_cross_entropy, name_of
@@ -37,7 +37,7 @@ def group_for(comm: Any, device: str) -> Group:
 
 @contextlib.contextmanager
 def learning(
-    call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
+    call: FitArguments, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
 ) -> Iterator[LayerLearner]:
     network, group = call.network, call.group
     with failing_together(group, SettingError, TypeError):
@@ -89,7 +89,7 @@ def set_attributes(network: nn.Layer, wanted: Mapping[str, Any]) -> None:
             setattr(layers[path], name, value)
 
 
-def _check_kinds(call: Call) -> None:
+def _check_kinds(call: FitArguments) -> None:
     if call.optimizer is not None and not isinstance(call.optimizer, Optimizer):
         raise TypeError(
             f"optimizer is {call.optimizer!r}, but must be one such as nn.Adam(network.parameters())."
@@ -103,7 +103,7 @@ def _check_kinds(call: Call) -> None:
         )
 
 
-def _try_out(call: Call, data: Dataset) -> None:
+def _try_out(call: FitArguments, data: Dataset) -> None:
     network, loss, batch_size, ranks = call.network, call.loss, call.settings.batch_size, call.group.size
     if data.train.weights is not None and not name_of(loss):
         raise SettingError(

@@ -20,7 +20,7 @@ from fastdist._comm.tree import count_grains, grains_of
 from fastdist._data.dataset import Dataset, Split
 from fastdist._data.examples import Examples
 from fastdist._fit import attributes
-from fastdist._fit.protocols import Call, Description, Transform
+from fastdist._fit.protocols import Description, FitArguments, Transform
 from fastdist._model import scores
 from fastdist._model.layers import dtype_of
 from fastdist._model.losses import global_loss, is_cross_entropy, name_of
@@ -50,7 +50,7 @@ class LayerLearner:
     The network and the optimizer are on the device, and work as one with the other ranks', until `close`.
     """
 
-    def __init__(self, call: Call, data: Dataset) -> None:
+    def __init__(self, call: FitArguments, data: Dataset) -> None:
         network, optimizer, group = call.network, call.optimizer, call.group
         self.network, self.data, self.loss, self.group = network, data, call.loss, group
         self._call = call
@@ -235,7 +235,7 @@ class LayerLearner:
         return measured
 
 
-def describe(call: Call) -> Description:
+def describe(call: FitArguments) -> Description:
     """Describe the call's network, optimizer and loss as they are now."""
     network, optimizer = call.network, call.optimizer
     held, rule = settings_of(optimizer)

@@ -20,7 +20,7 @@ Transform: TypeAlias = Callable[[NDArray[Any], Draws], Any]
 RATE = "learning_rate"  # how the names of an optimizer's rates start, among its settings
 
 
-class Call(NamedTuple):
+class FitArguments(NamedTuple):
     """The arguments of `fit` whose meaning depends on the kind of network."""
 
     network: Any
@@ -119,7 +119,7 @@ class FitAdapter(Protocol):
         """Return the ranks that `fit`'s argument means, ready to send from the device."""
 
     def learning(
-        self, call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
+        self, call: FitArguments, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
     ) -> AbstractContextManager[Learner]:
         """Check the call, and give a learner that starts from rank 0's weights. A collective.
 

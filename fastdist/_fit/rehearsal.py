@@ -26,7 +26,7 @@ from fastdist._comm.agreement import failing_together
 from fastdist._comm.tree import grains_of
 from fastdist._data.dataset import Dataset
 from fastdist._fit.learner import LayerLearner
-from fastdist._fit.protocols import Call, Transform
+from fastdist._fit.protocols import FitArguments, Transform
 from fastdist._model.errors import SettingError
 from fastdist._strategy.rendezvous import Meeting, ReplicaThreads, meet
 from fastdist._util.randomness import Draws
@@ -66,7 +66,7 @@ class _Record(NamedTuple):
     may_mix: bool  # the user has asked for each rank's own statistics
 
 
-def find_irreproducible(call: Call, data: Dataset) -> str | None:
+def find_irreproducible(call: FitArguments, data: Dataset) -> str | None:
     """Return a warning about the user's code that depends on the split. A collective that changes nothing.
 
     On several ranks, code that mixes the examples of a batch is an error.
@@ -84,7 +84,7 @@ def find_irreproducible(call: Call, data: Dataset) -> str | None:
     return _WARNING.format(faults[0].message) if faults and call.wants_same_bits else None
 
 
-def _find_faults(call: Call, data: Dataset) -> list[_Fault]:
+def _find_faults(call: FitArguments, data: Dataset) -> list[_Fault]:
     batch = np.arange(_EXAMPLES) * len(data.train) // _EXAMPLES
     code = [call.transform, *(type(layer).forward for layer in layers_in(call.network))]
     faults: list[_Fault] = []
@@ -112,7 +112,7 @@ def _try_transform(transform: Transform, x: Array, code: list[Any]) -> Iterator[
         yield _Fault(_OF_TRANSFORM, _mixes(apply, x, whole, parts, communicates=False))
 
 
-def _try_layers(call: Call, data: Dataset, batch: Array, code: list[Any]) -> Iterator[_Fault]:
+def _try_layers(call: FitArguments, data: Dataset, batch: Array, code: list[Any]) -> Iterator[_Fault]:
     size = sum(math.prod(variable.shape) for variable in variables_of(call.network))
     if size > _MOST_PARAMETERS or all(map(is_built_in, layers_in(call.network))):
         return
@@ -165,7 +165,7 @@ def _mixes(
 
 
 def _step(
-    call: Call,
+    call: FitArguments,
     data: Dataset,
     batch: Array,
     group: Group,
@@ -225,7 +225,7 @@ def _rows_of(array: Array, rank: int) -> Array:
     return array[_ROWS[rank]] if _is_by_example(array) else None
 
 
-def _equality(call: Call) -> Callable[[Array, Array], bool]:
+def _equality(call: FitArguments) -> Callable[[Array, Array], bool]:
     """Return the test of two results. On a GPU, even the built-in layers round by the number of rows."""
     return _are_equal if call.wants_same_bits else _are_close
 

@@ -6,7 +6,7 @@ from typing import Any
 from fastdist._comm.agreement import gather_json
 from fastdist._data.dataset import Dataset
 from fastdist._fit import checks
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._fit.resumed_data import resumed_data
 from fastdist._fit.run_folder import CHECKPOINT, RunFolder
 from fastdist._migrations.runs import has_same_labels
@@ -37,7 +37,7 @@ def require_same_command(folder: RunFolder, saved: Mapping[str, Any]) -> None:
     refuse(folder, differing_settings(saved["command"] or {}, folder.command or {}))
 
 
-def require_same_call(folder: RunFolder, saved: Mapping[str, Any], call: Call) -> None:
+def require_same_call(folder: RunFolder, saved: Mapping[str, Any], call: FitArguments) -> None:
     require_same_command(folder, saved)
     refuse(folder, differing_settings(saved["settings"], checks.settings_of_call(call)))
 

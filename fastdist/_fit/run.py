@@ -15,7 +15,7 @@ from fastdist._fit import callbacks, resuming, stopping
 from fastdist._fit.history import History
 from fastdist._fit.identity import Identity
 from fastdist._fit.progress import Progress
-from fastdist._fit.protocols import Call, Learner
+from fastdist._fit.protocols import FitArguments, Learner
 from fastdist._fit.run_folder import CHECKPOINT, RunFolder
 from fastdist._fit.settings import Callback
 from fastdist._fit.signals import StopSignals
@@ -40,7 +40,7 @@ class Tally:
     seconds: float = 0.0
 
 
-class Outcome(NamedTuple):
+class FinalWeights(NamedTuple):
     """The weights that a run's model gets, and their scores on the test set."""
 
     weights: Weights  # the averaged ones: the best if the run chooses its epoch, or else the last
@@ -52,7 +52,7 @@ class Run:
 
     def __init__(
         self,
-        call: Call,
+        call: FitArguments,
         learner: Learner,
         given: dict[str, Any],
         folder: RunFolder | None,
@@ -116,14 +116,14 @@ class Run:
             self.progress.measured(self.history.lines[-1])
         return signal
 
-    def finish(self) -> Outcome:
+    def finish(self) -> FinalWeights:
         """Return what the model gets, and leave the latest weights in the network. A collective."""
         try:
             weights, evaluation = self._validation.choose()
         except DivergedError as error:
             self._diverged(str(error))
         weights.update(self.learner.hidden_state(self.identity.asked_of_network))
-        return Outcome(weights, evaluation)
+        return FinalWeights(weights, evaluation)
 
     def check(self) -> None:
         """Find a wrong metric, or a scheduler that would run out, before the first step. A collective."""

@@ -34,7 +34,7 @@ class Meeting:
 
 
 @dataclass(frozen=True, slots=True)
-class _Outcome:
+class _ResultOrError:
     result: Any = None
     error: BaseException | None = None
 
@@ -73,11 +73,11 @@ def _serve(index: int, inbox: queue.SimpleQueue[Any], reports: queue.SimpleQueue
         del job  # it refers to the strategy, whose collection ends this thread
 
 
-def _attempt(function: Callable[..., Any], *args: Any) -> _Outcome:
+def _attempt(function: Callable[..., Any], *args: Any) -> _ResultOrError:
     try:
-        return _Outcome(function(*args))
+        return _ResultOrError(function(*args))
     except BaseException as error:
-        return _Outcome(error=error)
+        return _ResultOrError(error=error)
 
 
 def _shut_down(inboxes: Sequence[queue.SimpleQueue[Any]]) -> None:
@@ -142,7 +142,7 @@ class ReplicaThreads:
         finally:
             self._lock.release()
 
-    def _coordinate(self, job: Callable[[int], Any]) -> _Outcome:
+    def _coordinate(self, job: Callable[[int], Any]) -> _ResultOrError:
         for inbox in self._inboxes:
             # A new thread would not see the caller's context variables, np.errstate among them.
             context = contextvars.copy_context()
@@ -150,11 +150,11 @@ class ReplicaThreads:
         while True:
             reports = self._collect([None] * len(self._ranks))
             if (error := self._first_error(reports)) is not None or (error := self._disagreement(reports)):
-                reply = _Outcome(error=error)
+                reply = _ResultOrError(error=error)
             elif isinstance(reports[0], Meeting):
                 reply = _attempt(reports[0].action, [report.payload for report in reports])
             else:
-                return _Outcome([report.result for report in reports])
+                return _ResultOrError([report.result for report in reports])
             if reply.error is not None:
                 self._cancel(reports, reply)
                 return reply
@@ -192,15 +192,15 @@ class ReplicaThreads:
 
     def _first_error(self, reports: list[Any]) -> BaseException | None:
         for rank, report in zip(self._ranks, reports, strict=True):
-            error = report.error if isinstance(report, _Outcome) else None
+            error = report.error if isinstance(report, _ResultOrError) else None
             if error is not None and not isinstance(error, _Cancelled):
                 error.add_note(f"It was raised in replica {rank}.")
                 return error
         return None
 
     def _disagreement(self, reports: list[Any]) -> CollectiveError | None:
-        def doing(report: Meeting | _Outcome) -> str:
-            if isinstance(report, _Outcome):
+        def doing(report: Meeting | _ResultOrError) -> str:
+            if isinstance(report, _ResultOrError):
                 return "the end of the function"
             elsewhere = report.subject is not getattr(reports[0], "subject", report.subject)
             return report.what + " (on another object)" * (elsewhere and report.what == reports[0].what)
@@ -210,7 +210,7 @@ class ReplicaThreads:
             disagreement("replica", zip(self._ranks, doings, strict=True)) if len(set(doings)) > 1 else None
         )
 
-    def _cancel(self, reports: list[Any], reply: _Outcome) -> None:
+    def _cancel(self, reports: list[Any], reply: _ResultOrError) -> None:
         while waiting := [index for index, report in enumerate(reports) if isinstance(report, Meeting)]:
             for index in waiting:
                 reports[index] = None

@@ -21,7 +21,7 @@ from fastdist._strategy.values import refuse_per_replica
 _PLACEMENT = ("_local", "_mirrors", "_home", "_gradients", "cluster", "value", "backend")  # what `place` sets
 
 
-class State(NamedTuple):
+class VariableState(NamedTuple):
     """All that is saved of a variable. Outside the replicas, an "on_read" one combines this rank's values."""
 
     value: NDArray[Any]
@@ -196,17 +196,17 @@ class Storage:
 
         self.modify(replace)
 
-    def state(self) -> State:
+    def state(self) -> VariableState:
         array = self._home if self.replica() is None else self.current()
         value = move(array, CPU).copy()
         if self.on_read and self.replica() is None:
             value = combine_rows(np.stack([move(own, CPU) for own in self._local]), self.aggregation)
         remainder = find_remainder(array)
         if remainder is None or not move(remainder, CPU).any():
-            return State(value, self.debias_weight)
-        return State(value, self.debias_weight, move(remainder, CPU).copy())
+            return VariableState(value, self.debias_weight)
+        return VariableState(value, self.debias_weight, move(remainder, CPU).copy())
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: VariableState) -> None:
         self.set(state.value)
         self.debias_weight = state.debias_weight
         if state.remainder is not None and self._home.dtype == FLOAT32:

@@ -11,7 +11,7 @@ _BOOKKEEPING = ("_builder", "_kept", "_kept_plan", "_passes", "_steps")
 _lock = threading.Lock()
 
 
-class _Values(dict[int | None, Any]):
+class _ValuesByReplica(dict[int | None, Any]):
     """One attribute's value by replica, and under None the one that it had before."""
 
     def own(self) -> Any:
@@ -37,7 +37,7 @@ class ReplicaLocal:
     def __delattr__(self, name: str) -> None:
         if hasattr(self, name) and _set_for_replica(self, name, _ABSENT):
             return
-        if type(vars(self).get(name)) is _Values:
+        if type(vars(self).get(name)) is _ValuesByReplica:
             getattr(self, name)  # raises if this replica has none
         object.__delattr__(self, name)
 
@@ -51,7 +51,7 @@ def attributes(owner: ReplicaLocal) -> Iterator[tuple[str, Any, bool]]:
     everything = vars(owner)
     kept = everything.get("_kept", ())
     for name, value in list(everything.items()):
-        value = value.own() if type(value) is _Values else value
+        value = value.own() if type(value) is _ValuesByReplica else value
         if value is not _ABSENT and name not in _BOOKKEEPING:
             yield name, value, name in kept
 
@@ -62,7 +62,7 @@ def finish_building(owner: ReplicaLocal) -> None:
 
 def _own_attribute(owner: ReplicaLocal, name: str) -> Any:
     value = object.__getattribute__(owner, name)
-    if type(value) is not _Values:
+    if type(value) is not _ValuesByReplica:
         return value
     value = value.own()
     if value is _ABSENT:
@@ -90,10 +90,10 @@ def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:
         return False
     with _lock:
         values = everything.get(name, _ABSENT)
-        if type(values) is not _Values:
+        if type(values) is not _ValuesByReplica:
             # Only now, since it slows every lookup, and most processes have one replica.
             ReplicaLocal.__getattribute__ = _own_attribute  # type: ignore[method-assign, assignment]
-            values = everything[name] = _Values({None: values})
+            values = everything[name] = _ValuesByReplica({None: values})
     values[user.index] = value
     if building:
         values[None] = value

@@ -18,7 +18,7 @@ from fastdist._comm.sums import Sums
 from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
 from fastdist._strategy.states import check_keys, matching_array
 from fastdist._strategy.step import Step, current_step
-from fastdist._strategy.storage import State, storage_of
+from fastdist._strategy.storage import VariableState, storage_of
 from fastdist._strategy.variable import Variable
 from fastdist._util import randomness
 from fastdist._util.arguments import flag, integer, real
@@ -233,13 +233,13 @@ class Layer(ReplicaLocal):
         return state if key is None else state | {"_last_draw": (key, None)}
 
 
-def _saved_state(state: Mapping[str, Any], name: str, variable: Variable) -> State:
+def _saved_state(state: Mapping[str, Any], name: str, variable: Variable) -> VariableState:
     value = matching_array(f"state[{name!r}]", state[name], variable)
     weight = real(name + _WEIGHT_SUFFIX, state.get(name + _WEIGHT_SUFFIX, 0), 1)
     remainder = state.get(name + _REMAINDER_SUFFIX)
     if remainder is not None:
         remainder = matching_array(f"state[{name + _REMAINDER_SUFFIX!r}]", remainder, variable)
-    return State(value, weight, remainder)
+    return VariableState(value, weight, remainder)
 
 
 def _saved_draw(state: Mapping[str, Any], path: str) -> randomness.Key | None:

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastdist._ops.operands import ACTIVATIONS
 from fastdist._util.arguments import choice, flag, integer, real
 from fastdist.torch._comm.groups import name_of
-from fastdist.torch._operators.functional import Settings, batch_norm
+from fastdist.torch._operators.functional import BatchNormOptions, batch_norm
 
 _COMPILER_CAN_MARK = torch.__version__ >= "2.13"  # 2.6's cannot, and those between are untried
 
@@ -131,7 +131,7 @@ class SyncBatchNorm(_BatchNorm):
         mean, variance = self.running_mean, self.running_var
         if self.training and not self.track_running_stats:
             mean = variance = None
-        settings = Settings(
+        settings = BatchNormOptions(
             mean,
             variance,
             self.num_batches_tracked,

@@ -87,7 +87,7 @@ def _plain_twin(layer: nn.Module) -> nn.Module:
     return _restore(copy.copy(layer)) if type(layer) in LAYERS else layer
 
 
-class _Redirection(TorchFunctionMode):
+class _LayerRedirection(TorchFunctionMode):
     """Sends the calls in one of torch's own `forward` methods to our kernels."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,7 +123,7 @@ def _redirected(own: Callable[..., Any]) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not _may_redirect(self, args):
             return own(self, *args, **kwargs)
-        with _Redirection():
+        with _LayerRedirection():
             return own(self, *args, **kwargs)
 
     return forward

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastdist.torch._comm.groups import has_several_ranks
 from fastdist.torch._module import SyncBatchNorm
-from fastdist.torch._operators.functional import Settings, batch_norm
+from fastdist.torch._operators.functional import BatchNormOptions, batch_norm
 
 TORCH_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_CALL = "does not call torch.nn.functional.batch_norm on its channels; make it call that or super().forward"
@@ -70,7 +70,7 @@ def _redirecting(own: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
         if not (self.training or self._relu):
             return own(self, *args, **kwargs)
-        redirection = _Redirection(self)
+        redirection = _BatchNormRedirection(self)
         with redirection:
             result = own(self, *args, **kwargs)
         if not redirection.calls:
@@ -83,7 +83,7 @@ def _redirecting(own: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-class _Redirection(TorchFunctionMode):
+class _BatchNormRedirection(TorchFunctionMode):
     """Sees every torch function that one forward pass of the layer calls."""
 
     def __init__(self, layer: SyncBatchNorm) -> None:
@@ -116,7 +116,7 @@ class _Redirection(TorchFunctionMode):
             assert layer.num_batches_tracked is not None
             batches, self.counted = layer.num_batches_tracked.sub_(1), False
         self.calls += 1
-        settings = Settings(
+        settings = BatchNormOptions(
             call["running_mean"],
             call["running_var"],
             batches,

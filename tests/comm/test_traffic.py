@@ -13,7 +13,7 @@ from fastdist import nn
 from fastdist._comm.transports.schedule import schedule
 from fastdist._data.dataset import dataset_as_given
 from fastdist._fit.learner import LayerLearner
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._fit.settings import Settings
 from tests.comm.transports import TWO_HOSTS
 from tests.support.launch import launch
@@ -42,7 +42,7 @@ def count_a_step():
     x = np.random.default_rng(0).standard_normal((BATCH, 2, 2, 8), np.float32)
     data = dataset_as_given((x, np.arange(BATCH)), None, True, comm)
     settings = Settings(1, None, BATCH, 0, None, None, None)
-    call = Call(network, optimizer, nn.softmax_cross_entropy, None, "cpu", True, settings, comm)
+    call = FitArguments(network, optimizer, nn.softmax_cross_entropy, None, "cpu", True, settings, comm)
     learner = LayerLearner(call, data)
     for step in range(2):  # in which the ranks also compare their weights
         learner.step(np.arange(BATCH), step)

@@ -12,7 +12,7 @@ from fastdist._cli.networks import build_network
 from fastdist._comm import ALONE
 from fastdist._data.loading import load_dataset
 from fastdist._fit.learner import LayerLearner
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._fit.settings import Settings
 from tests.cuda import emulator
 from tests.support.launch import launch
@@ -68,7 +68,7 @@ def test_merging_the_ranks_statistics(emulated):
 def test_a_step_of_the_mlp(emulated):
     network, data = build_network("mlp", (8, 8, 1), 10), load_dataset(None, ALONE)
     optimizer, settings = nn.Adam(network.parameters()), Settings(1, None, 16, 0, None, None, None)
-    call = Call(network, optimizer, nn.softmax_cross_entropy, None, "gpu:0", False, settings, ALONE)
+    call = FitArguments(network, optimizer, nn.softmax_cross_entropy, None, "gpu:0", False, settings, ALONE)
     learner = LayerLearner(call, data)
     emulated.cuda.launches.clear()
     emulated.cuda.waits.clear()

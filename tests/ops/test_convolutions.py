@@ -7,7 +7,7 @@ import pytest
 
 from fastdist._backend.layers.geometry import Geometry
 from fastdist._backend.layers.methods import build_method
-from fastdist._backend.layers.passes import Passes
+from fastdist._backend.layers.passes import ConvolutionPasses
 from fastdist._backend.layers.schedule import Leaves
 from fastdist._util.threads import limited_to
 
@@ -62,7 +62,7 @@ def naive_passes(geometry, x, weights, bias, dy):
 
 def kernel_passes(name, x, weights, bias, dy, channels_last):
     method = build_method(*LAYERS[name])
-    passes = Passes(LAYERS[name][1], method, method)
+    passes = ConvolutionPasses(LAYERS[name][1], method, method)
     if not channels_last:
         x, weights, dy = (np.moveaxis(np.moveaxis(a, -1, 1).copy(), 1, -1) for a in (x, weights, dy))
     [(_, dweights)], [(_, dbias)] = passes.parameter_gradients(x, dy, LEAVES, not channels_last, 1)

@@ -17,7 +17,7 @@ from fastdist._core import aligned_empty
 from fastdist._util.threads import get_num_threads
 
 
-class Passes:
+class ConvolutionPasses:
     """Pictures are (count, height, width, channels), and weights are (outputs, taps, inputs)."""
 
     def __init__(self, geometry: Geometry, method: Method, gradient_method: Method) -> None:

@@ -50,12 +50,12 @@ class Schedule:
 
 
 @dataclass
-class _Step:
+class _ScheduledProduct:
     start: int
     stop: int
     node: int
     level: int
-    addends: list["_Step"]
+    addends: list["_ScheduledProduct"]
     chunk: int = 0
     slot: int = -1
 
@@ -97,15 +97,17 @@ def join_siblings(sums: Iterable[Sum]) -> list[Sum]:
     return roots
 
 
-def _list_steps(leaves: Leaves, grains: range, chunk: int) -> list[_Step]:
-    steps: list[_Step] = []
-    subtrees: list[_Step] = []
+def _list_steps(leaves: Leaves, grains: range, chunk: int) -> list[_ScheduledProduct]:
+    steps: list[_ScheduledProduct] = []
+    subtrees: list[_ScheduledProduct] = []
     for grain in grains:
         start, length = leaves.edges[grain], leaves.edges[grain + 1] - leaves.edges[grain]
         pieces = max(1, -(-length // chunk))
         for piece in range(pieces):
             rows = start + length * piece // pieces, start + length * (piece + 1) // pieces
-            steps.append(_Step(*rows, leaves.nodes[grain], len(subtrees), steps[-1:] if piece else []))
+            steps.append(
+                _ScheduledProduct(*rows, leaves.nodes[grain], len(subtrees), steps[-1:] if piece else [])
+            )
         last = steps[-1]
         while subtrees and parent_of(subtrees[-1].node, last.node):
             left = subtrees.pop()
@@ -115,7 +117,7 @@ def _list_steps(leaves: Leaves, grains: range, chunk: int) -> list[_Step]:
     return steps
 
 
-def _mark_chunks(steps: list[_Step], first: int, chunk: int) -> None:
+def _mark_chunks(steps: list[_ScheduledProduct], first: int, chunk: int) -> None:
     """Give each step the number of the one that follows its chunk. `first` is the first step's number."""
     start = 0
     while start < len(steps):

@@ -13,7 +13,7 @@ from fastdist._backend.layers.schedule import Leaves, Sum
 from fastdist._backend.protocol import Rectified, Shape, Window
 
 
-class _Layer(NamedTuple):
+class _ChosenMethods(NamedTuple):
     geometry: Geometry
     method: Direct | MergedTaps | Winograd
     gradient_method: Direct | MergedTaps | Winograd
@@ -69,7 +69,7 @@ def weight_gradient(window: Window, images: Array | Rectified, dy: Array) -> Arr
 
 
 @functools.lru_cache(maxsize=1024)
-def _layer(window: Window, image: Shape, outputs: int, dtype: np.dtype[np.generic]) -> _Layer:
+def _layer(window: Window, image: Shape, outputs: int, dtype: np.dtype[np.generic]) -> _ChosenMethods:
     if dtype.char not in "fd":
         raise TypeError(f"A convolution's weight has dtype {dtype}. Give it a float32 or float64 Variable.")
     height, width, inputs = image
@@ -78,7 +78,9 @@ def _layer(window: Window, image: Shape, outputs: int, dtype: np.dtype[np.generi
     )
     name = choices.cheapest_method(geometry, choices.PICTURES_OF_A_CALL)
     gradient_name = choices.cheapest_method(geometry, choices.PICTURES_OF_A_GRAIN)
-    return _Layer(geometry, build_for_one_group(name, geometry), build_for_one_group(gradient_name, geometry))
+    return _ChosenMethods(
+        geometry, build_for_one_group(name, geometry), build_for_one_group(gradient_name, geometry)
+    )
 
 
 def _by_output(weight: Array) -> Array:

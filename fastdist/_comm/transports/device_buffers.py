@@ -37,7 +37,7 @@ def can_go_direct() -> bool:
     return may_use_gpu and mpi_is_cuda_aware()
 
 
-class Direct:
+class CudaAwareCollectives:
     """Each collective starts with a vote, and gives None unless every rank's array is on a GPU.
 
     It then uses MPI's blocking calls, the only ones for which Open MPI takes device memory; the vote has

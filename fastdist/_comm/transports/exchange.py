@@ -24,7 +24,7 @@ _DISSENT = bytes(HEADER_BYTES)  # in place of the header, from a rank that has s
 _VALUE_START = HEADER_BYTES + 8
 
 
-class Operation(NamedTuple):
+class Combiner(NamedTuple):
     """What `decode` is given lasts only until the next message, so `combine` must not keep it."""
 
     encode: Callable[[Any], Buffer]
@@ -45,7 +45,7 @@ class Exchange:
         result, self._result = self._result, None
         return result
 
-    def run(self, header: bytes, value: Any, operation: Operation) -> Iterator[MPI.Request]:
+    def run(self, header: bytes, value: Any, operation: Combiner) -> Iterator[MPI.Request]:
         """Wait for each request in turn. Then all ranks have the same `agreed` and, if so, result."""
         comm, inbox, (encode, decode, combine) = self._comm, self._inbox, operation
         tag, most = (_EAGER_TAG, _EAGER_BYTES) if self._eager else (_TAG, MAX_COUNT)
@@ -83,7 +83,7 @@ class Exchange:
 class Transfer:
     """An exchange on which the ranks have agreed, and which goes on while they compute. One at a time."""
 
-    def __init__(self, exchange: Exchange, value: Any, operation: Operation) -> None:
+    def __init__(self, exchange: Exchange, value: Any, operation: Combiner) -> None:
         self._exchange, self._requests = exchange, exchange.run(header(""), value, operation)
         self.result: Any = None
         self._take_next()

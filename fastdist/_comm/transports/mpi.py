@@ -16,7 +16,7 @@ from fastdist._comm.errors import CLAIMS_MARK, LEAVING, Deadline, agreed_rows, d
 from fastdist._comm.group import UFUNCS
 from fastdist._comm.transports import pieces
 from fastdist._comm.transports.base import LINGER_SECONDS, Arrival, Buffer, Division, Transport
-from fastdist._comm.transports.exchange import INLINE_BYTES, MAX_COUNT, Exchange, Operation, Transfer
+from fastdist._comm.transports.exchange import INLINE_BYTES, MAX_COUNT, Combiner, Exchange, Transfer
 from fastdist._comm.transports.stragglers import Stragglers
 from fastdist._core import HEADER_BYTES, sum_of_two
 
@@ -42,18 +42,18 @@ def finish(
 
 
 @functools.cache
-def _reduction(op: str, dtype: np.dtype[Any]) -> Operation:
+def _reduction(op: str, dtype: np.dtype[Any]) -> Combiner:
     def combine(first: Buffer, second: Buffer) -> Buffer:
         with np.errstate(all="ignore"):
             return UFUNCS[op](first, second)
 
     quick = op == "sum" and dtype.char in "fd"
-    return Operation(np.asarray, lambda data: data.view(dtype), sum_of_two if quick else combine)
+    return Combiner(np.asarray, lambda data: data.view(dtype), sum_of_two if quick else combine)
 
 
 @functools.lru_cache(maxsize=256)
-def _subtrees(width: int, statistics: bool) -> Operation:
-    return Operation(
+def _subtrees(width: int, statistics: bool) -> Combiner:
+    return Combiner(
         np.asarray,
         lambda data: data.view(np.float64).reshape(-1, width),
         lambda *tables: tree.roots(np.concatenate(tables), statistics),
@@ -61,8 +61,8 @@ def _subtrees(width: int, statistics: bool) -> Operation:
 
 
 _NOTHING = np.empty(0, np.uint8)
-_MEETING = Operation(np.asarray, np.asarray, lambda *_: _NOTHING)
-_CONCATENATION = Operation(np.asarray, np.asarray, lambda *parts: np.concatenate(parts))
+_MEETING = Combiner(np.asarray, np.asarray, lambda *_: _NOTHING)
+_CONCATENATION = Combiner(np.asarray, np.asarray, lambda *parts: np.concatenate(parts))
 
 
 class Messages(Transport):
@@ -239,14 +239,14 @@ class Messages(Transport):
         for piece in in_pieces(data, MAX_COUNT):
             self._finish(self.comm.Ibcast(piece, root), what)
 
-    def _joining(self, matrices: list[Buffer], tables: list[bool]) -> Operation:
-        return Operation(
+    def _joining(self, matrices: list[Buffer], tables: list[bool]) -> Combiner:
+        return Combiner(
             pieces.encode,
             lambda data: pieces.decode(data if data.flags.owndata else data.copy(), matrices),
             lambda first, second: pieces.combined(first + second, tables),
         )
 
-    def _agree(self, what: str, value: Any, operation: Operation) -> Any:
+    def _agree(self, what: str, value: Any, operation: Combiner) -> Any:
         """Everyone's values combined, to be used before the next call."""
         self._meetings += 1
         self._run(value, operation, what)
@@ -260,7 +260,7 @@ class Messages(Transport):
         agreed_rows([bytes(self._headers[start : start + HEADER_BYTES]) for start in starts])
         return self._agree(what.partition(CLAIMS_MARK)[0], value, operation)
 
-    def _run(self, value: Any, operation: Operation, what: str) -> None:
+    def _run(self, value: Any, operation: Combiner, what: str) -> None:
         wait = None
         self._pending = requests = self._exchange.run(header(what), value, operation)
         for request in requests:

@@ -22,10 +22,10 @@ _NO_SHARED_MEMORY = (
 
 
 @dataclass
-class Connection:
+class MpiConnection:
     comm: MPI.Intracomm
     transport: Transport
-    direct: device_buffers.Direct | None
+    direct: device_buffers.CudaAwareCollectives | None
     world_ranks: tuple[int, ...]
     rank_on_host: int
     cores: float  # this rank's part of its host
@@ -33,7 +33,7 @@ class Connection:
     resources: ExitStack  # closing it is a collective
 
 
-def connect(parent: MPI.Intracomm, timeout: float | None) -> Connection:
+def connect(parent: MPI.Intracomm, timeout: float | None) -> MpiConnection:
     """A collective. Our own copy of the communicator keeps our messages apart from the user's."""
     what = "the creation of a communicator"
 
@@ -53,7 +53,7 @@ def connect(parent: MPI.Intracomm, timeout: float | None) -> Connection:
         raise
 
 
-def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct: bool) -> Connection:
+def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct: bool) -> MpiConnection:
     """Everyone has arrived, so blocking calls are safe here."""
     resources = ExitStack()
     resources.callback(comm.Free)
@@ -85,8 +85,8 @@ def _choose_transport(comm: MPI.Intracomm, timeout: float, wanted: bool, direct:
             transport = MpiHosts(messages, transport, leaders, list(hosts.values()))
     if window is None or len(hosts) > 1:
         resources.callback(messages.drain, CLOSING)
-    gpus = device_buffers.Direct(comm) if comm.allreduce(direct, MPI.LAND) else None
+    gpus = device_buffers.CudaAwareCollectives(comm) if comm.allreduce(direct, MPI.LAND) else None
     if comm.size == MPI.COMM_WORLD.size:
         failure.unlink_mpich_files()
     cores_in_use = len(frozenset().union(*masks))
-    return Connection(comm, transport, gpus, world_ranks, host.rank, cores, cores_in_use, resources)
+    return MpiConnection(comm, transport, gpus, world_ranks, host.rank, cores, cores_in_use, resources)

@@ -23,7 +23,7 @@ from fastdist._util import forks
 from fastdist._util.arguments import integer
 from fastdist.torch._comm.host import RankLeftError
 from fastdist.torch._comm.join import check_none_joined
-from fastdist.torch._comm.topology import Connection, connect, connect_through
+from fastdist.torch._comm.topology import ProcessGroupConnection, connect, connect_through
 
 _c10d: Any = dist  # whose stubs leave out the stores
 HOOK = "all_reduce_hook"  # how the one collective starts in which a rank that has joined takes part
@@ -42,14 +42,14 @@ class _TorchRanks(ProcessGroup):
         self._timeout = min(default_timeout(), _LONGEST_TIMEOUT)
         self._lock = threading.Lock()
         self._generation = forks.generation
-        self._connection: Connection | None = None
+        self._connection: ProcessGroupConnection | None = None
         self._doing = ""
         self._claims = claims_among(members)
         self._failure: str | None = None
         launcher.end_with_torchrun()
 
     @abc.abstractmethod
-    def _connect(self, what: str) -> Connection: ...
+    def _connect(self, what: str) -> ProcessGroupConnection: ...
 
     @abc.abstractmethod
     def _store(self) -> Any: ...
@@ -120,7 +120,7 @@ class TorchGroup(_TorchRanks):
         # Nothing here may keep gloo's threads running after destroy_process_group().
         weakref.finalize(group, self._disconnect)
 
-    def _connect(self, what: str) -> Connection:
+    def _connect(self, what: str) -> ProcessGroupConnection:
         if (group := self.process_group()) is None:
             raise CollectiveError(f"Rank {self.rank} called {what}, but its process group was destroyed.")
         self._connection = self._connection or connect(group, self._timeout, _SETUP, self._while_waiting)
@@ -147,7 +147,7 @@ class StoreGroup(_TorchRanks):
         if self._generation == forks.generation:
             self._disconnect()
 
-    def _connect(self, what: str) -> Connection:
+    def _connect(self, what: str) -> ProcessGroupConnection:
         if self._connection is None:
             self._connection = connect_through(self._store(), self.rank, self.size, self._timeout, _SETUP)
         return self._connection

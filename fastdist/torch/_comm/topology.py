@@ -23,19 +23,19 @@ from fastdist.torch._comm.messages import C10d
 
 
 @dataclass(frozen=True)
-class Connection:
+class ProcessGroupConnection:
     transport: Transport
     messages: C10d  # open as long as that, since closing it could fail a slower rank's last read
     presence: Presence | None = None
 
 
-def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> Connection:
+def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> ProcessGroupConnection:
     """A collective. Nothing in the result keeps `group` alive, or its threads would outlast it."""
     backends, me, everyone = dist.get_backend_config(group), group.rank(), list(range(group.size()))
     device = "cpu" if "cpu" in backends else "cuda"
     borrowed = C10d(weakref.proxy(group), device, me, everyone, timeout, poll)
     if "cpu:gloo" not in backends or len(everyone) == 1:
-        return Connection(borrowed, borrowed)
+        return ProcessGroupConnection(borrowed, borrowed)
     # gloo matches collectives by their order, and DistributedDataParallel's come in the middle of backward,
     # at moments that differ between ranks when a parameter is unused on some.
     store = dist.distributed_c10d._get_process_group_store(group)
@@ -44,7 +44,7 @@ def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> 
     return _choose_transport(messages, store, timeout, what, poll)
 
 
-def connect_through(store: Any, me: int, size: int, timeout: float, what: str) -> Connection:
+def connect_through(store: Any, me: int, size: int, timeout: float, what: str) -> ProcessGroupConnection:
     """Do as `connect` for ranks that have no process group, but only a store of their own."""
     keys = [f"here/{rank}" for rank in range(size)]
 
@@ -67,7 +67,7 @@ def _do_nothing() -> None:
 
 def _choose_transport(
     messages: C10d, store: Any, timeout: float, what: str, poll: Callable[[], None]
-) -> Connection:
+) -> ProcessGroupConnection:
     me, everyone = messages.rank, list(range(messages.size))
     wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
     mine = (
@@ -80,17 +80,17 @@ def _choose_transport(
         compiled.use_baseline()
     distinct = list(dict.fromkeys(names))
     if None in names or len(distinct) == len(names):
-        return Connection(messages, messages)
+        return ProcessGroupConnection(messages, messages)
     hosts = [distinct.index(name) for name in names]
     neighbours = [rank for rank in everyone if hosts[rank] == hosts[me]]
     crowded = threads.cores_per_rank([frozenset(cores[rank]) for rank in neighbours]) < 1
     presence, gather = Presence(neighbours, me, poll), functools.partial(messages.gather_json, what=what)
     window = shared_zeros(window_bytes(len(neighbours)), me, neighbours[0], gather, presence.enter)
     if window is None:
-        return Connection(messages, messages)
+        return ProcessGroupConnection(messages, messages)
     host = SharedMemory(window, neighbours, me, crowded, timeout, presence.poll)
     if len(distinct) == 1:
-        return Connection(host, messages, presence)
+        return ProcessGroupConnection(host, messages, presence)
     leaders = messages.over_new_connection(store, hosts, what)
     by_host = [[rank for rank in everyone if hosts[rank] == number] for number in range(len(distinct))]
-    return Connection(TwoLevels(host, leaders, by_host), messages, presence)
+    return ProcessGroupConnection(TwoLevels(host, leaders, by_host), messages, presence)

@@ -14,7 +14,7 @@ from fastdist._data.errors import DataError
 from fastdist._fit import attributes
 from fastdist._fit.checks import check_outputs, require_agreement
 from fastdist._fit.progress import Progress
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._model.errors import SettingError
 from fastdist.torch._comm.groups import choose_gpu, group_of
 from fastdist.torch._fit import checks, datasets, state
@@ -26,14 +26,14 @@ from fastdist.torch._fit.optimizer import default_optimizer
 from fastdist.torch._fit.state import attributes_of as attributes_of
 from fastdist.torch._fit.state import set_attributes as set_attributes
 from fastdist.torch._fit.state import weights_of as weights_of
-from fastdist.torch._fit.tensors import Feed, move_to_device
+from fastdist.torch._fit.tensors import InputFormat, move_to_device
 from fastdist.torch._fit.tensors import dtype_of as dtype_of
 from fastdist.torch._fit.trained import copy_for_model as copy_for_model
 from fastdist.torch._fit.trained import encode_targets as encode_targets
 from fastdist.torch._fit.trained import evaluate as evaluate
 from fastdist.torch._fit.trained import inference as inference
 from fastdist.torch._fit.trained import load_for_model as load_for_model
-from fastdist.torch._passes.passes import Passes
+from fastdist.torch._passes.runner import ModuleRunner
 from fastdist.torch._structures import main_output
 
 
@@ -46,7 +46,7 @@ def group_for(comm: Any, device: str) -> Group:
 
 @contextlib.contextmanager
 def learning(
-    call: Call, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
+    call: FitArguments, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
 ) -> Iterator[ModuleLearner]:
     module, group = call.network, call.group
     with failing_together(group, SettingError, TypeError):
@@ -56,7 +56,7 @@ def learning(
     if not isinstance(data, Dataset):
         data, labels = datasets.read(call, data, validation, objective)
     say = Progress(speaks=group.rank == 0).say
-    passes = Passes(
+    passes = ModuleRunner(
         module,
         group,
         seed=call.settings.seed,
@@ -68,7 +68,7 @@ def learning(
     with state.in_training(module), contextlib.closing(passes):
         with failing_together(group, SettingError, DataError):
             move_to_device(call)
-            loader = Loader(data.inputs, Feed.of(module, data.inputs), objective)
+            loader = Loader(data.inputs, InputFormat.of(module, data.inputs), objective)
             batch = loader.batch(data.train, np.array([1, 0]))
             passes.give_shapes(batch)
             outputs = checks.first_outputs(passes, batch)

@@ -14,7 +14,7 @@ from fastdist._fit.protocols import Transform
 from fastdist._util.randomness import Draws
 from fastdist.torch._fit.objective import Losses, Objective
 from fastdist.torch._fit.sequences import Items, Pair
-from fastdist.torch._fit.tensors import Arguments, Feed, viewable
+from fastdist.torch._fit.tensors import Arguments, InputFormat, viewable
 from fastdist.torch._passes import generators
 from fastdist.torch._structures import main_output
 
@@ -24,23 +24,23 @@ class Loader:
     """Makes the batches of a run, or of a trained model."""
 
     inputs: Inputs
-    feed: Feed
+    feed: InputFormat
     objective: Objective
     transform: Transform | None = None
     seed: int = 0
 
-    def batch(self, split: Split, indices: NDArray[np.int64]) -> "Batch":
+    def batch(self, split: Split, indices: NDArray[np.int64]) -> "LoadedBatch":
         """Return some examples as they always are, for scores and statistics."""
-        return Batch(self, split, indices, None, ())
+        return LoadedBatch(self, split, indices, None, ())
 
     def training_batch(
         self, split: Split, indices: NDArray[np.int64], step: int, grains: Sequence[slice]
-    ) -> "Batch":
+    ) -> "LoadedBatch":
         """Return a step's examples. The transform gets each of the `grains`, which cover them, by itself."""
-        return Batch(self, split, indices, step, grains)
+        return LoadedBatch(self, split, indices, step, grains)
 
 
-class Batch:
+class LoadedBatch:
     """The examples are on the first axis of every tensor. Each is read at most once."""
 
     def __init__(

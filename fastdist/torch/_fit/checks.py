@@ -11,19 +11,19 @@ from torch.optim import lr_scheduler
 
 from fastdist._data.dataset import Dataset
 from fastdist._fit.callbacks import check_stateful
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._model.errors import SettingError, explained
 from fastdist._util.wording import listed, setting
-from fastdist.torch._fit.batches import Batch, Loader
+from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import parameters_of, trained_by
-from fastdist.torch._passes.passes import Passes
+from fastdist.torch._passes.runner import ModuleRunner
 from fastdist.torch._structures import main_output, tensors_in
 
 _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "OptimizedModule"
 
 
-def check_call(call: Call) -> None:
+def check_call(call: FitArguments) -> None:
     _check_module(call.network, call.device)
     _check_optimizer(call.optimizer, call.network)
     _check_schedule(call)
@@ -37,7 +37,7 @@ def check_weights(data: Dataset, objective: Objective) -> None:
         )
 
 
-def first_outputs(passes: Passes, batch: Batch) -> Any:
+def first_outputs(passes: ModuleRunner, batch: LoadedBatch) -> Any:
     """Run the module in eval() on a few examples."""
     args, kwargs = batch.inputs()
     with passes.evaluating() as forward:
@@ -47,7 +47,7 @@ def first_outputs(passes: Passes, batch: Batch) -> Any:
     return outputs
 
 
-def check_validation(passes: Passes, loader: Loader, data: Dataset) -> None:
+def check_validation(passes: ModuleRunner, loader: Loader, data: Dataset) -> None:
     """Run the module and the loss on two of the examples to be scored, whose shapes may be new."""
     if data.test is None:
         return
@@ -60,13 +60,13 @@ def check_validation(passes: Passes, loader: Loader, data: Dataset) -> None:
             batch.loss(outputs, y)
 
 
-def strangers(call: Call) -> list[torch.Tensor]:
+def strangers(call: FitArguments) -> list[torch.Tensor]:
     """Return the optimizer's parameters that are not the module's, and so should be the loss's."""
     own = set(call.network.parameters())
     return [parameter for parameter in parameters_of(call.optimizer) if parameter not in own]
 
 
-def check_strangers(call: Call, reached: Collection[torch.Tensor]) -> None:
+def check_strangers(call: FitArguments, reached: Collection[torch.Tensor]) -> None:
     of_loss = set(call.loss.parameters()) if isinstance(call.loss, nn.Module) else set()
     unused = [p for p in strangers(call) if p.requires_grad and p not in reached and p not in of_loss]
     if unused:
@@ -81,7 +81,7 @@ def _shapes(structure: Any) -> str:
     return listed((f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in tensors), 5)
 
 
-def check_state(call: Call) -> None:
+def check_state(call: FitArguments) -> None:
     """Check the module once its lazy layers have their tensors."""
     for name, value in call.network.state_dict().items():
         if not torch.is_tensor(value):
@@ -92,7 +92,7 @@ def check_state(call: Call) -> None:
         raise SettingError("The network has nothing to train: it has no parameters, or all are frozen.")
 
 
-def _check_schedule(call: Call) -> None:
+def _check_schedule(call: FitArguments) -> None:
     settings, optimizer = call.settings, call.optimizer
     groups = [] if optimizer is None else optimizer.param_groups
     if settings.scheduler is not None:

@@ -19,10 +19,10 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._data.lazy import is_lazy
 from fastdist._data.records import TensorInputs, parts_of, shape_of
 from fastdist._data.targets import Classes, Targets, Values
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist._model.errors import SettingError
 from fastdist._model.losses import is_cross_entropy
-from fastdist.torch._fit.batches import Batch
+from fastdist.torch._fit.batches import LoadedBatch
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.sequences import Items, UnreadTargets, as_array, sample_of, x_and_y
 from fastdist.torch._structures import main_output, tensors_in
@@ -30,7 +30,9 @@ from fastdist.torch._structures import main_output, tensors_in
 _ALL_VALUES = 2**62
 
 
-def read(call: Call, data: Any, validation: Any, objective: Objective) -> tuple[Dataset, NDArray[Any] | None]:
+def read(
+    call: FitArguments, data: Any, validation: Any, objective: Objective
+) -> tuple[Dataset, NDArray[Any] | None]:
     """Return the data set and, if each example's y is a whole number, those that were seen. A collective."""
     with failing_together(call.group, DataError):
         data = _in_plain_form(data, "data", call)
@@ -53,7 +55,7 @@ def _splits(data: Dataset) -> list[Split]:
     return [data.train] if data.test is None else [data.train, data.test]
 
 
-def _in_plain_form(data: Any, name: str, call: Call) -> Any:
+def _in_plain_form(data: Any, name: str, call: FitArguments) -> Any:
     """Return a tuple (x, y) where the data is of arrays, which read quicker, or else a sequence."""
     if isinstance(data, DataLoader):
         raise DataError(f"{name} is a DataLoader, but fit makes the batches itself. Pass its dataset.")
@@ -81,7 +83,7 @@ def _in_plain_form(data: Any, name: str, call: Call) -> Any:
     return data
 
 
-def _is_pair(data: tuple[Any, ...] | list[Any], call: Call) -> bool:
+def _is_pair(data: tuple[Any, ...] | list[Any], call: FitArguments) -> bool:
     """Tell (x, y) from a sequence that has just two examples."""
     if len(data) != 2 or all(isinstance(item, Mapping) and "labels" in item for item in data):
         return False
@@ -90,7 +92,7 @@ def _is_pair(data: tuple[Any, ...] | list[Any], call: Call) -> bool:
     return call.collate is None and not all(isinstance(item, tuple) and len(item) == 2 for item in data)
 
 
-def _read_sequences(call: Call, data: Any, validation: Any) -> tuple[Dataset, NDArray[Any] | None]:
+def _read_sequences(call: FitArguments, data: Any, validation: Any) -> tuple[Dataset, NDArray[Any] | None]:
     with failing_together(call.group, DataError, SettingError):
         both = [Items(data, "data", call.collate)]
         both += [] if validation is None else [Items(validation, "validation", call.collate)]
@@ -170,7 +172,7 @@ def _are_labels(y: Any, objective: Objective) -> bool:
 
 
 def with_classes(
-    call: Call, data: Dataset, labels: NDArray[Any] | None, outputs: Any, objective: Objective
+    call: FitArguments, data: Dataset, labels: NDArray[Any] | None, outputs: Any, objective: Objective
 ) -> Dataset:
     """Take whole numbers as torch does, for the places of the outputs, of which some may never occur.
 
@@ -203,7 +205,7 @@ def with_classes(
     return replace(data, train=train, test=next(iter(tests), None), targets=Classes(np.arange(shape[0])))
 
 
-def check_default_loss(call: Call, batch: Batch, outputs: Any, objective: Objective) -> None:
+def check_default_loss(call: FitArguments, batch: LoadedBatch, outputs: Any, objective: Objective) -> None:
     """Refuse targets on which the cross entropy would run without a complaint, and learn nothing of use."""
     y, logits = batch.targets(), main_output(outputs)
     if not objective.is_cross_entropy or not isinstance(y, Tensor):

@@ -12,7 +12,7 @@ from fastdist._data.records import TensorInputs
 from fastdist._model.errors import SettingError
 from fastdist._util.files import needed
 from fastdist.torch._fit.copies import copy_of
-from fastdist.torch._fit.tensors import Feed
+from fastdist.torch._fit.tensors import InputFormat
 
 _OPSET = 18  # the exporter's own
 _TRACED_ROWS = 3  # a size of 0 or 1 would be taken for a constant
@@ -21,7 +21,7 @@ _TRACED_ROWS = 3  # a size of 0 or 1 would be taken for a constant
 class _Fed(nn.Module):
     """Takes its inputs in order, as the trainer has them."""
 
-    def __init__(self, module: nn.Module, feed: Feed, names: list[str]) -> None:
+    def __init__(self, module: nn.Module, feed: InputFormat, names: list[str]) -> None:
         super().__init__()
         self.module, self.feed, self.names = module, feed, names
 
@@ -36,7 +36,7 @@ def onnx_model(network: nn.Module, inputs: Inputs) -> tuple[Any, tuple[int, ...]
         x = x if inputs.are_records else x["x"]
     else:
         x = np.ones((_TRACED_ROWS, *inputs.shape), np.float32)
-    named = (feed := Feed.of(module, inputs)).tensors(x)
+    named = (feed := InputFormat.of(module, inputs)).tensors(x)
     fed, tensors = _Fed(module, feed, list(named)).eval(), list(named.values())
     try:
         model = (_exported if torch.__version__ >= "2.9" else _traced)(fed, tensors)

@@ -16,20 +16,20 @@ from fastdist._comm.agreement import failing_together
 from fastdist._data.dataset import Dataset, Split
 from fastdist._data.errors import DataError
 from fastdist._fit.learner import AVERAGE_DECAY, batches_to_measure
-from fastdist._fit.protocols import Call, Description
+from fastdist._fit.protocols import Description, FitArguments
 from fastdist._model import scores
 from fastdist._model.errors import SettingError
 from fastdist._model.protocols import Weights
 from fastdist.torch._comm.replicas import broadcast_state, broadcast_tensor
 from fastdist.torch._ema import ModelEma
 from fastdist.torch._fit import checks, hidden_state, state
-from fastdist.torch._fit.batches import Batch, Loader
+from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.optimizer import Updater, parameters_of, settings_of, trained_by
 from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.tensors import dtype_of
 from fastdist.torch._passes import generators
-from fastdist.torch._passes.passes import EXAMINED, Passes
+from fastdist.torch._passes.runner import EXAMINED, ModuleRunner
 from fastdist.torch._passes.shares import grain_rows
 
 _FEWEST_MEASURED = 16  # in a batch
@@ -38,7 +38,7 @@ _FEWEST_MEASURED = 16  # in a batch
 class ModuleLearner:
     """The `Learner` of a module, from rank 0's weights. Creating it checks it, and is a collective."""
 
-    def __init__(self, call: Call, data: Dataset, loader: Loader, passes: Passes) -> None:
+    def __init__(self, call: FitArguments, data: Dataset, loader: Loader, passes: ModuleRunner) -> None:
         module, group = call.network, call.group
         self.data, self.group = data, group
         self.loss = loader.objective.for_scores(data.targets)
@@ -85,7 +85,7 @@ class ModuleLearner:
 
     @contextlib.contextmanager
     def measured(self, *, averaged: bool) -> Iterator[None]:
-        def batches() -> Iterator[Batch]:
+        def batches() -> Iterator[LoadedBatch]:
             train = self.data.train
             for indices in batches_to_measure(
                 train.examples, max(self._call.settings.batch_size, _FEWEST_MEASURED)
@@ -159,7 +159,7 @@ class ModuleLearner:
     def _trained(self) -> list[Tensor]:
         return parameters_of(self._optimizer)
 
-    def _first_examples(self, count: int) -> Batch:
+    def _first_examples(self, count: int) -> LoadedBatch:
         """Return a training batch of examples from all over the data, which may be sorted."""
         indices = np.arange(count) * max(1, len(self.data.train) // count) % len(self.data.train)
         return self._loader.training_batch(self.data.train, indices, 0, grain_rows(count))
@@ -170,7 +170,7 @@ class ModuleLearner:
             yield Scorer(forward, self._loader, self.data.targets, self._call.settings.batch_size)
 
 
-def describe(call: Call) -> Description:
+def describe(call: FitArguments) -> Description:
     """Describe the call's module, optimizer and loss as they are now."""
     module = call.network
     trained = trained_by(call.optimizer, module)

@@ -17,7 +17,7 @@ from fastdist._data.targets import Classes, Targets
 from fastdist._model.errors import SettingError
 from fastdist._model.scores import Evaluation, ScoreSheet
 from fastdist._ops.partition import rows_of
-from fastdist.torch._fit.batches import Batch, Loader
+from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import is_scalar, sum_and_count
 from fastdist.torch._fit.tensors import Arguments
 from fastdist.torch._passes import generators
@@ -27,10 +27,10 @@ from fastdist.torch._tensors import widened
 _PIECE_VALUES = 1 << 22  # of outputs, where the loss can take a part of a batch
 
 
-class Piece(NamedTuple):
+class ScoredRows(NamedTuple):
     """Some rows of a batch, with what the module made of them."""
 
-    batch: Batch
+    batch: LoadedBatch
     rows: slice
     outputs: Any
     y: Any
@@ -74,17 +74,17 @@ class Scorer:
             outputs, y = (torch.tensor(self._targets.decode(main_output(t).numpy())) for t in (outputs, y))
         return found._replace(outputs=outputs, y=y)
 
-    def _first_piece(self, split: Split) -> Piece:
+    def _first_piece(self, split: Split) -> ScoredRows:
         batch = self._loader.batch(split, np.arange(min(2, len(split))))
         return self._piece(batch, slice(0, len(batch)))
 
-    def _piece(self, batch: Batch, rows: slice) -> Piece:
+    def _piece(self, batch: LoadedBatch, rows: slice) -> ScoredRows:
         args, kwargs = batch.inputs(rows)
         outputs = self._forward(*args, **kwargs)
         main_output(outputs, rows.stop - rows.start)
-        return Piece(batch, rows, outputs, batch.targets(rows))
+        return ScoredRows(batch, rows, outputs, batch.targets(rows))
 
-    def _pieces(self, split: Split, group: Group, first: Piece) -> Iterator[Piece]:
+    def _pieces(self, split: Split, group: Group, first: ScoredRows) -> Iterator[ScoredRows]:
         """Run this rank's batches: whole if the loss needs that, and otherwise in pieces of small outputs."""
         needs_whole_batch = is_scalar(first.batch.loss(first.outputs, first.y, first.rows))
         outputs_per_input = main_output(first.outputs).numel() / _size_of(first.batch.inputs(first.rows))
@@ -100,7 +100,7 @@ class Scorer:
             for row in range(0, len(batch), size):
                 yield self._piece(batch, slice(row, min(row + size, len(batch))))
 
-    def _enter(self, sheet: ScoreSheet, piece: Piece, split: Split) -> None:
+    def _enter(self, sheet: ScoreSheet, piece: ScoredRows, split: Split) -> None:
         main, y = _on_host(main_output(piece.outputs)), piece.batch.target_array(piece.rows)
         if isinstance(self._targets, Classes):
             y = self._labels(y, split)
@@ -120,7 +120,7 @@ class Scorer:
         return np.where(is_ignored, -1, y.astype(np.int64))
 
     def _loss(
-        self, piece: Piece, good: NDArray[np.bool_], weights: NDArray[np.float64] | None
+        self, piece: ScoredRows, good: NDArray[np.bool_], weights: NDArray[np.float64] | None
     ) -> tuple[float, float]:
         """Return the sum of the good examples' losses, and what counts in it."""
         both = piece.outputs, piece.y
@@ -134,7 +134,7 @@ class Scorer:
             return 0, 0
         return total, count if weights is None else float(weights.sum())
 
-    def _joined(self, first: Piece, kept: list[tuple[int, Any]], group: Group) -> tuple[Any, Any]:
+    def _joined(self, first: ScoredRows, kept: list[tuple[int, Any]], group: Group) -> tuple[Any, Any]:
         """Return the outputs and y of all the examples, in their structures. A collective.
 
         Shorter batches are padded: y's whole numbers with the ignored label, and all else with zeros. A

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastdist._backend.arrays import in_pieces
 from fastdist._data.dataset import Inputs
 from fastdist._data.inputs import ArrayInputs
-from fastdist._fit.protocols import Call
+from fastdist._fit.protocols import FitArguments
 from fastdist.torch._comm.groups import choose_gpu
 from fastdist.torch._structures import main_output
 from fastdist.torch._tensors import widened
@@ -29,7 +29,7 @@ def dtype_of(network: nn.Module) -> str:
     return str(first_float(network).dtype).removeprefix("torch.")
 
 
-def move_to_device(call: Call) -> None:
+def move_to_device(call: FitArguments) -> None:
     """Take the module, the loss and the optimizer's slots to this rank's GPU, if the call asks for one."""
     index = choose_gpu(call.group, call.device)
     if index is None:
@@ -42,7 +42,7 @@ def move_to_device(call: Call) -> None:
 
 
 @dataclass(frozen=True)
-class Feed:
+class InputFormat:
     """How a module takes a batch. One with several inputs is an array of records."""
 
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class Feed:
     pictures: bool  # the trainer has their channels last
 
     @classmethod
-    def of(cls, module: nn.Module, inputs: Inputs) -> "Feed":
+    def of(cls, module: nn.Module, inputs: Inputs) -> "InputFormat":
         encoded = isinstance(inputs, ArrayInputs) and inputs.dtype is not None
         return cls((first := first_float(module)).dtype, first.device, encoded and len(inputs.shape) == 3)
 

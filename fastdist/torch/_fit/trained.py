@@ -24,7 +24,7 @@ from fastdist.torch._fit.datasets import targets_as_given
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.state import weights_of
-from fastdist.torch._fit.tensors import Feed
+from fastdist.torch._fit.tensors import InputFormat
 from fastdist.torch._passes.kernels import OnKernels
 
 _PREDICTED_ROWS = 64  # at a time: a few tokens may have large activations
@@ -93,7 +93,7 @@ def _put_in_eval(module: nn.Module, hidden: Weights) -> Weights | None:
 def inference(network: nn.Module, inputs: Inputs) -> Infer:
     def infer(x: NDArray[Any]) -> NDArray[Any]:
         with state.in_eval(network), explained(_cannot_take(inputs)), OnKernels():
-            return Feed.of(network, inputs).infer(network, x, _PREDICTED_ROWS)
+            return InputFormat.of(network, inputs).infer(network, x, _PREDICTED_ROWS)
 
     return infer
 
@@ -111,7 +111,7 @@ def evaluate(
         with explained(_cannot_take(inputs)), OnKernels():
             return network(*args, **kwargs)
 
-    loader = Loader(inputs, Feed.of(network, inputs), Objective.of(loss).on_cpu())
+    loader = Loader(inputs, InputFormat.of(network, inputs), Objective.of(loss).on_cpu())
     with state.in_eval(network), explained("The model's loss cannot compare its outputs with y"):
         return Scorer(forward, loader, targets, _PREDICTED_ROWS).evaluate(split, group)
 

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from fastdist._backend.layers import choices
 from fastdist._backend.layers.schedule import Leaves
 from fastdist._util.threads import get_num_threads, limited_to
-from fastdist.torch._layers.kernels import Kernel, Linear
+from fastdist.torch._layers.kernels import Kernel, LinearKernel
 from fastdist.torch._layers.lookup import convolution_for, linear_for, transposed_convolution_for
 
 _USUAL = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -66,7 +66,7 @@ class LayerCall(NamedTuple):
         kernel = lookup(x, weight, bias, **options, in_grains=in_grains)
         if kernel is None or weight.ndim != axes:
             return None
-        examples = math.prod(x.shape[:-1]) if isinstance(kernel, Linear) else x.shape[0]
+        examples = math.prod(x.shape[:-1]) if isinstance(kernel, LinearKernel) else x.shape[0]
         if not (in_grains or choices.is_worth_a_call(kernel.geometry, examples)):
             return None
         return cls(x, weight, bias, kernel, functools.partial(function, **options))
@@ -77,12 +77,12 @@ class LayerCall(NamedTuple):
         Pictures get torch's layout, unless their channels are to be last whatever the arguments' are.
         """
         x, kernel = self.x, self.kernel
-        if isinstance(kernel, Linear):
+        if isinstance(kernel, LinearKernel):
             x = kernel.rearranged(x)  # once for both passes
         return _apply(x, self.weight, self.bias, (kernel, self.by_torch, channels_last, collect))
 
 
-class _Layer(torch.autograd.Function):
+class _LayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
         ctx.kernel, ctx.by_torch, channels_last, ctx.collect = rest
@@ -105,7 +105,7 @@ class _Layer(torch.autograd.Function):
             return *_gradients(ctx, x, weight, dy), None
 
 
-_apply = direct_apply(_Layer)
+_apply = direct_apply(_LayerFunction)
 
 
 def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -123,7 +123,7 @@ def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor 
         if of_x:  # last, so that it is still in the cache for the layer before
             dx = kernel.input_gradient(dy, weight, x)
     if of_bias and dbias is None:
-        channel_axis = dy.ndim - 1 if isinstance(kernel, Linear) else 1
+        channel_axis = dy.ndim - 1 if isinstance(kernel, LinearKernel) else 1
         dbias = dy.sum([axis for axis in range(dy.ndim) if axis != channel_axis])
     return dx, dweight, dbias
 
@@ -143,7 +143,7 @@ def _whole_gradients(
     kernel: Kernel, x: Tensor, dy: Tensor, weight: Tensor, has_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Return the weight's and the bias's gradients over all the examples, in grains that suit the threads."""
-    if isinstance(kernel, Linear):
+    if isinstance(kernel, LinearKernel):
         x, dy = x.flatten(0, -2), dy.flatten(0, -2)
     examples = x.shape[0]
     leaves = Leaves.evenly(examples, choices.count_grains(kernel.geometry, examples))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastdist._backend.compiled import layer_kernels
 from fastdist._backend.layers.layouts import Array, with_adjacent_channels, with_channels_first
-from fastdist._backend.layers.passes import Passes
+from fastdist._backend.layers.passes import ConvolutionPasses
 from fastdist._backend.layers.schedule import Leaves, Sum
 
 # A node of _comm/tree.py's tree, and its sums of the weight's and the bias's gradients.
@@ -30,7 +30,7 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 class Kernel(abc.ABC):
     """A layer, for one shape of weights and of examples, and any number of those."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: ConvolutionPasses) -> None:
         self.geometry, self.passes = passes.geometry, passes
 
     @abc.abstractmethod
@@ -56,10 +56,10 @@ class Kernel(abc.ABC):
 
     def shares_a_copy(self, dy: Tensor) -> bool:
         """Return whether both gradients should read one `rearranged` dy, because that stays in a cache."""
-        return isinstance(self, Linear) or len(dy) <= self.passes.pictures_in_a_piece()
+        return isinstance(self, LinearKernel) or len(dy) <= self.passes.pictures_in_a_piece()
 
 
-class Convolution(Kernel):
+class ConvolutionKernel(Kernel):
     """`F.conv1d` or `F.conv2d`."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool) -> Tensor:
@@ -88,7 +88,7 @@ class Convolution(Kernel):
         return _from_pictures(with_adjacent_channels(_pictures(tensor)), tensor.ndim)
 
 
-class TransposedConvolution(Convolution):
+class TransposedConvolution(ConvolutionKernel):
     """`F.conv_transpose1d` or `F.conv_transpose2d`. The geometry is that of the convolution from y to x."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool) -> Tensor:
@@ -112,7 +112,7 @@ class TransposedConvolution(Convolution):
         return _roots(*sums, weight)
 
 
-class Linear(Kernel):
+class LinearKernel(Kernel):
     """`F.linear`. Each row is a picture of one pixel."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool = False) -> Tensor:

@@ -12,8 +12,14 @@ from torch import Tensor, nn
 from fastdist._backend.layers import choices
 from fastdist._backend.layers.geometry import Geometry, Pair, forward_taps
 from fastdist._backend.layers.methods import build_method
-from fastdist._backend.layers.passes import Passes
-from fastdist.torch._layers.kernels import DTYPES, Convolution, Kernel, Linear, TransposedConvolution
+from fastdist._backend.layers.passes import ConvolutionPasses
+from fastdist.torch._layers.kernels import (
+    DTYPES,
+    ConvolutionKernel,
+    Kernel,
+    LinearKernel,
+    TransposedConvolution,
+)
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -41,7 +47,7 @@ def convolution_for(
         padding = _pair(padding, axes, 0)
     if stride is None or padding is None or dilation is None:
         return None
-    return _kernel(Convolution, x.shape[1:], weight.shape, stride, padding, dilation, groups, in_grains)
+    return _kernel(ConvolutionKernel, x.shape[1:], weight.shape, stride, padding, dilation, groups, in_grains)
 
 
 def transposed_convolution_for(
@@ -120,15 +126,15 @@ def _pair(value: Any, axes: int, least: int) -> Pair | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _linear(weight_shape: torch.Size) -> Linear:
+def _linear(weight_shape: torch.Size) -> LinearKernel:
     geometry = Geometry(inputs=weight_shape[1], outputs=weight_shape[0])
     method = build_method("direct", geometry)
-    return Linear(Passes(geometry, method, method))
+    return LinearKernel(ConvolutionPasses(geometry, method, method))
 
 
 @functools.lru_cache(maxsize=4096)
 def _kernel(
-    kind: type[Convolution],
+    kind: type[ConvolutionKernel],
     example_shape: tuple[int, ...],
     weight_shape: torch.Size,
     stride: Pair,
@@ -172,4 +178,6 @@ def _kernel(
     if method == "torch":
         return None
     gradient_method = choices.choose_gradient_method(geometry, in_grains)
-    return kind(Passes(geometry, build_method(method, geometry), build_method(gradient_method, geometry)))
+    return kind(
+        ConvolutionPasses(geometry, build_method(method, geometry), build_method(gradient_method, geometry))
+    )

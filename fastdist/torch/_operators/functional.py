@@ -13,7 +13,7 @@ from fastdist.torch._operators.kernels import check_extras, check_input, dense, 
 from fastdist.torch._tensors import computing_on, to_tensor
 
 
-class Settings(NamedTuple):
+class BatchNormOptions(NamedTuple):
     """All that has no gradient. `mean` and `variance` are updated if `training`, and otherwise used."""
 
     mean: Tensor | None
@@ -40,7 +40,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: BatchNormOptions
 ) -> Tensor:
     if not isinstance(x, Tensor):
         fix = " Trace a module that holds the layer." if isinstance(x, torch.fx.Proxy) else ""
@@ -76,7 +76,7 @@ def _has_tangent(*tensors: Tensor | None) -> bool:
 
 
 def _by_operators(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: BatchNormOptions
 ) -> Tensor:
     mean, variance, batches, training, momentum, eps, comm, layer, relu, mask = settings
     if training:
@@ -99,7 +99,7 @@ class _Eager(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        rest: tuple[Settings, Group, bool],
+        rest: tuple[BatchNormOptions, Group, bool],
     ) -> Tensor:
         (mean, variance, batches, training, momentum, eps, comm, layer, relu, mask), group, wants_dx = rest
         with computing_on(x):

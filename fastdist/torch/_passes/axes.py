@@ -124,7 +124,7 @@ def join(parts: Sequence[Tensor], axis: Axis, sizes: list[int]) -> Tensor:
     return whole
 
 
-class _Split(torch.autograd.Function):
+class _SplitExamples(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: Axis, sizes: list[int]) -> tuple[Tensor, ...]:
         ctx.cut = axis, sizes
@@ -151,4 +151,4 @@ class _Join(torch.autograd.Function):
 
 
 # As `split` and `join`, under autograd. The gradients' parts also lie as if they were alone.
-differentiable_split, differentiable_join = direct_apply(_Split), direct_apply(_Join)
+differentiable_split, differentiable_join = direct_apply(_SplitExamples), direct_apply(_Join)

@@ -135,7 +135,7 @@ class Normalization:
         is_blank: bool = False,
     ) -> Tensor:
         call = self.call
-        state = _State(self._statistics, call.eps, relu, ceiling, self._sums, self._counts)
+        state = _SavedNormalization(self._statistics, call.eps, relu, ceiling, self._sums, self._counts)
         return _apply(over, call.x, call.weight, call.bias, residual, (state, call.mask, is_blank))
 
     def _measured(self) -> Statistics:
@@ -157,7 +157,7 @@ class Normalization:
         return Statistics(to_array(packed), given=True)
 
 
-class _State(NamedTuple):
+class _SavedNormalization(NamedTuple):
     statistics: Statistics
     eps: float
     relu: bool
@@ -175,7 +175,7 @@ class _Normalize(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        rest: tuple[_State, Tensor | None, bool],
+        rest: tuple[_SavedNormalization, Tensor | None, bool],
     ) -> Tensor:
         ctx.state, mask, is_blank = rest
         state = ctx.state
@@ -226,7 +226,7 @@ _apply = direct_apply(_Normalize)
 
 
 def _gradients(
-    state: _State,
+    state: _SavedNormalization,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,

@@ -18,7 +18,7 @@ _TORCHS_VALUES = torch.dtype, torch.device, torch.memory_format, torch.layout
 
 
 @dataclass(slots=True)
-class Call:
+class FunctionCall:
     """`leaves` are the values in its arguments. Each has a tag: an `Axis`, `Lost`, a `Count` or None."""
 
     function: Any

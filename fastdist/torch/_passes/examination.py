@@ -17,9 +17,9 @@ from fastdist._model.errors import SettingError, explained
 from fastdist.torch._passes import axes, generators, gradients, losses, steps
 from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.functions import is_drawing
-from fastdist.torch._passes.module_call import Batch, ModuleCall
+from fastdist.torch._passes.module_call import GlobalBatch, ModuleCall
 from fastdist.torch._passes.outcomes import (
-    Outcome,
+    CallOutcome,
     differing_changes,
     direction,
     gradients_agree,
@@ -46,7 +46,7 @@ class BatchSizeError(Exception):
 
 def examine(
     setting: Setting,
-    batch: Batch,
+    batch: GlobalBatch,
     parts: tuple[slice, slice],
     key: generators.Key,
     parameters: dict[str, Tensor],
@@ -69,7 +69,7 @@ class _Examination:
     def __init__(
         self,
         setting: Setting,
-        batch: Batch,
+        batch: GlobalBatch,
         parts: tuple[slice, slice],
         key: generators.Key,
         parameters: dict[str, Tensor],
@@ -133,7 +133,7 @@ class _Examination:
         channels_last: bool | None = None,
         with_loss: bool = False,
         anew: bool = True,
-    ) -> Outcome:
+    ) -> CallOutcome:
         """Call the module on some rows of the batch. Unless `anew`, it starts as the last run left it."""
         if anew:
             self._snapshot.restore()
@@ -161,7 +161,7 @@ class _Examination:
             self._plan.activation_bytes = mode.seen.activation_bytes // examples
         found = self._gradients(call) if self._trains else []
         changes = {(id(change.container), change.key): change for change in self._snapshot.changes()}
-        return Outcome(
+        return CallOutcome(
             examples, mode.seen, shapes, outputs, found, changes, states, mode.has_convolved, mode.is_half
         )
 
@@ -227,7 +227,7 @@ class _Examination:
         weights_agree = np.isclose(sum(own for _, own in sums), weight)
         plan.loss_by_parts = bool(weights_agree) and is_close(total, sums[0][0] + sums[1][0])
 
-    def _learn(self, whole: Outcome, first: Outcome, second: Outcome) -> list[Axis | None] | None:
+    def _learn(self, whole: CallOutcome, first: CallOutcome, second: CallOutcome) -> list[Axis | None] | None:
         """Learn the sites, and what follows the batch's size. Return the outputs' axes, if they have any."""
         plan, runs = self._plan, (whole, first, second)
         for run in runs:
@@ -257,7 +257,7 @@ class _Examination:
             plan.output_axes[ndims] = output_axes
         return output_axes
 
-    def _draws_apart(self, whole: Outcome, first: Outcome) -> bool:
+    def _draws_apart(self, whole: CallOutcome, first: CallOutcome) -> bool:
         """Return whether the module draws for each example in a way that the rehearsal does not turn off."""
         plan = self._plan
         own = [key for key, change in whole.changes.items() if change.is_generator]
@@ -272,7 +272,7 @@ class _Examination:
             plan.rounding = plan.rounding or "the network draws for each example from a generator of its own"
         return own_differ or whole.generators != first.generators or whole.seen.has_drawn_apart
 
-    def _mistook_a_draw(self, run: Outcome) -> bool:
+    def _mistook_a_draw(self, run: CallOutcome) -> bool:
         """Return whether a run took a new draw for the whole batch to be one for each example."""
         for chain, assumed in run.seen.new_chains.items():
             learnt = self._plan.patterns.find(chain, assumed.numbers, run.examples)
@@ -280,7 +280,7 @@ class _Examination:
                 return True
         return False
 
-    def _dependent_state(self, first: Outcome, second: Outcome) -> str | None:
+    def _dependent_state(self, first: CallOutcome, second: CallOutcome) -> str | None:
         """Return words for state that depends on the examples seen. Call it just after the `first` run."""
         plan, differing = self._plan, differing_changes(first.changes, second.changes)
         if first.changes and plan.by_grains and self._trains and not differing:
@@ -310,7 +310,7 @@ class _Examination:
         return None
 
     def _track(
-        self, expected: Outcome, output_axes: list[Axis | None] | None, *, compares: bool
+        self, expected: CallOutcome, output_axes: list[Axis | None] | None, *, compares: bool
     ) -> Lost | None:
         """Follow the first part's examples through the module, and return where that fails."""
         plan, examples = self._plan, expected.examples
@@ -363,7 +363,7 @@ class _Examination:
             plan.mixing = plan.mixing or f"the loss reads more of the batch than the outputs, and {cause}"
 
     def _ignores_others(
-        self, whole: Outcome, output_axes: list[Axis | None] | None, *, strictly: bool
+        self, whole: CallOutcome, output_axes: list[Axis | None] | None, *, strictly: bool
     ) -> bool:
         """Return whether the first part's outputs stay the same beside other examples and equal draws."""
         count = self._second.stop - self._second.start
@@ -392,7 +392,7 @@ class _Examination:
 class _Shifted:
     """The rows of a batch from `start` on."""
 
-    batch: Batch
+    batch: GlobalBatch
     start: int
 
     def __len__(self) -> int:
@@ -411,7 +411,7 @@ class _Shifted:
         return slice(rows.start + self.start, rows.stop + self.start)
 
 
-def _branches(whole: Outcome, first: Outcome, second: Outcome) -> dict[Site, bool | None]:
+def _branches(whole: CallOutcome, first: CallOutcome, second: CallOutcome) -> dict[Site, bool | None]:
     """Return the sites at which two parts read different values, with the whole's answer if it is a bool."""
     found: dict[Site, bool | None] = {}
     traces = (run.seen.escaped for run in (whole, first, second))

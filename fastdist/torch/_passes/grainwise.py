@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdist.torch._passes import axes, generators
 from fastdist.torch._passes.arguments import leaves_of, with_leaves
 from fastdist.torch._passes.axes import Axis
-from fastdist.torch._passes.calls import Call
+from fastdist.torch._passes.calls import FunctionCall
 from fastdist.torch._passes.probe import Count, Rule
 from fastdist.torch._passes.shared import SharedTensors
 from fastdist.torch._passes.shares import Share
@@ -19,7 +19,9 @@ class UnevenError(Exception):
     """The grains' results have shapes that depend on their values."""
 
 
-def run_by_grains(call: Call, rule: Rule, share: Share, shared: SharedTensors, token: int | None) -> Any:
+def run_by_grains(
+    call: FunctionCall, rule: Rule, share: Share, shared: SharedTensors, token: int | None
+) -> Any:
     """Return the function's result for all the grains. With a `token`, each has random numbers of its own."""
     parts: dict[int, Sequence[Tensor]] = {}  # by a tensor's id, since attention asks whether `query is key`
     for leaf, tag in zip(call.leaves, call.tags, strict=True):

@@ -18,7 +18,7 @@ from fastdist.torch._passes.arguments import leaves_of, with_leaves
 from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.functions import traits_of
 from fastdist.torch._passes.grainwise import split
-from fastdist.torch._passes.module_call import Batch, ModuleCall
+from fastdist.torch._passes.module_call import GlobalBatch, ModuleCall
 from fastdist.torch._passes.shares import Share
 from fastdist.torch._passes.tracker import Tracker
 
@@ -67,13 +67,13 @@ def rows_of(whole: Tensor, axis: Axis, share: Share) -> Tensor:
     return axes.examples_back(rows, axis).clone(memory_format=torch.contiguous_format)
 
 
-def gathered_targets(batch: Batch, share: Share, group: Group) -> Any:
+def gathered_targets(batch: GlobalBatch, share: Share, group: Group) -> Any:
     """Return the whole batch's targets, of which each rank reads only its own. A collective."""
     own = batch.targets(share.rows)
     return pytree.tree_map_only(Tensor, lambda y: gathered(y[:, None], axes.FIRST, share, group)[:, 0], own)
 
 
-class _Gather(torch.autograd.Function):
+class _GatherOutputs(torch.autograd.Function):
     """Every rank computes the same loss of the result, so each has the whole gradient of its own rows."""
 
     @staticmethod
@@ -88,7 +88,7 @@ class _Gather(torch.autograd.Function):
             return rows_of(whole, axis, share).mul_(factor), None, None, None, None
 
 
-differentiably_gathered = direct_apply(_Gather)
+differentiably_gathered = direct_apply(_GatherOutputs)
 
 
 class _Substituting(TorchFunctionMode):
@@ -128,7 +128,7 @@ class _Substituting(TorchFunctionMode):
 class TrackedLoss:
     """The loss of a call under a `Tracker`. `reads_beside` says whether it read more than the outputs."""
 
-    def __init__(self, call: ModuleCall, batch: Batch, group: Group) -> None:
+    def __init__(self, call: ModuleCall, batch: GlobalBatch, group: Group) -> None:
         assert isinstance(call.mode, Tracker)
         self._call, self._tracker, self._batch, self._group = call, call.mode, batch, group
         self.reads_beside = False

@@ -15,7 +15,7 @@ from fastdist.torch._passes.watcher import Watcher
 from fastdist.torch._structures import mapped, tensors_in
 
 
-class Batch(Protocol):
+class GlobalBatch(Protocol):
     """A global batch. An example's tensors must not depend on which whole grains are asked for with it."""
 
     def __len__(self) -> int: ...

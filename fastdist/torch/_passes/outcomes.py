@@ -21,7 +21,7 @@ _GRADIENT_TOLERANCE = 0.1  # a rounding that crosses a ReLU's corner changes a f
 
 
 @dataclass
-class Outcome:
+class CallOutcome:
     """One call of the module with its backward pass."""
 
     examples: int
@@ -35,13 +35,13 @@ class Outcome:
     is_half: bool
 
 
-def tolerance_of(run: Outcome, tensor: Tensor, strictly: bool) -> float:
+def tolerance_of(run: CallOutcome, tensor: Tensor, strictly: bool) -> float:
     if run.is_half or tensor.dtype not in _TOLERANCES:
         return _HALF_TOLERANCES[strictly]
     return _TOLERANCES[tensor.dtype][strictly]
 
 
-def have_same_outputs(first: Outcome, second: Outcome) -> bool:
+def have_same_outputs(first: CallOutcome, second: CallOutcome) -> bool:
     if len(first.outputs) != len(second.outputs):
         return False
     pairs = zip(first.outputs, second.outputs, strict=True)
@@ -49,7 +49,12 @@ def have_same_outputs(first: Outcome, second: Outcome) -> bool:
 
 
 def matches_parts(
-    whole: Outcome, first: Outcome, second: Outcome, output_axes: list[Axis | None] | None, *, strictly: bool
+    whole: CallOutcome,
+    first: CallOutcome,
+    second: CallOutcome,
+    output_axes: list[Axis | None] | None,
+    *,
+    strictly: bool,
 ) -> bool:
     """Return whether the outputs and the gradients of some examples together are those of two parts."""
     if output_axes is None:
@@ -93,7 +98,7 @@ def _are_its_parts(
     return is_close(axes.examples_first(whole, axis, sum(sizes)), torch.cat(rows), tolerance)
 
 
-def gradients_agree(whole: Outcome, parts: list[Outcome]) -> bool:
+def gradients_agree(whole: CallOutcome, parts: list[CallOutcome]) -> bool:
     """Return whether a run's gradients are roughly the sums of those of some others."""
     if whole.is_half and not whole.seen.has_backward_code:
         return True  # rounding alone can change a deep network's by half, and the outputs have told enough

@@ -38,7 +38,7 @@ _UNKNOWN, _MIXING = Rule(follows=False), Rule(follows=False, mixes=True)
 
 
 @dataclass
-class _Run:
+class _ProbeResult:
     arguments: list[Any]
     results: list[Any]
     written: tuple[int, ...]
@@ -76,7 +76,7 @@ def _stock(leaf: Any, tag: Axis | Count | None, examples: int, made_up: bool) ->
 
 def _run(
     call: Callable[[list[Any]], Any], stock: list[Any], tags: list[Axis | Count | None], chosen: list[int]
-) -> _Run:
+) -> _ProbeResult:
     made: dict[int, Any] = {}
     for place, (leaf, tag) in enumerate(zip(stock, tags, strict=True)):
         if isinstance(tag, Count):
@@ -100,10 +100,12 @@ def _run(
         if isinstance(leaf, Tensor)
         and (leaf._version != versions[place] or (tags[place] is None and not is_same(leaf, stock[place])))
     ]
-    return _Run(arguments, results, tuple(written), state != generators.torch_fingerprint())
+    return _ProbeResult(arguments, results, tuple(written), state != generators.torch_fingerprint())
 
 
-def _rule_of(first: _Run, changed: _Run, shorter: _Run, tags: list[Axis | Count | None]) -> Rule:
+def _rule_of(
+    first: _ProbeResult, changed: _ProbeResult, shorter: _ProbeResult, tags: list[Axis | Count | None]
+) -> Rule:
     if any(tags[place] is None for place in first.written):
         return _MIXING  # it folds the examples into a tensor that they share
     is_view = _is_view(first)
@@ -130,7 +132,7 @@ def _rule_of(first: _Run, changed: _Run, shorter: _Run, tags: list[Axis | Count 
     return Rule(tuple(axes), first.written, first.draws, is_view)
 
 
-def _is_view(run: _Run) -> bool:
+def _is_view(run: _ProbeResult) -> bool:
     def memory(leaves: list[Any]) -> set[int]:
         dense = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
         return {leaf.untyped_storage().data_ptr() for leaf in dense}

@@ -14,7 +14,7 @@ from fastdist._comm.agreement import gather_json
 from fastdist._comm.sums import Sums
 from fastdist.torch._passes import axes, generators, gradients, losses
 from fastdist.torch._passes.axes import Axis, Lost
-from fastdist.torch._passes.module_call import Batch, ModuleCall
+from fastdist.torch._passes.module_call import GlobalBatch, ModuleCall
 from fastdist.torch._passes.shares import Share, count_grains, share_of
 from fastdist.torch._passes.tracker import Tracker
 from fastdist.torch._passes.watcher import Observations, Setting, Watcher
@@ -38,7 +38,7 @@ class Attempt:
     """One attempt at a pass."""
 
     setting: Setting
-    batch: Batch
+    batch: GlobalBatch
     group: Group
     key: generators.Key
     parameters: dict[str, Tensor]
@@ -302,7 +302,7 @@ def tracked(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     )
 
 
-def unwatched(module: nn.Module, batch: Batch, key: generators.Key, trained: list[Tensor]) -> float:
+def unwatched(module: nn.Module, batch: GlobalBatch, key: generators.Key, trained: list[Tensor]) -> float:
     """Take a plain loop's passes over the whole batch, and leave the gradients where autograd puts them."""
     for parameter in trained:
         parameter.grad = None

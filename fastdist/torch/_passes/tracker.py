@@ -22,7 +22,7 @@ from fastdist.torch._passes.arguments import leaves_of, tensors_in
 from fastdist.torch._passes.autograd_functions import AutogradFunction
 from fastdist.torch._passes.axes import FIRST, Axis, Lost
 from fastdist.torch._passes.batch_norm import Normalization, NormCall
-from fastdist.torch._passes.calls import Call
+from fastdist.torch._passes.calls import FunctionCall
 from fastdist.torch._passes.functions import DROPOUTS, Traits
 from fastdist.torch._passes.fusion import Fusion
 from fastdist.torch._passes.grainwise import UnevenError, run_by_grains
@@ -154,7 +154,7 @@ class Tracker(Watcher):
         if not any(tags):
             return super().other(function, traits, args, kwargs)
 
-        call = Call(function, traits, args, kwargs, leaves, tags)
+        call = FunctionCall(function, traits, args, kwargs, leaves, tags)
         if traits.name in ("register_hook", "set_data") or traits.escapes:
             return self._unfollowed(call)
         token = generators.take_token() if traits.draws else None
@@ -163,7 +163,7 @@ class Tracker(Watcher):
             generators.seed_grain(token, None)
         return result
 
-    def _followed(self, call: Call, token: int | None) -> Any:
+    def _followed(self, call: FunctionCall, token: int | None) -> Any:
         """Run a function that has the examples among its arguments, and tag its results."""
         name, leaves, tags, examples = call.traits.name, call.leaves, call.tags, self.share.size
         if self.rehearsal is not None and name in DROPOUTS:
@@ -189,7 +189,7 @@ class Tracker(Watcher):
             return self._run_losing(call, self._lost(name, mixes=name == "randperm"))
         return self._by_rule(call, token)
 
-    def _by_rule(self, call: Call, token: int | None) -> Any:
+    def _by_rule(self, call: FunctionCall, token: int | None) -> Any:
         name, first = call.traits.name, call.tags[0]
         numbers_them = isinstance(first, Axis) and first.numbers_them and name in _KEEPING_VALUES
         if numbers_them:
@@ -216,7 +216,7 @@ class Tracker(Watcher):
                 self._tagged(leaf, Axis(axis.index, numbers_them=True) if numbers_them else axis)
         return result
 
-    def _rule(self, call: Call) -> Rule:
+    def _rule(self, call: FunctionCall) -> Rule:
         rules, signature = self.plan.rules, call.signature(self.share.size)
         if signature not in rules:
             if len(rules) >= _MOST_RULES:
@@ -234,7 +234,7 @@ class Tracker(Watcher):
             if number in pattern.proportional and leaves[place] % examples == 0:
                 tags[place] = Count(leaves[place] // examples)
 
-    def _unfollowed(self, call: Call) -> Any:
+    def _unfollowed(self, call: FunctionCall) -> Any:
         """Run a function of the examples that returns no tensor."""
         result, tags = call.run(), call.tags
         if call.traits.name == "set_data":
@@ -243,7 +243,7 @@ class Tracker(Watcher):
             self.lose(Lost(self.describe("reads a whole number that several examples decide"), mixes=False))
         return result
 
-    def _reshape(self, call: Call) -> Any:
+    def _reshape(self, call: FunctionCall) -> Any:
         x, axis = call.leaves[0], call.tags[0]
         old = x.shape
         result = self.run_by_torch(call.function, call.traits, call.args, call.kwargs)
@@ -274,7 +274,7 @@ class Tracker(Watcher):
         y = torch.unflatten(run(rows.flatten(0, 1)), 0, rows.shape[:2])
         return self._tagged(axes.examples_back(y, axis).contiguous(), axis)
 
-    def _run_losing(self, call: Call, lost: Lost) -> Any:
+    def _run_losing(self, call: FunctionCall, lost: Lost) -> Any:
         """Run a function as it is. That does no harm unless its results reach the loss."""
         tensors = [leaf for leaf in call.leaves if isinstance(leaf, Tensor) and not leaf.is_inference()]
         versions = [tensor._version for tensor in tensors]

@@ -18,7 +18,7 @@ from fastdist.torch._module import SyncBatchNorm
 from fastdist.torch._passes import generators, gpu, gradients, steps
 from fastdist.torch._passes.examination import BatchSizeError, examine
 from fastdist.torch._passes.kernels import OnKernels
-from fastdist.torch._passes.module_call import Batch
+from fastdist.torch._passes.module_call import GlobalBatch
 from fastdist.torch._passes.plan import Plan
 from fastdist.torch._passes.shares import count_grains, grain_rows
 from fastdist.torch._passes.sites import Site
@@ -35,7 +35,7 @@ _MOST_ATTEMPTS = 200  # at one pass. Each settles a doubt, so few are ever neede
 _ANOTHER_SIZE = "the network cannot take a batch of another size"
 
 
-class Passes:
+class ModuleRunner:
     """Runs the user's own module, on the calling thread. It has torch's threads until `close`.
 
     `loss` is what a batch's loss calls, whose state counts as the module's. `say` reports a change of plan.
@@ -68,7 +68,7 @@ class Passes:
     def close(self) -> None:
         torch.set_num_threads(self._users_threads)
 
-    def give_shapes(self, sample: Batch) -> None:
+    def give_shapes(self, sample: GlobalBatch) -> None:
         """Run a module that has lazy layers once, from which they take their shapes."""
         if any(map(nn.parameter.is_lazy, [*self._module.parameters(), *self._module.buffers()])):
             modes = {layer: layer.training for layer in self._module.modules()}
@@ -83,7 +83,9 @@ class Passes:
                     for layer, mode in modes.items():
                         layer.training = mode
 
-    def check(self, sample: Batch, first_batch: Callable[[], Batch], trained: Iterable[Tensor] = ()) -> None:
+    def check(
+        self, sample: GlobalBatch, first_batch: Callable[[], GlobalBatch], trained: Iterable[Tensor] = ()
+    ) -> None:
         """Decide how to run the module, from a batch of `EXAMINED` examples. It does not communicate.
 
         Only a module that cannot take those is tried on the `first_batch` of the run.
@@ -104,7 +106,7 @@ class Passes:
             self.plan.load_state_dict(decisions)
             self._refuse_mixing()
 
-    def differentiate(self, batch: Batch, step: int, trained: Iterable[Tensor] = ()) -> float:
+    def differentiate(self, batch: GlobalBatch, step: int, trained: Iterable[Tensor] = ()) -> float:
         """Return the batch's loss, and leave its whole gradients with the parameters. A collective.
 
         Those are the module's, and any others that are `trained`.
@@ -128,7 +130,7 @@ class Passes:
             return self._until_sure(work, batch, key, parameters)
 
     @contextlib.contextmanager
-    def measured(self, batches: Callable[[], Iterable[Batch]]) -> Iterator[None]:
+    def measured(self, batches: Callable[[], Iterable[GlobalBatch]]) -> Iterator[None]:
         """Give the batch norms that train the statistics of some batches, for a block. A collective."""
         norms: list[Any] = [layer for layer in self._module.modules() if _trains_statistics(layer)]
         if self._needs_its_batch_size():  # it keeps the moving statistics
@@ -240,7 +242,7 @@ class Passes:
     def _until_sure(
         self,
         work: Callable[[Attempt, bool], _Result],
-        batch: Batch,
+        batch: GlobalBatch,
         key: generators.Key,
         parameters: dict[str, Tensor],
     ) -> _Result:
@@ -276,7 +278,11 @@ class Passes:
         return plan.is_suspect or (step > 0 and (step.bit_count() == 1 or step % 64 == 0))
 
     def _examine(
-        self, batch: Batch, parts: tuple[slice, slice], key: generators.Key, parameters: dict[str, Tensor]
+        self,
+        batch: GlobalBatch,
+        parts: tuple[slice, slice],
+        key: generators.Key,
+        parameters: dict[str, Tensor],
     ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
         own = Setting(self._module, self.plan, snapshot, self.plan.reproducible)
@@ -285,7 +291,7 @@ class Passes:
 
     def _examine_again(
         self,
-        batch: Batch,
+        batch: GlobalBatch,
         parts: tuple[slice, slice],
         key: generators.Key,
         parameters: dict[str, Tensor],
@@ -308,7 +314,7 @@ class Passes:
                 f"From step {key[-1]}: {self._promise()}" if torch.is_grad_enabled() else self._promise()
             )
 
-    def _try_whole(self, batch: Batch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
+    def _try_whole(self, batch: GlobalBatch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
         """Take a step but for its update, and undo it."""
         listed = list(parameters.values())
         self.plan.loss_by_parts = False
@@ -324,7 +330,7 @@ class Passes:
         finally:
             gradients.take_gradients(listed)
 
-    def _measure(self, norms: list[Any], batches: Iterable[Batch]) -> None:
+    def _measure(self, norms: list[Any], batches: Iterable[GlobalBatch]) -> None:
         def work(attempt: Attempt, has_hooks: bool) -> None:
             if self._way(attempt, has_hooks=True) is steps.tracked:
                 steps.tracked_forward(attempt)
