@@ -20,7 +20,7 @@ slow = pytest.mark.slow
         pytest.param("mpich", 3, TWO_HOSTS, id="hosts-of-2-and-1"),
         pytest.param("mpich", 5, TWO_HOSTS, id="hosts-of-3-and-2", marks=slow),
         pytest.param("openmpi", 4, WINDOW, id="openmpi-window", marks=slow),
-        pytest.param("openmpi", 4, MESSAGES, id="openmpi-messages", marks=slow),
+        pytest.param("openmpi", 4, MESSAGES, id="openmpi-messages", marks=[slow, pytest.mark.ci]),
     ],
 )
 def test_collectives(name, mpi, ranks, env):

@@ -41,6 +41,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def ci(*values):
+    """Mark a case whose slow variants, such as those under Open MPI, are run by CI."""
+    return pytest.param(*values, marks=pytest.mark.ci)
+
+
 def name_of(value):
     return value if isinstance(value, str) else ""
 
@@ -50,10 +55,10 @@ def name_of(value):
 @pytest.mark.parametrize(
     ("fault", "patterns"),
     [
-        ("raises", [TRACEBACK, "rank 1 raised ZeroDivisionError"]),
-        ("is_killed", ["(?i)killed"]),
+        ci("raises", [TRACEBACK, "rank 1 raised ZeroDivisionError"]),
+        ci("is_killed", ["(?i)killed"]),
         ("exits", [LEFT, r"all_reduce\(sum\)"]),
-        ("disagrees", [r"ranks 0, 2: all_reduce\(sum\) of float32", r"rank 1: all_reduce\(sum\) of int32"]),
+        ci("disagrees", [r"ranks 0, 2: all_reduce\(sum\) of float32", r"rank 1: all_reduce\(sum\) of int32"]),
         ("exits_before_another_communicator", [LEFT, "the creation of a communicator"]),
         slow("exits_while_another_is_busy", [LEFT]),
         slow("exits_without_cleanup", []),
@@ -96,7 +101,11 @@ def test_the_deadline_ends_a_job_whose_rank(fault, patterns, tmp_path, mpi, env)
     [
         ("raises_before_mpi_starts", [TRACEBACK]),
         ("raises_before_the_first_communicator", [TRACEBACK, "rank 1 raised"]),
-        slow("exits_before_mpi_starts", [LEFT + "|process rank 1 .*exiting improperly"]),
+        pytest.param(
+            "exits_before_mpi_starts",
+            [LEFT + "|process rank 1 .*exiting improperly"],
+            marks=[pytest.mark.slow, pytest.mark.ci],
+        ),
         slow("exits_while_mpi_starts", [LEFT + "|process rank 1 .*exiting improperly"]),
         slow("exits_before_the_first_communicator", ["deadline has passed.*the creation of a communicator"]),
     ],
@@ -108,6 +117,7 @@ def test_at_the_start_a_rank_that(fault, patterns, tmp_path, mpi):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 def test_the_start_of_mpi_has_a_deadline(tmp_path, mpi):
     patterns, env = ["deadline has passed.*the start of MPI"], {**MESSAGES, "FASTDIST_TIMEOUT": "1"}

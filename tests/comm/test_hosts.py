@@ -7,10 +7,11 @@ import safetensors.numpy
 
 from tests.comm.hosts import two_hosts
 from tests.comm.leftovers import wait_until
-from tests.comm.transports import ON_BOTH_PATHS
+from tests.comm.transports import MESSAGES, WINDOW
 from tests.support.launch import launch
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("mpi", ["mpich", "openmpi"])]
+pytestmark = pytest.mark.slow
+on_both_mpis = pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 
 TRAIN = ("train.py", "--dtype", "float64", "--max-steps", 20, "--batch-size", 37, "--out")
 DEADLINE = 8
@@ -30,6 +31,7 @@ def weights_on_one_host(tmp_path_factory):
     return safetensors.numpy.load_file(folder / "model.safetensors")
 
 
+@on_both_mpis
 def test_mpi_sees_two_hosts(hosts, mpi):
     program = (
         "import fastdist as fd; comm = fd.world(); from mpi4py import MPI\n"
@@ -41,7 +43,10 @@ def test_mpi_sees_two_hosts(hosts, mpi):
     assert (job.communicate(timeout=60)[0], job.returncode) == ("", 0)
 
 
-@pytest.mark.parametrize("env", ON_BOTH_PATHS)
+@on_both_mpis
+@pytest.mark.parametrize(
+    "env", [pytest.param(WINDOW, id="window", marks=pytest.mark.ci), pytest.param(MESSAGES, id="messages")]
+)
 def test_two_hosts_give_the_weights_of_one(hosts, weights_on_one_host, tmp_path, mpi, env):
     job = hosts.start(mpi, *TRAIN, tmp_path / "run", env=env)
     output = job.communicate(timeout=120)[0]
@@ -54,6 +59,7 @@ def test_two_hosts_give_the_weights_of_one(hosts, weights_on_one_host, tmp_path,
     assert hosts.bytes_sent_by_second() > 20 * 18 * (64 + 512 + 512 + 256) * 8
 
 
+@pytest.mark.parametrize("mpi", [pytest.param("mpich", marks=pytest.mark.ci), "openmpi"])
 def test_cutting_the_link_ends_the_job_at_the_deadline(hosts, tmp_path, mpi):
     words = ("train.py", "--epochs", 100_000, "--out", tmp_path / "run")
     job = hosts.start(mpi, *words, env={"FASTDIST_TIMEOUT": str(DEADLINE)})

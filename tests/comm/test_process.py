@@ -252,6 +252,7 @@ def test_ranks_that_cannot_share_memory_use_messages_with_one_note():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("component", ["pt2pt", "ucx"])
 def test_an_mpi_without_shared_windows(component):
     code = "import fastdist as fd; assert fd.world().all_reduce(1) == 2"
