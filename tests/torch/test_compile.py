@@ -78,6 +78,7 @@ class TestCudaGraphsLeaveOutTheOperators:
         assert all(torch.Tag.cudagraph_unsafe in getattr(OPERATORS, name).default.tags for name in self.NAMES)
 
     @pytest.mark.slow
+    @pytest.mark.ci
     def test_in_inductors_judgement(self):
         """The one that it would pass on a GPU, which does not depend on the device for these."""
         from torch._inductor import config, utils
@@ -142,7 +143,9 @@ def test_fx_calls_the_layer_so_its_mode_can_change(duplicate):
         torch.fx.symbolic_trace(ours[0])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.ci])]
+)
 def test_a_compiled_checkpoint_counts_a_batch_once(backend):
     ours, theirs = pair(randomized(nn.Sequential(nn.BatchNorm1d(3), nn.Tanh(), nn.BatchNorm1d(3)).double()))
     ours.forward = torch.compile(

@@ -87,10 +87,21 @@ def require(*packages):
         pytest.skip(f"not installed: {', '.join(missing)}")
 
 
+def timm_job(launcher, ranks, check):
+    is_in_ci = (launcher, ranks) == ("mpirun", 2) and "mobilenet" in check
+    return pytest.param(launcher, ranks, check, marks=pytest.mark.ci if is_in_ci else ())
+
+
+TIMM_JOBS = [
+    timm_job(launcher, ranks, check)
+    for launcher in LAUNCHERS
+    for ranks in (2, 3)
+    for check in checks_in(timm_checks)
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("check", checks_in(timm_checks))
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(("launcher", "ranks", "check"), TIMM_JOBS)
 def test_timms_models_match_one_process(launcher, ranks, check):
     require("timm")
     # MobileNet's checks have a launch of their own, since CI has time only for them.
@@ -100,6 +111,7 @@ def test_timms_models_match_one_process(launcher, ranks, check):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("check", checks_in(framework_checks))
 def test_a_frameworks_example_matches_one_process(check):
     require("accelerate", "lightning", "transformers")

@@ -90,6 +90,7 @@ fd.fit(Faulty(2), (torch.arange(48.0).repeat(2, 1).T, torch.arange(48) % 2))
 """
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(launcher, tmp_path):
     (script := tmp_path / "job.py").write_text(FAULTY)

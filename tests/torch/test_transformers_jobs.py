@@ -58,7 +58,7 @@ def descendants(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds a rank in /proc")
-@pytest.mark.parametrize("model", ["tiny", "distilbert"])
+@pytest.mark.parametrize("model", [pytest.param("tiny", marks=pytest.mark.ci), "distilbert"])
 def test_the_text_example_survives_a_kill_and_gives_one_ranks_model(model, tmp_path):
     pytest.importorskip("sklearn")
     table, whole, killed = write_reviews(tmp_path / "reviews.csv"), tmp_path / "whole", tmp_path / "killed"
@@ -79,11 +79,13 @@ def test_the_text_example_survives_a_kill_and_gives_one_ranks_model(model, tmp_p
     assert metrics_in(killed)[-1]["test_f1"] > (0.9 if model == "distilbert" else 0)
 
 
+@pytest.mark.ci
 def test_the_text_example_is_short():
     assert len(EXAMPLE.read_text().splitlines()) < 40
 
 
 @pytest.mark.parametrize("way", language_model.WAYS)
+@pytest.mark.ci
 def test_gpt2_matches_a_plain_loop(way):
     def make(module):
         optimizer = torch.optim.SGD(module.parameters(), 0.5, momentum=0.9)
@@ -105,17 +107,20 @@ def test_gpt2_matches_a_plain_loop(way):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("way", language_model.WAYS)
+@pytest.mark.ci
 def test_gpt2_trains_and_validates_on_2_gb_of_logits_in_700_mb(way):
     job = launch(None, "-m", "tests.torch.language_model", way, timeout=600)
     assert job.returncode == 0, job.stderr
     assert int(job.stdout.split()[-1]) < 700e6
 
 
+@pytest.mark.ci
 def test_labels_that_transformers_would_shift_are_refused():
     with pytest.raises(ValueError, match="Shift them"):
         quietly(language_model.gpt2(), language_model.texts(4, [5]), collate=language_model.collate)
 
 
+@pytest.mark.ci
 def test_adafactor_chooses_its_own_rate_and_resumes_in_bfloat16(tmp_path):
     def train(**options):
         module = language_model.gpt2().bfloat16()
