@@ -12,7 +12,7 @@ from fastdist._backend.cuda.launch import Program
 from tests.cuda.emulator.machine import KernelFault
 from tests.cuda.kernel_cases import SHAPES, check, check_averages
 
-SLOW = pytest.mark.slow  # each mutant takes a compilation
+SLOW = [pytest.mark.slow, pytest.mark.ci]  # each mutant takes a compilation
 
 
 def batch_norm(name):

@@ -31,9 +31,10 @@ def variants():
             programs[f"{lanes}-{layout}"] = batch_norm.program(dtype, lanes, layout == "rows")
         for name, program in programs.items():
             name = f"{dtype}-{name}-{architecture}"
-            yield pytest.param(
-                program, architecture, id=name, marks=() if name in QUICK else pytest.mark.slow
-            )
+            marks = [] if name in QUICK else [pytest.mark.slow]
+            if architecture == "sm_90":
+                marks.append(pytest.mark.ci)
+            yield pytest.param(program, architecture, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("program", "architecture"), list(variants()))
