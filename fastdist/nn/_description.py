@@ -9,10 +9,15 @@ from numpy.typing import NDArray
 from fastdist._util.from_json import require, typed
 from fastdist.nn._layer import Layer, named_variables
 from fastdist.nn._layers.batch_norm import BatchNorm
-from fastdist.nn._layers.containers import Residual, Sequential
+from fastdist.nn._layers.convolution import Conv1D, Conv2D
+from fastdist.nn._layers.dense import Dense
 from fastdist.nn._layers.dropout import Dropout
-from fastdist.nn._layers.linear import Conv1D, Conv2D, Dense
-from fastdist.nn._layers.plain import Flatten, GlobalAveragePool, MaxPool1D, MaxPool2D, ReLU
+from fastdist.nn._layers.flatten import Flatten
+from fastdist.nn._layers.global_average_pool import GlobalAveragePool
+from fastdist.nn._layers.max_pool import MaxPool1D, MaxPool2D
+from fastdist.nn._layers.relu import ReLU
+from fastdist.nn._layers.residual import Residual
+from fastdist.nn._layers.sequential import Sequential
 
 _WEIGHTED = (Dense, Conv1D, Conv2D)
 _OTHERS = (Sequential, Residual, BatchNorm, Dropout, MaxPool1D, MaxPool2D, ReLU, Flatten, GlobalAveragePool)

@@ -14,8 +14,9 @@ from fastdist._ops.operands import Batch
 from fastdist._strategy.step import Step
 from fastdist.nn._layer import on_this_device, upstream
 from fastdist.nn._layers.batch_norm import BatchNorm
-from fastdist.nn._layers.linear import Conv2D
-from fastdist.nn._layers.plain import MaxPool2D, ReLU
+from fastdist.nn._layers.convolution import Conv2D
+from fastdist.nn._layers.max_pool import MaxPool2D
+from fastdist.nn._layers.relu import ReLU
 from fastdist.nn._plan import Operation, Plan, fusion_of, run_backward, run_forward
 from fastdist.nn._sums import Backward
 

@@ -14,7 +14,7 @@ from fastdist._strategy.step import Step
 from fastdist._strategy.storage import storage_of
 from fastdist._util.arguments import flag
 from fastdist.nn._attributes import finish_building
-from fastdist.nn._layer import Layer, freeze_members, has_trainable_variables, step_for
+from fastdist.nn._layer import Layer, freeze_members, has_trainable_variables, layers_in, step_for
 from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, spent_error
 from fastdist.nn._sums import Backward
 
@@ -187,6 +187,21 @@ class Container(BuiltIn):
         if kept is None or kept[0] != outline:
             kept = vars(self)["_kept_plan"] = outline, self._list_operations()
         return kept[1]
+
+
+def check_parts(parts: dict[str, Any]) -> None:
+    """Raise unless each of a container's parts is a layer, and no layer object is used twice."""
+    seen: set[int] = set()
+    for name, part in parts.items():
+        if not isinstance(part, Layer):
+            raise TypeError(f"{name} is {part!r}, but must be a layer object, such as nn.ReLU().")
+        for layer in layers_in(part):
+            if id(layer) in seen:
+                raise ValueError(
+                    f"{name} uses a {type(layer).__name__} object a second time, but a layer remembers "
+                    "only its last forward pass. Create another; to tie weights, give it the same Variable."
+                )
+        seen.update(map(id, layers_in(part)))
 
 
 def is_built_in(layer: Any) -> bool:

@@ -1,12 +1,8 @@
-"""Layers without variables."""
+"""Max pooling over images and over signals."""
 
-import math
 from typing import Any
 
-import numpy as np
-
-from fastdist import _core
-from fastdist._backend import CPU, Array, Shape, Window, backend_for
+from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
 from fastdist._strategy.step import Step
 from fastdist._util.arguments import integer
@@ -14,49 +10,6 @@ from fastdist.nn._layer import on_this_device, upstream
 from fastdist.nn._layers.windows import as_images, pair, require_channels_last
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
-
-
-class ReLU(BuiltIn):
-    """``max(x, 0)``. After a batch norm, ``activation="relu"`` does the same for free.
-
-    Examples
-    --------
-    >>> nn.ReLU()([-1.0, 2.0])
-    array([0., 2.])
-    """
-
-    def _run_forward(self, x: Any, step: Step) -> Array:
-        x = on_this_device("x", x)
-        self._save(step, x)
-        return backend_for(x).xp.maximum(x, x.dtype.type(0))
-
-    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        _, x = self._recall(backward)
-        dx = backend_for(x).xp.where(x <= 0, x.dtype.type(0), upstream(dy, x.shape, x))
-        return dx.astype(x.dtype, copy=False)  # CuPy's where widens bfloat16
-
-
-class Flatten(BuiltIn):
-    """Joins all axes but the first.
-
-    Examples
-    --------
-    >>> nn.Flatten()(np.ones((5, 2, 3))).shape
-    (5, 6)
-    """
-
-    _owns_dx, _saves_only_a_shape = None, True
-
-    def _run_forward(self, x: Any, step: Step) -> Array:
-        x = on_this_device("x", x)
-        if x.ndim == 0:
-            raise ValueError("x is a scalar, but needs a batch axis.")
-        self._save(step, x)
-        return x.reshape(len(x), math.prod(x.shape[1:]))
-
-    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        _, x = self._recall(backward)
-        return upstream(dy, (len(x), math.prod(x.shape[1:])), x).reshape(x.shape)
 
 
 class _MaxPool(BuiltIn):
@@ -124,32 +77,3 @@ class MaxPool1D(_MaxPool):
 
     def __init__(self, size: int) -> None:
         self._size = 1, integer("size", size, 1, 2**31)
-
-
-class GlobalAveragePool(BuiltIn):
-    """The mean of each channel of each channels-last image or signal.
-
-    Examples
-    --------
-    >>> nn.GlobalAveragePool()(np.arange(4.0).reshape(1, 2, 2, 1))
-    array([[1.5]])
-    """
-
-    _saves_only_a_shape = True
-
-    def _run_forward(self, x: Any, step: Step) -> Array:
-        x = on_this_device("x", x)
-        require_channels_last(x.shape, [1] if x.ndim == 3 else [1, 1])
-        self._save(step, x)
-        if backend_for(x) is not CPU:
-            return as_images(x).mean(axis=(1, 2), dtype=np.float64).astype(x.dtype)
-        # NumPy's order of adding an example's values can depend on its place in the batch.
-        pixels = math.prod(x.shape[1:-1])
-        rows = c_ordered(x, compute_dtype(x.dtype)).reshape(len(x) * pixels, x.shape[-1])
-        return (_core.sum_rows(rows, np.arange(len(x) + 1) * pixels) / pixels).astype(x.dtype)
-
-    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        step, x = self._recall(backward)
-        dx = step.empty(backend_for(x), x.shape, x.dtype)
-        as_images(dx)[...] = upstream(dy, (len(x), x.shape[-1]), x)[:, None, None] / math.prod(x.shape[1:-1])
-        return dx

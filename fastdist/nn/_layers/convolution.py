@@ -1,4 +1,4 @@
-"""Layers that are matrix products."""
+"""Convolutions over images and over signals."""
 
 from typing import Any
 
@@ -7,105 +7,17 @@ import numpy as np
 from fastdist._backend import CPU, Array, Rectified, Shape, Window, backend_for
 from fastdist._strategy.step import Step
 from fastdist._strategy.storage import storage_of
-from fastdist._strategy.variable import Variable
-from fastdist._util.arguments import choice, flag, integer
-from fastdist.nn._layer import layer_dtype, like, random_weight, upstream
+from fastdist._util.arguments import choice, integer
+from fastdist.nn._layer import like, upstream
+from fastdist.nn._layers.weighted import WeightedLayer
 from fastdist.nn._layers.windows import as_images, pair, require_channels_last
-from fastdist.nn._plan import BuiltIn, added
+from fastdist.nn._plan import added
 from fastdist.nn._sums import Backward
 
 _PADDINGS = ("same", "valid")
 
 
-class _Linear(BuiltIn):
-    weight: Variable
-    bias: Variable | None
-    _parameters, _is_slow = ("weight", "bias"), True
-
-    def _create(self, shape: tuple[int, ...], bias: bool, dtype: Any, seed: int | None) -> None:
-        bias, dtype = flag("bias", bias), layer_dtype(dtype)
-        self.weight = random_weight(shape, dtype, seed)
-        self.bias = Variable(np.zeros(shape[-1], dtype), name="bias") if bias else None
-
-    def _sizes(self, *names: str) -> dict[str, Any]:
-        sizes = dict(zip(names, self.weight.shape[-2:], strict=True))
-        return sizes | {"bias": self.bias is not None, "dtype": self.weight.dtype.name}
-
-    def _add_bias_gradient(self, step: Step, backward: Backward, dy: Array) -> None:
-        if not (bias := storage_of(self.bias)).frozen:
-            backward.add_rows(
-                step.sums or step.find_sums(len(dy)), bias.gradient(step.index), dy.reshape(-1, dy.shape[-1])
-            )
-
-
-class Dense(_Linear):
-    """``x @ weight + bias`` over the last axis.
-
-    Parameters
-    ----------
-    in_features, out_features : int
-        The shape of ``weight``.
-    bias : bool
-    dtype : {"float32", "float64"}
-        Inputs are converted to it.
-    seed : int, optional
-        For the weights, which start uniform within ``1 / sqrt(in_features)``.
-
-    Examples
-    --------
-    >>> nn.Dense(3, 2)(np.ones((5, 3))).shape
-    (5, 2)
-    """
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        *,
-        bias: bool = True,
-        dtype: Any = "float32",
-        seed: int | None = None,
-    ) -> None:
-        shape = (integer("in_features", in_features, 1), integer("out_features", out_features, 1))
-        self._create(shape, bias, dtype, seed)
-
-    def _arguments(self) -> dict[str, Any]:
-        return self._sizes("in_features", "out_features")
-
-    def _run_forward(self, x: Any, step: Step) -> Array:
-        weight = storage_of(self.weight).current()
-        x = like("x", x, weight)
-        if x.shape[-1:] != weight.shape[:1]:
-            raise ValueError(
-                f"x has shape {x.shape}, but its last axis must be in_features, {len(weight)}. "
-                "For images, put nn.Flatten() first."
-            )
-        self._save(step, x)
-        y = _product(step, x, weight)
-        if self.bias is not None:
-            y += storage_of(self.bias).current()
-        return y
-
-    def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        (step, x), storage = self._recall(backward), storage_of(self.weight)
-        weight = storage.current()
-        dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight)
-        if not storage.frozen:
-            backward.add_product(step.sums or step.find_sums(len(x)), storage.gradient(step.index), x, dy)
-        if self.bias is not None:
-            self._add_bias_gradient(step, backward, dy)
-        return _product(step, dy, weight.T) if need_dx else None
-
-
-def _product(step: Step, a: Array, b: Array) -> Array:
-    """Return a @ b, over the last axis of `a`."""
-    backend = CPU if type(a) is np.ndarray else backend_for(a)
-    out = step.empty(backend, (*a.shape[:-1], b.shape[1]), a.dtype)
-    backend.product(a.reshape(-1, len(b)), b, out.reshape(-1, b.shape[1]))
-    return out
-
-
-class _Convolution(_Linear):
+class _Convolution(WeightedLayer):
     """A signal is an image of one row."""
 
     _stride: tuple[int, int]
