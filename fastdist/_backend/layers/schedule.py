@@ -12,9 +12,9 @@ The first two have a slot for each level of the stack of unfinished subtrees.
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from fastdist._core import parent_of
 
 Sum: TypeAlias = tuple[int, NDArray[Any]]  # a node of the tree, and its values
+_Term = TypeVar("_Term")
 
 
 class Leaves(NamedTuple):
@@ -85,15 +86,25 @@ def schedule_for(leaves: Leaves, rows_of_picture: int, chunk: int, sections: int
     return Schedule(table, np.array(edges, np.intp), levels, chunk, tuple(root.node for root in roots))
 
 
-def join_siblings(sums: Iterable[Sum]) -> list[Sum]:
-    """Add neighbouring subtrees for as long as they are siblings. The left one's array takes the sum."""
-    roots: list[Sum] = []
-    for node, values in sums:
+def join_siblings(
+    sums: Iterable[tuple[int, _Term]], add: Callable[[_Term, _Term], _Term] | None = None
+) -> list[tuple[int, _Term]]:
+    """Add neighbouring subtrees for as long as they are siblings, and return the roots that remain.
+
+    `add` returns the sum of two terms. Without it the terms are arrays, and the left one takes the sum.
+    """
+    roots: list[tuple[int, Any]] = []
+    for node, term in sums:
         while roots and parent_of(roots[-1][0], node):
             left_node, left = roots.pop()
-            with np.errstate(all="ignore"):
-                node, values = parent_of(left_node, node), np.add(left, values, out=left)
-        roots.append((node, values))
+            node = parent_of(left_node, node)
+            if add is None:
+                with np.errstate(all="ignore"):
+                    left += term
+                term = left
+            else:
+                term = add(left, term)
+        roots.append((node, term))
     return roots
 
 
