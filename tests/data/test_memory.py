@@ -14,7 +14,11 @@ from tests.data.test_across_ranks import common_path, own_folder
 from tests.support.launch import assert_check_passes, checks_in
 from tests.support.memory import needs_rlimits, room_for
 
-SIZE = 66 << 20  # more than malloc can have in reserve
+SIZE = 66 << 20
+
+# `room_for` limits the address space, so whatever malloc reserves or gives back changes the room. Left to
+# itself, glibc keeps up to 64 MiB of freed memory, and reserves 64 MiB when a thread first allocates.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10), "MALLOC_ARENA_MAX": "1"}
 
 
 def on_rank(rank, size):
@@ -66,4 +70,4 @@ def check_any_agreed_step_shares_a_memory_error():
 @needs_rlimits
 @pytest.mark.parametrize("name", checks_in(sys.modules[__name__]))
 def test_on_two_ranks(name):
-    assert_check_passes(sys.modules[__name__], name, 2, env={"RUST_BACKTRACE": "1"})
+    assert_check_passes(sys.modules[__name__], name, 2, env={"RUST_BACKTRACE": "1", **STEADY_MALLOC})
