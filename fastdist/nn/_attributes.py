@@ -15,7 +15,7 @@ class _ValuesByReplica(dict[int | None, Any]):
     """One attribute's value by replica, and under None the one that it had before."""
 
     def own(self) -> Any:
-        """Outside the replicas, the first one's."""
+        """Return the current replica's value. Outside the replicas, return that of the first that has one."""
         replica = current.frame and current.frame.replica
         if replica:
             return self.get(replica.index, self[None])
@@ -24,10 +24,12 @@ class _ValuesByReplica(dict[int | None, Any]):
 
 
 class ReplicaLocal:
-    """One object serves all of a rank's replicas at once, so each needs its own of what it sets there.
+    """A base class whose attributes belong to the replica that set them.
 
-    `_kept` names what was set while the object was in use, as against what it was built with. An object that
-    a replica builds is for all of them, so until its first call what its `_builder` sets is their default.
+    One object serves all of a rank's replicas at once, so each needs its own copy of what it sets there.
+    `_kept` names the attributes that were set while the object was in use, rather than while it was built.
+    An object that one replica builds is for all of them. So until the object's first call, whatever that
+    replica, its `_builder`, sets is the default for the others.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -47,7 +49,7 @@ class ReplicaLocal:
 
 
 def attributes(owner: ReplicaLocal) -> Iterator[tuple[str, Any, bool]]:
-    """The current replica's view of each: its name, its value, and whether it was set in use."""
+    """Yield each attribute's name, its value for the current replica, and whether it was set in use."""
     everything = vars(owner)
     kept = everything.get("_kept", ())
     for name, value in list(everything.items()):
@@ -73,12 +75,14 @@ def _own_attribute(owner: ReplicaLocal, name: str) -> Any:
 
 
 def _user() -> Any:
-    """What is using layers in this thread: a replica, a forward pass outside any, or nothing."""
-    return (current.frame and current.frame.replica) or (current if current.steps else None)
+    """Return what is using layers in this thread: a replica, a forward pass outside any, or None."""
+    if current.frame and current.frame.replica:
+        return current.frame.replica
+    return current if current.steps else None
 
 
 def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:
-    """False where an ordinary attribute will do."""
+    """Set an attribute for the current replica alone. Return False if an ordinary attribute will do."""
     everything, user = vars(owner), _user()
     kept = everything.setdefault("_kept", set())
     building = everything.setdefault("_builder", user) is user
@@ -86,7 +90,9 @@ def _set_for_replica(owner: ReplicaLocal, name: str, value: Any) -> bool:
         kept.discard(name)
     else:
         kept.add(name)
-    if not getattr(user, "has_neighbours", False) or hasattr(getattr(type(owner), name, None), "__set__"):
+    if not getattr(user, "has_neighbours", False):
+        return False
+    if hasattr(getattr(type(owner), name, None), "__set__"):  # a property stores its own value
         return False
     with _lock:
         values = everything.get(name, _ABSENT)

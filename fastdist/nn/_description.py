@@ -37,29 +37,37 @@ class OwnLayerError(ValueError):
 
 
 def describe(layer: Any) -> Any:
-    """Return its class under "layer", and its arguments. A subclass that only has its own __init__ passes."""
+    """Return a layer as JSON: its class's name under "layer", and its arguments.
+
+    A subclass that only has its own __init__ is described as its built-in base. Any other raises.
+    """
     if isinstance(layer, list):
         return list(map(describe, layer))
     if not isinstance(layer, Layer):
         return layer
     kind: Any = next((base for base in type(layer).__mro__ if base in _KINDS.values()), None)
-    methods = ("__call__", "forward", "backward")
-    if kind is None or any(
-        name in vars(layer) or getattr(type(layer), name) is not getattr(kind, name) for name in methods
-    ):
+    if kind is None or _overrides_a_pass(layer, kind):
         raise OwnLayerError(type(layer).__name__)
     arguments = {name: describe(value) for name, value in kind._arguments(layer).items()}
-    parts = {*arguments, *kind._parameters}
-    unknown = kind is not BatchNorm and {path.partition(".")[0] for path in named_variables(layer)} - parts
-    if unknown or arguments.get("dtype", "float32") not in ("float32", "float64"):
+    known = {*arguments, *kind._parameters}
+    holding_variables = {path.partition(".")[0] for path in named_variables(layer)}
+    has_own_variables = kind is not BatchNorm and not holding_variables <= known
+    if has_own_variables or arguments.get("dtype", "float32") not in ("float32", "float64"):
         raise OwnLayerError(type(layer).__name__)
     return {"layer": kind.__name__, **arguments}
+
+
+def _overrides_a_pass(layer: Layer, kind: type[Layer]) -> bool:
+    return any(
+        name in vars(layer) or getattr(type(layer), name) is not getattr(kind, name)
+        for name in ("__call__", "forward", "backward")
+    )
 
 
 def build(description: Any, arrays: Mapping[str, NDArray[Any]]) -> Layer:
     """Make the network that `describe` described, for these arrays to be loaded into.
 
-    The description may be anyone's. It gets no more memory than the arrays have, or else a ValueError.
+    The description may come from anyone. One that would take more memory than the arrays raises ValueError.
     """
     _check(description, arrays)
     try:
@@ -70,7 +78,7 @@ def build(description: Any, arrays: Mapping[str, NDArray[Any]]) -> Layer:
 
 def _check(description: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
     layers = [("", description, 1)]
-    for prefix, layer, depth in layers:  # which grows
+    for prefix, layer, depth in layers:  # the loop appends each container's parts
         name = f"network.{prefix}"[:-1]
         kind = _KINDS.get(typed(str, typed(dict, layer, name).get("layer"), f"{name}.layer"))
         require(kind, f"{name} is a {layer['layer'][:60]!r}, which is no built-in layer")
@@ -78,24 +86,35 @@ def _check(description: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
         require(depth <= _DEEPEST, f"its layers nest more than {_DEEPEST} deep")
         require(len(layers) <= _MOST_LAYERS, f"it has more than {_MOST_LAYERS:,} layers")
         if kind in _SIZES:
-            path = prefix + ("moving_mean" if kind is BatchNorm else "weight")
-            require(path in arrays, f"it has no array {path!r}")
-            shape: list[Any] = []
-            for size in map(layer.get, _SIZES[kind]):
-                shape += size if isinstance(size, list | tuple) else [size]
-            shape[:0] = shape[:1] * (kind is Conv2D and len(shape) == 3)  # a square kernel
-            claimed, found = (layer.get("dtype"), shape), (arrays[path].dtype.name, list(arrays[path].shape))
-            require(claimed == found, f"{name} claims {reprlib.repr(claimed)}, but {path!r} is {found}")
+            _check_sizes(layer, name, prefix, arrays)
+
+
+def _check_sizes(layer: dict[str, Any], name: str, prefix: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Raise unless the layer's arguments give the dtype and shape of its largest stored array."""
+    kind = _KINDS[layer["layer"]]
+    path = prefix + ("moving_mean" if kind is BatchNorm else "weight")
+    require(path in arrays, f"it has no array {path!r}")
+    shape: list[Any] = []
+    for size in map(layer.get, _SIZES[kind]):
+        shape += size if isinstance(size, list | tuple) else [size]
+    if kind is Conv2D and len(shape) == 3:  # one number stands for a square kernel
+        shape.insert(0, shape[0])
+    claimed = layer.get("dtype"), shape
+    found = arrays[path].dtype.name, list(arrays[path].shape)
+    require(claimed == found, f"{name} claims {reprlib.repr(claimed)}, but {path!r} is {found}")
 
 
 def _parts(layer: dict[str, Any], name: str) -> dict[str, Any]:
     """Return the descriptions within a layer's, by their paths in a state dict."""
     if layer["layer"] == "Sequential":
-        return {
-            f"layers.{n}": part for n, part in enumerate(typed(list, layer.get("layers"), f"{name}.layers"))
-        }
-    keys = ["body", *["shortcut"] * (layer.get("shortcut") is not None)]
-    return {key: layer.get(key) for key in keys if layer["layer"] == "Residual"}
+        layers = typed(list, layer.get("layers"), f"{name}.layers")
+        return {f"layers.{number}": part for number, part in enumerate(layers)}
+    if layer["layer"] != "Residual":
+        return {}
+    parts = {"body": layer.get("body")}
+    if layer.get("shortcut") is not None:
+        parts["shortcut"] = layer["shortcut"]
+    return parts
 
 
 def _build(layer: dict[str, Any]) -> Layer:
@@ -103,4 +122,6 @@ def _build(layer: dict[str, Any]) -> Layer:
     if kind in (Sequential, Residual):
         return kind(*map(_build, _parts(layer, "").values()))
     arguments = {name: value for name, value in layer.items() if name != "layer"}
-    return kind(**arguments, **({"seed": 0} if kind in _WEIGHTED else {}))  # which draws on no global seed
+    if kind in _WEIGHTED:
+        return kind(**arguments, seed=0)  # so that loading draws nothing from the global seed
+    return kind(**arguments)

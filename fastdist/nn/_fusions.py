@@ -12,7 +12,7 @@ from fastdist._backend.arrays import FLOAT32, FLOAT64
 from fastdist._ops.batch_norm import measure_sums
 from fastdist._ops.operands import Batch
 from fastdist._strategy.step import Step
-from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
 from fastdist.nn._layers.batch_norm import BatchNorm
 from fastdist.nn._layers.convolution import Conv2D
 from fastdist.nn._layers.max_pool import MaxPool2D
@@ -22,6 +22,7 @@ from fastdist.nn._sums import Backward
 
 
 def fuse(plan: Plan) -> Plan:
+    """Return the plan with neighbours that can run as one replaced by their fusion."""
     fused: list[Operation] = []
     for operation in plan:
         before = fused[-1] if fused else None
@@ -48,6 +49,8 @@ def _gives_own_output(plan: Plan) -> bool:
 
 
 class _Compound(Operation):
+    """An operation that is made of other operations, its `parts`."""
+
     parts: Plan
 
     def _learns(self) -> bool:
@@ -58,7 +61,9 @@ class Branches(_Compound):
     """The sum of two plans' outputs for one input."""
 
     def __init__(self, body: Plan, shortcut: Plan) -> None:
-        self.body, self.shortcut, self.parts = body, shortcut, [*body, *shortcut]
+        self.body = body
+        self.shortcut = shortcut
+        self.parts = [*body, *shortcut]
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)
@@ -66,9 +71,12 @@ class Branches(_Compound):
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
         dy = on_this_device("dy", dy)
-        return self.join(*run_backward(self.body, dy, backward, need_dx, False), dy, backward, need_dx)
+        dx, owns_dx = run_backward(self.body, dy, backward, need_dx, False)
+        return self.add_shortcut_gradient(dx, owns_dx, dy, backward, need_dx)
 
-    def join(self, dx: Array, owns_dx: bool, dskipped: Array, backward: Backward, need_dx: bool) -> Array:
+    def add_shortcut_gradient(
+        self, dx: Array, owns_dx: bool, dskipped: Array, backward: Backward, need_dx: bool
+    ) -> Array:
         """Go back through the shortcut, and add its gradient to the body's."""
         total = dx if owns_dx or dx is None else dx.copy()
         return run_backward(self.shortcut, dskipped, backward, need_dx, False, total)[0]
@@ -87,38 +95,43 @@ class AddAndRectify(_Compound):
     """The batch norm that ends a residual block's body, the sum, and the ReLU after it, in one kernel."""
 
     def __init__(self, block: Branches, relu: ReLU) -> None:
-        *self._front, norm = block.body
+        norm = block.body[-1]
         assert isinstance(norm, BatchNorm)
-        self._block, self._norm, self._relu, self.parts = block, norm, relu, (block, relu)
+        self._front = block.body[:-1]  # the body up to its last batch norm
+        self._block, self._norm, self._relu = block, norm, relu
+        self.parts = (block, relu)
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         x, norm = on_this_device("x", x), self._norm
-        hidden, skipped = run_forward(self._front, x, step), run_forward(self._block.shortcut, x, step)
+        hidden = run_forward(self._front, x, step)
+        skipped = run_forward(self._block.shortcut, x, step)
         if (hidden.shape, hidden.dtype) != (skipped.shape, skipped.dtype):
             return self._relu._run_forward(_sum(norm._run_forward(hidden, step), skipped), step)
         batch = norm._batch_of(hidden, step)
         fused = batch.with_residual_and_relu(skipped)
-        y, *found = norm._normalize(fused, step)
+        y, (_, statistics, sums, corrections) = norm._normalize(fused, step)
         batch.operands.gamma, batch.operands.beta = fused.operands.gamma, fused.operands.beta  # renorm's
-        norm._save(step, (batch, *found), fused)
+        norm._save(step, (batch, statistics, sums, corrections), fused)
         self._relu._save(step, y, fused)  # positive in the same places as the ReLU's input
         return y
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        if (fused := fusion_of(self._norm, self._relu, backward)) is None:
+        fused = fusion_of(self._norm, self._relu, backward)
+        if fused is None:
             return run_backward(self.parts, dy, backward, need_dx, owns_dy)[0]
         self._relu._recall(backward)
-        step, (_, *found) = self._norm._recall(backward)
-        # Without grains, one kernel may write this as it sums, and then read x again.
-        is_x_spent = backward.last_use and _gives_own_output(self._front) and found[1].grains is not None
+        step, (_, statistics, sums, corrections) = self._norm._recall(backward)
+        # Without grains, one kernel may write dskipped as it sums, and then read x again.
+        is_x_spent = backward.last_use and _gives_own_output(self._front) and sums.grains is not None
         dskipped = _room_for_gradient(fused, step, is_x_spent)
-        dy = self._norm._differentiate(step, (fused, *found), dy, True, owns_dy, dskipped)
+        dy = self._norm._differentiate(
+            step, (fused, statistics, sums, corrections), dy, True, owns_dy, dskipped
+        )
         del fused  # and with it the activations
         if need_dx and not self._block.shortcut:
             return run_backward(self._front, dy, backward, True, True, dskipped)[0]
-        return self._block.join(
-            *run_backward(self._front, dy, backward, need_dx, True), dskipped, backward, need_dx
-        )
+        dx, owns_dx = run_backward(self._front, dy, backward, need_dx, True)
+        return self._block.add_shortcut_gradient(dx, owns_dx, dskipped, backward, need_dx)
 
 
 class PoolThenNormalize(_Compound):
@@ -129,18 +142,21 @@ class PoolThenNormalize(_Compound):
     """
 
     def __init__(self, norm: BatchNorm, pool: MaxPool2D, owns_x: bool) -> None:
-        self._norm, self._pool, self._owns_x, self.parts = norm, pool, owns_x, (norm, pool)
+        self._norm, self._pool = norm, pool
+        self._owns_x = owns_x
+        self.parts = (norm, pool)
 
     def _run_forward(self, x: Any, step: Step, reader: Conv2D | None = None) -> Array:
-        """`reader` is a convolution that takes the result, which may then be `Rectified`."""
+        """Return the pooled outputs. They may be `Rectified` if a convolution, the `reader`, takes them."""
         norm, pool = self._norm, self._pool
         batch = norm._batch_of(x, step)
         if not (_trains_on_images(norm, batch, step) and _keeps_order(batch)):
             return pool._run_forward(norm._run_on(batch, step), step)
         fusion = object()
         chosen = _with_x(batch.operands, pool._run_forward(batch.operands.x, step, fusion))
-        statistics, *rest = norm._train(batch, None, step)
-        norm._save(step, (batch, statistics, *rest), fusion)
+        saved = norm._train(batch, None, step)
+        norm._save(step, saved, fusion)
+        _, statistics, _, _ = saved
         if reader is not None and _can_leave_to(reader, chosen):
             return _rectified(chosen, statistics)
         y = step.empty(CPU, chosen.x.shape, chosen.x.dtype)
@@ -169,7 +185,8 @@ class NormalizeOnLoad(_Compound):
     """
 
     def __init__(self, first: BatchNorm | PoolThenNormalize, convolution: Conv2D) -> None:
-        self._first, self._convolution, self.parts = first, convolution, (first, convolution)
+        self._first, self._convolution = first, convolution
+        self.parts = (first, convolution)
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         return self._convolution._run_forward(self._run_first(x, step), step)
@@ -184,8 +201,9 @@ class NormalizeOnLoad(_Compound):
         batch = norm._batch_of(x, step)
         if not (_trains_on_images(norm, batch, step) and _can_leave_to(self._convolution, batch.operands)):
             return norm._run_on(batch, step)
-        statistics, *rest = norm._train(batch, None, step)
-        norm._save(step, (batch, statistics, *rest))
+        saved = norm._train(batch, None, step)
+        norm._save(step, saved)
+        _, statistics, _, _ = saved
         return _rectified(batch.operands, statistics)
 
 
@@ -195,18 +213,22 @@ def _room_for_gradient(batch: Batch, step: Step, is_x_spent: bool) -> Array:
 
 
 def _trains_on_images(norm: BatchNorm, batch: Batch, step: Step) -> bool:
-    """Return whether it is a plain batch norm in training, of images that the CPU's other kernels take."""
+    """Return whether `norm` trains without renorm, on images that the CPU's other kernels take."""
     x = batch.operands.x
-    images = batch.backend is CPU and x.ndim == 4 and x.dtype in (FLOAT32, FLOAT64) and x.flags.c_contiguous
-    return images and batch.layout.axis in (-1, 3) and step.training and norm.trainable and not norm._renorm
+    suits_kernels = batch.backend is CPU and x.dtype in (FLOAT32, FLOAT64) and x.flags.c_contiguous
+    is_channels_last = x.ndim == 4 and batch.layout.axis in (-1, 3)
+    trains = step.training and norm.trainable
+    return suits_kernels and is_channels_last and trains and not norm._renorm
 
 
 def _keeps_order(batch: Batch) -> bool:
+    """Return whether normalising keeps each channel's values in their order."""
     gamma = batch.operands.gamma
     return gamma is None or bool((gamma > 0).all())
 
 
 def _can_leave_to(convolution: Conv2D, operands: Operands) -> bool:
+    """Return whether the convolution can apply this batch norm and its ReLU as it reads x."""
     return operands.relu and convolution._takes_rectified(operands.x)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,16 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._backend import CPU, Array, Shape, backend_for, move
-from fastdist._backend.arrays import FLOAT32, FLOAT64, as_floats, c_ordered
+from fastdist._backend import Array, backend_for
 from fastdist._comm.sums import Sums
-from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
+from fastdist._strategy.cluster import current, current_replica, once_per_rank
 from fastdist._strategy.states import check_keys, matching_array
 from fastdist._strategy.step import Step, current_step
 from fastdist._strategy.storage import VariableState, storage_of
 from fastdist._strategy.variable import Variable
 from fastdist._util import randomness
-from fastdist._util.arguments import flag, integer, real
+from fastdist._util.arguments import flag, real
 from fastdist.nn._attributes import ReplicaLocal, attributes, finish_building
 from fastdist.nn._passes import FRESH, REPLACED, SPENT, USED, awaits_backward, kept_arrays, spent_error
 
@@ -108,7 +106,8 @@ class Layer(ReplicaLocal):
                 _warn_of_one_example(self, x)
         step = step_for(x, training)
         steps = vars(self).setdefault("_steps", {})
-        earlier, steps[step.index] = steps.get(step.index), step
+        earlier = steps.get(step.index)
+        steps[step.index] = step
         if self.trainable is False:
             freeze_members(self)
         at_risk = _begin_users_pass(self, earlier, step) if self._has_users_backward else None
@@ -121,7 +120,7 @@ class Layer(ReplicaLocal):
                 with backend_for(next(homes, x)).activate():
                     y = self.forward(x, training=step.training, **options)
         if at_risk and not at_risk.keys() <= kept_arrays(self).keys():
-            vars(self)["_passes"][step.index] = REPLACED
+            vars(self)["_passes"][step.index] = REPLACED  # forward has dropped what the earlier pass kept
         return y
 
     def forward(self, x: Any, training: bool) -> Array:
@@ -171,7 +170,8 @@ class Layer(ReplicaLocal):
         """
         state = {}
         for name, variable in named_variables(self).items():
-            state[name], weight, remainder = storage_of(variable).state()
+            value, weight, remainder = storage_of(variable).state()
+            state[name] = value
             if weight:
                 state[name + _WEIGHT_SUFFIX] = np.array(weight)
             if remainder is not None:
@@ -196,7 +196,7 @@ class Layer(ReplicaLocal):
         check_keys("state", state, variables, more_allowed=True)
         # A state may also list a variable under the name of whatever forward kept it in.
         suffixes = "", _WEIGHT_SUFFIX, _REMAINDER_SUFFIX
-        optional = [name + suffix for name in named_variables(self, True) for suffix in suffixes]
+        optional = [name + suffix for name in named_variables(self, aliases=True) for suffix in suffixes]
         optional += [name for name in state if str(name).endswith(_DRAWS_SUFFIX)]
         check_keys("state", state, [name for name in optional if name in state])
         states = {storage_of(v): _saved_state(state, name, v) for name, v in variables.items()}
@@ -226,11 +226,12 @@ class Layer(ReplicaLocal):
                 member.apply_updates()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {
-            k: v for k, v in super().__getstate__().items() if k not in ("_saved", "_warned", "_last_draw")
-        }
+        transient = ("_saved", "_warned", "_last_draw")
+        state = {name: value for name, value in super().__getstate__().items() if name not in transient}
         key = last_draw(self)
-        return state if key is None else state | {"_last_draw": (key, None)}
+        if key is not None:
+            state["_last_draw"] = key, None
+        return state
 
 
 def _saved_state(state: Mapping[str, Any], name: str, variable: Variable) -> VariableState:
@@ -271,10 +272,12 @@ def predict_by_default(network: Layer) -> None:
 
 def step_for(x: Any, training: Any) -> Step:
     """Return the step that the caller is inside, in this mode, or else begin one for the batch `x`."""
-    if (outer := current_step()) is not None:
+    outer = current_step()
+    if outer is not None:
         return outer if training is DEFAULT_MODE else outer.in_mode(flag("training", training))
     step = Step(training is DEFAULT_MODE or flag("training", training))
-    if step.training and (replica := step.replica) and replica.cluster.reproducible:
+    replica = step.replica
+    if step.training and replica and replica.cluster.reproducible:
         step.sums = Sums(replica.group, replica.find_grains(_count_examples(x), strictly=True))
     return step
 
@@ -285,7 +288,8 @@ def _inside_its_step(backward: Callable[..., Any]) -> Any:
     @functools.wraps(backward)
     def in_step(self: Layer, *args: Any, **options: Any) -> Any:
         replica = current_replica()
-        index, passes = replica.index if replica else 0, vars(self).get("_passes", {})
+        index = replica.index if replica else 0
+        passes = vars(self).get("_passes", {})
         if index in passes and type(self).backward is in_step:  # not in a call through super()
             if passes[index] is SPENT:
                 raise spent_error(self)
@@ -297,10 +301,16 @@ def _inside_its_step(backward: Callable[..., Any]) -> Any:
 
 
 def _begin_users_pass(layer: Layer, earlier: Step | None, step: Step) -> dict[int, Any]:
-    """Return the arrays that an earlier pass may still need. A layer with a stack will not drop them."""
+    """Note that a user's forward pass begins, and return the arrays that an earlier pass may still need.
+
+    The caller checks whether they are still there afterwards. A layer that keeps a stack does not drop them.
+    """
     passes = vars(layer).setdefault("_passes", {})
-    memory, passes[step.index] = passes.get(step.index, USED), FRESH
-    return kept_arrays(layer) if earlier is not None and awaits_backward(memory, earlier, step) else {}
+    state = passes.get(step.index, USED)
+    passes[step.index] = FRESH
+    if earlier is not None and awaits_backward(state, earlier, step):
+        return kept_arrays(layer)
+    return {}
 
 
 def freeze_members(layer: Layer) -> None:
@@ -323,7 +333,8 @@ def _count_examples(x: Any) -> int:
 
 def _warn_of_one_example(network: Layer, x: Any) -> None:
     rows = (len(x),) if isinstance(x, list | tuple) else getattr(x, "shape", ())[:1]
-    if rows != (1,) or (current.frame and current.frame.cluster.size > 1) or "_warned" in vars(network):
+    has_other_replicas = current.frame and current.frame.cluster.size > 1
+    if rows != (1,) or has_other_replicas or "_warned" in vars(network):
         return
     vars(network)["_warned"] = True
     if any(layer._needs_a_batch and layer.trainable for layer in layers_in(network)):
@@ -336,7 +347,7 @@ def _warn_of_one_example(network: Layer, x: Any) -> None:
 
 
 def variables_of(layer: Layer) -> list[Variable]:
-    """Do as `Layer.variables`, a name that a user's layer may have taken for an attribute."""
+    """Return `Layer.variables()`, also of a user's layer that has an attribute called `variables`."""
     return list(dict.fromkeys(named_variables(layer).values()))
 
 
@@ -360,7 +371,7 @@ def layers_in(layer: Layer) -> list[Layer]:
 
 
 def _members(root: Layer, aliases: bool = False) -> Iterator[tuple[str, Variable | Layer, Layer]]:
-    """Each variable and layer inside, with its path and its parent.
+    """Yield each variable and layer inside, with its path and its parent.
 
     An attribute that was set in use adds only what was made there: a weight that is saved for backward is
     no second member. With `aliases`, such a variable is listed all the same.
@@ -372,11 +383,15 @@ def _walk(
     layer: Layer, prefix: str, root: Layer, aliases: bool, known: set[int]
 ) -> Iterator[tuple[str, Variable | Layer, Layer]]:
     """Do the work of `_members`. As a closure it would be a cycle, and keep the network alive."""
-    for name, value, kept in attributes(layer):
-        for path, member in () if name == "_saved" else _members_of(prefix + name, value):
-            if kept:
-                known.update(() if known else _declared_ids(root))
-                if id(member) in known and not (aliases and isinstance(member, Variable)):
+    for name, value, was_set_in_use in attributes(layer):
+        if name == "_saved":
+            continue
+        for path, member in _members_of(prefix + name, value):
+            if was_set_in_use:
+                if not known:
+                    known.update(_declared_ids(root))
+                is_wanted_alias = aliases and isinstance(member, Variable)
+                if id(member) in known and not is_wanted_alias:
                     continue
                 known.update(_declared_ids(member))
             yield path, member, layer
@@ -385,59 +400,21 @@ def _walk(
 
 
 def _declared_ids(member: Variable | Layer) -> Iterator[int]:
-    """Yield its own id, and those of all that it was built with."""
+    """Yield the id of a member, and those of all the members that it was built with."""
     yield id(member)
-    for name, value, kept in attributes(member) if isinstance(member, Layer) else ():
-        for _, inner in () if kept or name == "_saved" else _members_of(name, value):
-            yield from _declared_ids(inner)
+    if not isinstance(member, Layer):
+        return
+    for name, value, was_set_in_use in attributes(member):
+        if not was_set_in_use and name != "_saved":
+            for _, inner in _members_of(name, value):
+                yield from _declared_ids(inner)
 
 
 def _members_of(name: str, value: Any) -> Iterator[tuple[str, Variable | Layer]]:
+    """Yield the variables and layers in one attribute, which may be a list or a dict, with their paths."""
     if isinstance(value, Variable | Layer):
         yield name, value
     elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _members_of(f"{name}.{key}", item)
-
-
-def layer_dtype(dtype: Any) -> np.dtype[Any]:
-    for known in (FLOAT32, FLOAT64):
-        if dtype is not None and (dtype == known.name if isinstance(dtype, str) else known == dtype):
-            return known
-    raise ValueError(f"dtype is {dtype!r}, but must be 'float32' or 'float64'.")
-
-
-def random_weight(shape: Shape, dtype: np.dtype[Any], seed: int | None) -> Variable:
-    """Draw weights uniformly within 1/√fan_in, as PyTorch does. The last axis is the output's."""
-    bound = 1 / math.sqrt(math.prod(shape[:-1]))
-    if seed is None:
-        key: Any = created_once("a layer", lambda: randomness.next_key(randomness.WEIGHTS))
-    else:
-        key = integer("seed", seed, 0, 2**128)
-    # Generator.uniform gives these values too, but may fuse the multiplication and the addition.
-    uniform = randomness.unit_interval(np.random.PCG64(key).random_raw(shape))
-    return Variable((uniform * (2 * bound) - bound).astype(dtype), name="weight")
-
-
-def on_this_device(name: str, value: Any) -> Array:
-    """Return floats on the current replica's device."""
-    array, replica = as_floats(name, value), current.frame and current.frame.replica
-    if not replica or (replica.backend is CPU and type(array) is np.ndarray):
-        return array
-    return move(array, replica.backend)
-
-
-def like(name: str, value: Any, model: Array) -> Array:
-    """Return C-ordered floats with the device and dtype of `model`."""
-    if type(value) is type(model) is np.ndarray and value.dtype == model.dtype and value.flags.carray:
-        return value
-    return c_ordered(move(as_floats(name, value), backend_for(model)), model.dtype)
-
-
-def upstream(dy: Any, shape: Shape, model: Array) -> Array:
-    array = like("dy", dy, model)
-    if array.shape != shape:
-        raise ValueError(
-            f"dy has shape {array.shape}, but must have the shape of the layer's output, {shape}."
-        )
-    return array

@@ -13,7 +13,7 @@ from fastdist._comm.sums import Sums
 from fastdist._strategy.step import current_step
 from fastdist._strategy.strategy import require_replica
 from fastdist._util.arguments import choice
-from fastdist.nn._layer import like, on_this_device
+from fastdist.nn._inputs import like, on_this_device
 
 _INT64 = np.dtype(np.int64)
 _REDUCTIONS = ("sum", "mean", "sum_over_batch_size", "sum_over_nonzero_weights")
@@ -51,23 +51,32 @@ def _reduce(backend: Backend, losses: Array, weights: Any, reduction: str) -> tu
     """Do `reduce_losses` on an active back end. Without weights, the gradient is one value for all."""
     choice("reduction", reduction, _REDUCTIONS)
     replica, xp = require_replica("A loss"), backend.xp
-    w, terms, counted = 1.0, losses, None
+    w, terms = 1.0, losses
+    counted = None  # what the divisor adds up, if that is not one for each loss
     if weights is not None:
-        w = _spread(move(as_floats("weights", weights), backend), losses)
+        w = _broadcast_weights(move(as_floats("weights", weights), backend), losses)
         terms = xp.where(w == 0, 0, w * losses.astype(FLOAT64))
-        counted = None if reduction == "sum_over_batch_size" else w if reduction == "mean" else w != 0
+        if reduction == "mean":
+            counted = w
+        elif reduction != "sum_over_batch_size":
+            counted = w != 0
     add_up = _sums_in_order if replica.cluster.reproducible else _sums
     total, divisor = add_up(terms, counted, replica.group, f"a loss with reduction={reduction!r}")
     if reduction == "sum":
         return total, xp.asarray(w).astype(losses.dtype)
-    divisor = (divisor or np.float64(np.inf)) if backend is CPU else xp.where(divisor == 0, np.inf, divisor)
+    # Dividing by infinity instead of zero makes the loss and its gradient zero.
+    if backend is not CPU:
+        divisor = xp.where(divisor == 0, np.inf, divisor)
+    elif divisor == 0:
+        divisor = np.float64(np.inf)
     return total / divisor, xp.asarray(w / divisor).astype(losses.dtype)
 
 
 def _sums(terms: Array, counted: Array, group: Group, what: str) -> tuple[Array, Array]:
-    """Add up the terms, and what is `counted`, which is otherwise one for each."""
+    """Return the group's sum of the terms, and its sum of `counted`. None counts one for each term."""
     sums = backend_for(terms).xp.empty(2, FLOAT64)
-    sums[0], sums[1] = terms.sum(dtype=FLOAT64), terms.size if counted is None else counted.sum()
+    sums[0] = terms.sum(dtype=FLOAT64)
+    sums[1] = terms.size if counted is None else counted.sum()
     if group.size > 1:
         group._reduce(sums, sums, "sum", what)
     return sums[0], sums[1]
@@ -75,15 +84,19 @@ def _sums(terms: Array, counted: Array, group: Group, what: str) -> tuple[Array,
 
 def _sums_in_order(terms: Array, counted: Array, group: Group, what: str) -> Array:
     """Do as `_sums` in the batch's order. An example has only two terms, so they are shared as they are."""
-    rows, width = len(terms) if terms.ndim else 1, math.prod(terms.shape[1:])
+    rows = len(terms) if terms.ndim else 1
+    width = math.prod(terms.shape[1:])
     pairs = np.empty((terms.size, 2))
-    pairs[:, 0], pairs[:, 1] = terms.ravel(), 1 if counted is None else counted.ravel()
-    sums = step.sums if (step := current_step()) and step.sums else Sums(group)
-    of_all = sums.gather(_core.sum_rows(pairs, np.arange(rows + 1) * width), what)
+    pairs[:, 0] = terms.ravel()
+    pairs[:, 1] = 1 if counted is None else counted.ravel()
+    by_example = _core.sum_rows(pairs, np.arange(rows + 1) * width)
+    step = current_step()
+    sums = step.sums if step and step.sums else Sums(group)
+    of_all = sums.gather(by_example, what)
     return _core.sum_rows(of_all, np.array([0, len(of_all)]))[0]
 
 
-def _spread(weights: Array, losses: Array) -> Array:
+def _broadcast_weights(weights: Array, losses: Array) -> Array:
     fits = weights.ndim == losses.ndim and all(
         w in (1, n) for w, n in zip(weights.shape, losses.shape, strict=True)
     )
@@ -182,6 +195,6 @@ def mean_squared_error(
 def _chain(dlosses: Array, gradient: Array, weights: Any) -> Array:
     """Apply the chain rule. An example of weight zero counts for nothing, even if it holds a NaN."""
     xp = backend_for(gradient).xp
-    return (
-        xp.asarray(dlosses * gradient) if weights is None else xp.where(dlosses == 0, 0, dlosses * gradient)
-    )
+    if weights is None:
+        return xp.asarray(dlosses * gradient)
+    return xp.where(dlosses == 0, 0, dlosses * gradient)

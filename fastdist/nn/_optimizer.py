@@ -33,7 +33,7 @@ _FIXED = {"lr": "Set its learning_rate.", "initial_accumulator_value": "Pass it 
 
 
 class _State:
-    """Shared by the optimizer objects that replicas create together inside `run`."""
+    """An optimizer's step count and slots. Optimizers that replicas create together in `run` share one."""
 
     summed = False  # whether the gradients are those of the global batch already
     steps_on_shares = 0  # of a sampler's batches, outside every strategy
@@ -48,11 +48,15 @@ class _State:
 
     def arrange(self) -> None:
         """Make an update for each dtype, over the arrays that the parameters and slots now have."""
-        groups = [[p for p in self.slots if p.dtype == dtype] for dtype in (FLOAT32, FLOAT64)]
         cluster = storage_of(next(iter(self.slots))).cluster
         assert cluster is not None
         self.cluster = cluster
-        self.updates = [Update(group, [self.slots[p] for p in group], cluster) for group in groups if group]
+        self.updates: list[Update] = []
+        for dtype in (FLOAT32, FLOAT64):
+            parameters = [parameter for parameter in self.slots if parameter.dtype == dtype]
+            if parameters:
+                slots = [self.slots[parameter] for parameter in parameters]
+                self.updates.append(Update(parameters, slots, cluster))
 
     def renew_slots(self) -> None:
         """Replace the slots by private copies, on their parameters' device."""
@@ -211,7 +215,7 @@ class Optimizer:
             for name, slot in self._named_slots().items():
                 overwrite(slot, values[name])
             for update in self._state.updates:
-                update.own = None
+                update.forget_arrays()
 
         self._once("load_state_dict", load)
         self._learning_rate = rate
@@ -219,9 +223,11 @@ class Optimizer:
             setattr(self, name, value)
 
     def _rule(self, step: int) -> OptimizerStep:
+        """Return the kernel's coefficients for this step. The first step is number 1."""
         raise NotImplementedError
 
     def _kind(self) -> str:
+        """Return the name of the built-in optimizer that this one is, or derives from."""
         return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("fastdist."))
 
     def _named_slots(self) -> dict[str, Array]:
@@ -262,8 +268,10 @@ class Optimizer:
         rule = self._rule(state.steps + 1)
         rule.average_rate = average_rate
         settings = self._description()
-        if summed or state.summed:
-            totals = [update.summed_gradients(None if state.summed else settings) for update in state.updates]
+        if state.summed:  # by the trainer, so there is nothing to check
+            totals = [update.summed_gradients(None) for update in state.updates]
+        elif summed:
+            totals = [update.summed_gradients(settings) for update in state.updates]
         else:
             totals = [update.sum_gradients(settings) for update in state.updates]
         if self._max_norm is not None:
@@ -301,14 +309,14 @@ def _check_sharers_agree(group: Group, state: _State) -> None:
 
 
 def settings_of(optimizer: Optimizer) -> tuple[list[Variable], dict[str, Any]]:
-    """Return its parameters, and what ranks that train together must agree on."""
+    """Return an optimizer's parameters, and what ranks that train together must agree on."""
     rule = optimizer._rule(optimizer._state.steps + 1)
     settings = {"optimizer": optimizer._kind().lower(), "weight_decay": optimizer._weight_decay}
     return optimizer._parameters, settings | {"rule": f"{rule}, max_grad_norm={optimizer._max_norm}"}
 
 
 def relocate(optimizer: Optimizer) -> None:
-    """Give it private slots beside its parameters, which have moved to another cluster."""
+    """Give an optimizer private slots beside its parameters, which have moved to another cluster."""
     optimizer._state.renew_slots()
     optimizer._state.arrange()
 
@@ -316,18 +324,21 @@ def relocate(optimizer: Optimizer) -> None:
 def trainers_step(
     optimizer: Optimizer, averages: dict[Variable, Storage], sums: Sums
 ) -> Callable[[float, float], None]:
-    """Return the step of a rank's only replica, which lasts until `relocate`. This and it are collectives.
+    """Return the function by which `fit` takes an optimizer step. Both it and this call are collectives.
 
-    It takes a factor on the learning rate, and the rate of the averages that it has taken out of the dict.
+    The function serves a rank's only replica, until `relocate`. It also moves the averages that this call
+    takes out of the dict. Its arguments are a factor on the learning rate, and the rate of those averages.
     """
     state = optimizer._state
     is_ours = type(optimizer).step is Optimizer.step and "step" not in vars(optimizer)
-    able = optimizer._max_norm is None and state.cluster.home is CPU  # a norm needs the whole gradient
-    divides = all(gather_json(sums.group, is_ours and able))
-    for update in state.updates if is_ours else ():
-        update.follow(averages)
-        if divides:
-            update.divide(sums)
+    needs_whole_gradient = optimizer._max_norm is not None
+    can_divide = is_ours and not needs_whole_gradient and state.cluster.home is CPU
+    all_can_divide = all(gather_json(sums.group, can_divide))
+    if is_ours:
+        for update in state.updates:
+            update.follow(averages)
+            if all_can_divide:
+                update.divide(sums)
 
     def step(rate_factor: float, average_rate: float) -> None:
         rate = optimizer._learning_rate
@@ -386,8 +397,9 @@ def _checked_parameters(parameters: Any) -> list[Variable]:
             raise ValueError(
                 f"parameters[{i}], {item.name!r}, must be trainable, 'on_write', and float32 or float64."
             )
-        storage.replica()
-        if (first := storage_of(items[0]).cluster) is None or storage.cluster is None:
+        storage.replica()  # raises under another strategy
+        first = storage_of(items[0]).cluster
+        if first is None or storage.cluster is None:
             raise TypeError(f"parameters[{i}], {item.name!r}, is an average, which has no gradient.")
         storage.require_owner(first)
     return items

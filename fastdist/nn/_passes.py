@@ -1,4 +1,4 @@
-"""Whether a backward pass would use the activations of another forward pass than its own.
+"""Detecting a backward pass that would use the activations of another forward pass than its own.
 
 A layer remembers one forward pass. If a second has replaced the first before its backward, one backward pass
 is still right, as the caller may have had no use for the first. A further one is an error.
@@ -12,24 +12,24 @@ from fastdist._strategy.values import leaves
 from fastdist.nn._attributes import ReplicaLocal, attributes
 
 
-class Memory(enum.Enum):
+class SavedState(enum.Enum):
     """The state of what a layer has kept for backward."""
 
     FRESH = "no backward pass has used it"
-    USED = "one has, and more may"
+    USED = "a backward pass has used it, and more may"
     REPLACED = "fresh, but in the place of what no backward pass had used"
     SPENT = "it has had its one backward pass"
 
 
-FRESH, USED, REPLACED, SPENT = Memory
+FRESH, USED, REPLACED, SPENT = SavedState
 
 
-def awaits_backward(memory: Memory, earlier: Step, later: Step) -> bool:
+def awaits_backward(state: SavedState, earlier: Step, later: Step) -> bool:
     """Return whether a backward pass may still be meant for the `earlier` of two forward passes."""
     if earlier.identity is later.identity:
         return True
     was_a_prediction = later.training and not earlier.training
-    return (memory is FRESH or memory is REPLACED) and not was_a_prediction
+    return (state is FRESH or state is REPLACED) and not was_a_prediction
 
 
 def spent_error(layer: object) -> RuntimeError:

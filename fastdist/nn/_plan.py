@@ -22,9 +22,11 @@ _MEMBERS = ("bias", "layers", "body", "shortcut")  # arguments that are attribut
 
 
 class Operation:
-    # Whether nobody else holds the dx that it returns. None if that is so whenever it was so of dy.
+    """One item of a plan: something with a forward and a backward pass."""
+
+    # True if nobody else holds the dx that backward returns. None if that holds whenever it held for dy.
     _owns_dx: bool | None = True
-    _is_slow = False  # messages can travel while its backward runs
+    _is_slow = False  # True if backward takes long enough for messages to travel meanwhile
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         raise NotImplementedError
@@ -38,7 +40,7 @@ class Operation:
         return added(total, self._run_backward(dy, backward, True, owns_dy))
 
     def _learns(self) -> bool:
-        """Return whether it has a parameter that is not frozen."""
+        """Return whether the operation has a parameter that is not frozen."""
         raise NotImplementedError
 
 
@@ -62,9 +64,10 @@ def added(total: Array, dx: Array) -> Array:
 def run_backward(
     plan: Plan, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool, total: Array = None
 ) -> tuple[Array, bool]:
-    """Return dx, and whether nobody else holds it. Unless it is needed, stop at the first parameter.
+    """Run a plan backward. Return dx, and whether nobody else holds that array.
 
-    With `total`, which may be overwritten, return their sum.
+    Unless `need_dx`, the pass stops at the first operation that learns. With a `total`, which may be
+    overwritten, the result is dx + total.
     """
     if total is not None and not plan:
         return added(total, dy), True
@@ -78,8 +81,10 @@ def run_backward(
         if place == 0 and total is not None:
             return operation._add_backward(dy, backward, owns_dy, total), True
         dy = operation._run_backward(dy, backward, need_dx or place > first, owns_dy)
-        owns_dy = owns_dy if operation._owns_dx is None else operation._owns_dx
-    return dy if need_dx else None, owns_dy
+        if operation._owns_dx is not None:
+            owns_dy = operation._owns_dx
+    dx = dy if need_dx else None
+    return dx, owns_dy
 
 
 def differentiate(plan: Plan, dy: Any, need_dx: bool, *, last_use: bool = False) -> Array:
@@ -93,7 +98,7 @@ def differentiate(plan: Plan, dy: Any, need_dx: bool, *, last_use: bool = False)
 class BuiltIn(Layer, Operation):
     """A layer whose passes are a plan. Unless it lists other operations, it is the only one."""
 
-    _parameters: tuple[str, ...] = ()  # the attributes that may hold one
+    _parameters: tuple[str, ...] = ()  # the attributes that may hold a parameter
     _saves_only_a_shape = False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -112,7 +117,7 @@ class BuiltIn(Layer, Operation):
         return differentiate(self._plan(), dy, flag("input_gradient", input_gradient))
 
     def _arguments(self) -> dict[str, Any]:
-        """Return those that build a like layer. Each is a layer, a list of layers or fit for JSON."""
+        """Return the arguments that rebuild this layer. Each is a layer, a list of layers or a JSON value."""
         return {}
 
     def _plan(self) -> Plan:
@@ -120,30 +125,32 @@ class BuiltIn(Layer, Operation):
 
     def _learns(self) -> bool:
         for name in self._parameters:
-            if (parameter := getattr(self, name)) is not None and not storage_of(parameter).frozen:
+            parameter = getattr(self, name)
+            if parameter is not None and not storage_of(parameter).frozen:
                 return True
         return False
 
     def _save(self, step: Step, values: Any, fusion: object = None) -> None:
         """Keep values for this replica's backward. Layers that have run as one keep the same `fusion`."""
         saved = vars(self).setdefault("_saved", {})
-        last = saved.get(step.index)
-        memory = FRESH
-        # The usual case is spared the call: the last step's backward has used what it kept.
-        is_usual = last is None or (last[3] is USED and last[0].identity is not step.identity)
-        if not is_usual and not self._saves_only_a_shape and awaits_backward(last[3], last[0], step):
-            memory = REPLACED
-        saved[step.index] = step, values, fusion, memory
+        state = FRESH
+        if step.index in saved and not self._saves_only_a_shape:
+            last_step, _, _, last_state = saved[step.index]
+            # The usual case is spared the call: the last step's backward has used what it kept.
+            is_usual = last_state is USED and last_step.identity is not step.identity
+            if not is_usual and awaits_backward(last_state, last_step, step):
+                state = REPLACED
+        saved[step.index] = step, values, fusion, state
 
     def _recall(self, backward: Backward) -> tuple[Step, Any]:
         """Return what the last forward pass gave to `_save`."""
         saved = vars(self).get("_saved", {})
         if backward.index not in saved:
             raise RuntimeError(f"{type(self).__name__}.backward was called before its forward pass.")
-        step, values, fusion, memory = saved[backward.index]
-        if memory is SPENT:
+        step, values, fusion, state = saved[backward.index]
+        if state is SPENT:
             raise spent_error(self)
-        if memory is REPLACED:
+        if state is REPLACED:
             saved[backward.index] = step, None, None, SPENT
         elif backward.last_use:
             del saved[backward.index]
@@ -159,8 +166,13 @@ def _fixed_arguments(constructor: Any) -> set[str]:
 
 def fusion_of(first: BuiltIn, second: BuiltIn, backward: Backward) -> Any:
     """Return what two layers kept if their last forward pass was a joint one, and otherwise None."""
-    one, other = (vars(layer).get("_saved", {}).get(backward.index) for layer in (first, second))
-    return one[2] if one and other and one[2] is other[2] else None
+    saved_by_first = vars(first).get("_saved", {}).get(backward.index)
+    saved_by_second = vars(second).get("_saved", {}).get(backward.index)
+    if saved_by_first is None or saved_by_second is None:
+        return None
+    _, _, fusion, _ = saved_by_first
+    _, _, other_fusion, _ = saved_by_second
+    return fusion if fusion is other_fusion else None
 
 
 class Container(BuiltIn):
@@ -173,7 +185,7 @@ class Container(BuiltIn):
         raise NotImplementedError
 
     def _plan(self) -> Plan:
-        outline: list[Any] = []
+        outline: list[Any] = []  # all that the plan depends on, for each layer at any depth
         waiting = [*self._parts()]
         while waiting:
             layer = waiting.pop()
@@ -183,10 +195,11 @@ class Container(BuiltIn):
                 freeze_members(layer)
             if isinstance(layer, Container) and is_built_in(layer):
                 waiting += layer._parts()
-        kept = vars(self).get("_kept_plan")
-        if kept is None or kept[0] != outline:
-            kept = vars(self)["_kept_plan"] = outline, self._list_operations()
-        return kept[1]
+        kept_outline, plan = vars(self).get("_kept_plan", (None, ()))
+        if kept_outline != outline:
+            plan = self._list_operations()
+            vars(self)["_kept_plan"] = outline, plan
+        return plan
 
 
 def check_parts(parts: dict[str, Any]) -> None:
@@ -205,7 +218,7 @@ def check_parts(parts: dict[str, Any]) -> None:
 
 
 def is_built_in(layer: Any) -> bool:
-    """Return whether it is exactly one of ours. A subclass, or a replaced method, may do anything."""
+    """Return whether a layer is exactly one of ours. A subclass, or a replaced method, may do anything."""
     own = getattr(layer, "__dict__", ())
     exact = type(layer).__module__ == "fastdist.nn" and isinstance(layer, BuiltIn)
     return exact and "forward" not in own and "backward" not in own
@@ -232,7 +245,7 @@ class Opaque(Operation):
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
         backward.complete()  # it may read a gradient, or overwrite an array that is still to be sent
-        if not need_dx and "backward" not in vars(self.layer) and _has_flag(type(self.layer).backward):
+        if not need_dx and "backward" not in vars(self.layer) and _can_skip_dx(type(self.layer).backward):
             return self.layer.backward(dy, input_gradient=False)  # type: ignore[call-arg]
         return self.layer.backward(dy)
 
@@ -241,7 +254,7 @@ class Opaque(Operation):
 
 
 @functools.cache
-def _has_flag(method: Any) -> bool:
+def _can_skip_dx(method: Any) -> bool:
     return "input_gradient" in inspect.signature(method).parameters
 
 

@@ -39,11 +39,14 @@ class Backward:
 
     def __init__(self, last_use: bool = False) -> None:
         replica = current.frame and current.frame.replica
-        self.index, self.last_use = replica.index if replica else 0, last_use
+        self.index = replica.index if replica else 0
+        self.last_use = last_use  # whether the activations may be freed or overwritten
         self.waiting: list[_Terms] = []
+        # The terms that are on their way, with the function that waits for all the replicas' matrices.
         self._sent: tuple[list[_Terms], Callable[[], list[Array]]] | None = None
 
     def add_rows(self, sums: Sums, gradient: Gradient, matrix: Array) -> None:
+        """Add the sum of a matrix's rows to `gradient`."""
         if sums.grains is None:
             with gradient.backend.activate():
                 gradient.add(matrix.sum(axis=0, dtype=FLOAT64).reshape(gradient.array.shape))
@@ -56,22 +59,25 @@ class Backward:
         self.waiting.append((gradient, (tree.roots(table),)))
 
     def add_product(self, sums: Sums, gradient: Gradient, x: Array, dy: Array) -> None:
-        """Add x.T @ dy, with all but their last axes as rows."""
-        (inputs, outputs), backend, grains = gradient.array.shape, gradient.backend, sums.grains
+        """Add x.T @ dy to `gradient`. All but the last axes of x and dy count as rows."""
+        inputs, outputs = gradient.array.shape
         rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
+        grains = sums.grains
         if grains is None:
             gradient.add_product(rows, drows)
-        elif x.ndim == 2 and grains.examples * (inputs + outputs) <= _MOST_FACTOR_VALUES * inputs * outputs:
+            return
+        factor_values = grains.examples * (inputs + outputs)
+        if x.ndim == 2 and factor_values <= _MOST_FACTOR_VALUES * inputs * outputs:
             self.sums = sums
             self.waiting.append((gradient, (x, dy)))
         else:
-            self._add_roots(
-                sums, gradient, backend.transposed_products(rows, drows, grains.leaves(len(rows)))
-            )
+            roots = gradient.backend.transposed_products(rows, drows, grains.leaves(len(rows)))
+            self._add_roots(sums, gradient, roots)
 
     def add_convolution(
         self, sums: Sums, gradient: Gradient, window: Window, images: Array, dy: Array
     ) -> None:
+        """Add the gradient of a convolution's weight to `gradient`."""
         backend = gradient.backend
         if sums.grains is None:
             gradient.add(backend.weight_gradient(window, images, dy).reshape(gradient.array.shape))
@@ -91,13 +97,17 @@ class Backward:
         """Finish every sum so far. A collective."""
         if self._sent is not None and self.waiting:
             self._send()
-        sent, terms, self._sent, self.waiting = self._sent, self.waiting, None, []
+        sent, self._sent = self._sent, None
+        terms, self.waiting = self.waiting, []
         if sent is not None:
-            self._add_up(sent[0], sent[1]())
+            sent_terms, receive = sent
+            self._add_up(sent_terms, receive())
         elif terms:
-            self._add_up(terms, self.sums.gather_each(*_message(terms)))
+            matrices, is_table, what = _message(terms)
+            self._add_up(terms, self.sums.gather_each(matrices, is_table, what))
 
     def _add_roots(self, sums: Sums, gradient: Gradient, roots: list[Sum]) -> None:
+        """Put the sums of this replica's subtrees in a table, which waits to be sent."""
         table = np.empty((len(roots), 1 + gradient.array.size), compute_dtype(gradient.array.dtype))
         for row, (node, values) in zip(table, roots, strict=True):
             row[0] = node
@@ -108,30 +118,35 @@ class Backward:
     def _send(self) -> None:
         """Start the waiting terms on their way, and meanwhile add up those that went before them."""
         terms, self.waiting = self.waiting, []
-        earlier, self._sent = self._sent, (terms, self.sums.start_gather_each(*_message(terms)))
+        matrices, is_table, what = _message(terms)
+        earlier = self._sent
+        self._sent = terms, self.sums.start_gather_each(matrices, is_table, what)
         if earlier is not None:
-            self._add_up(earlier[0], earlier[1]())
+            earlier_terms, receive = earlier
+            self._add_up(earlier_terms, receive())
 
     def _add_up(self, terms: list[_Terms], matrices: list[Array]) -> None:
         """Give each gradient this replica's part of its sum, from all the replicas' terms."""
         joined, division = iter(matrices), self.sums.division
         for gradient, own in terms:
-            first = next(joined)
             if len(own) == 2:  # the product kernel adds the examples in the order of the global batch
-                gradient.add_product(first, next(joined), division)
+                x, dy = next(joined), next(joined)
+                gradient.add_product(x, dy, division)
             else:
+                table = next(joined)
                 part = division.part_of(gradient.array.shape)
-                gradient.add_part(division, tree.total_of_part(first, part))
+                gradient.add_part(division, tree.total_of_part(table, part))
 
 
 def _message(terms: list[_Terms]) -> tuple[list[Array], list[bool], str]:
+    """Return the matrices to send, whether each is a table of subtrees, and the collective's label."""
     matrices: list[Array] = []
-    tables, kinds = [], []
+    is_table, kinds = [], []
     for gradient, own in terms:
         matrices += own
-        tables += [len(own) == 1] * len(own)
+        is_table += [True] if len(own) == 1 else [False, False]
         kinds.append((gradient.array.shape, own[0].dtype))
-    return matrices, tables, _label(tuple(kinds))
+    return matrices, is_table, _label(tuple(kinds))
 
 
 @functools.lru_cache(maxsize=256)
@@ -162,7 +177,8 @@ def add_gradient(variable: Variable, terms: Any) -> None:
     """
     if not isinstance(variable, Variable):
         raise TypeError(f"variable is a {type(variable).__name__}, but must be an fd.Variable.")
-    gradient, terms, shape = storage_of(variable).gradient(), as_floats("terms", terms), variable.shape
+    gradient = storage_of(variable).gradient()
+    terms, shape = as_floats("terms", terms), variable.shape
     summed = terms.ndim - len(shape)
     if summed < 1 or terms.shape[summed:] != shape:
         raise ValueError(
@@ -170,6 +186,7 @@ def add_gradient(variable: Variable, terms: Any) -> None:
             f"the variable {variable.name!r}. Leave the sum over the examples to add_gradient."
         )
     rows = move(terms, gradient.backend).reshape(math.prod(terms.shape[:summed]), math.prod(shape))
-    step, backward = current_step() or Step(True), Backward()
+    step = current_step() or Step(True)
+    backward = Backward()
     backward.add_rows(step.sums or step.find_sums(len(terms)), gradient, rows)
     backward.complete()

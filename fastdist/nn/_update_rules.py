@@ -48,9 +48,8 @@ class SGD(Optimizer):
         self._momentum, self._nesterov = real("momentum", momentum, 1), flag("nesterov", nesterov)
         if nesterov and not momentum:
             raise ValueError("nesterov is True, but momentum is 0. Pass a momentum, such as 0.9.")
-        super().__init__(
-            parameters, learning_rate, weight_decay, max_grad_norm, {"momentum": 0} if momentum else {}
-        )
+        slots = {"momentum": 0} if momentum else {}
+        super().__init__(parameters, learning_rate, weight_decay, max_grad_norm, slots)
 
     @property
     def momentum(self) -> float:
@@ -166,7 +165,8 @@ class AdamW(Adam):
 
     def _rule(self, step: int) -> OptimizerStep:
         rule = super()._rule(step)
-        rule.weight_decay, rule.shrink = 0.0, 1 - self.learning_rate * self._weight_decay
+        rule.weight_decay = 0.0
+        rule.shrink = 1 - self.learning_rate * self._weight_decay
         return rule
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdist._averages.normalization import training_replica, update_statistics
 from fastdist._averages.remeasuring import measure
-from fastdist._backend import CPU, NOWHERE, Array, Destinations, Statistics, backend_for, move
+from fastdist._backend import CPU, Array, Destinations, Statistics, backend_for, move
 from fastdist._backend.arrays import as_array, as_floats, c_ordered, overwrite
 from fastdist._comm.sums import LOCAL, Sums
 from fastdist._ops.batch_norm import global_backward, normalize
@@ -20,7 +20,8 @@ from fastdist._strategy.storage import storage_of
 from fastdist._strategy.strategy import current_cluster
 from fastdist._strategy.variable import Variable
 from fastdist._util.arguments import choice, flag, fraction, integer, real, settable
-from fastdist.nn._layer import DEFAULT_MODE, Layer, layer_dtype, step_for
+from fastdist.nn._inputs import layer_dtype
+from fastdist.nn._layer import DEFAULT_MODE, Layer, step_for
 from fastdist.nn._layers.renorm import check_clipping, renorm_corrections
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
@@ -29,8 +30,10 @@ _FORWARD = "BatchNorm forward"
 _OTHER_NAMES = {"momentum": "decay, the weight of the old statistics", "eps": "epsilon"}
 
 
-# What a forward pass finds, beside its output: the statistics, how they were summed, and renorm's r and d.
-_Found: TypeAlias = tuple[Statistics, Sums, tuple[Array, Array] | None]
+_Corrections: TypeAlias = tuple[Array, Array] | None  # renorm's r and d
+
+# What a forward pass saves for backward: its inputs, the statistics, how they were summed, and r and d.
+SavedPass: TypeAlias = tuple[Batch, Statistics, Sums, _Corrections]
 
 
 class BatchNorm(BuiltIn):
@@ -74,10 +77,11 @@ class BatchNorm(BuiltIn):
     (array([-1.,  1.]), array([1.]))
     """
 
-    _parameters, _needs_a_batch = ("gamma", "beta"), True
+    _parameters = ("gamma", "beta")
+    _needs_a_batch = True
 
     decay = settable("decay", fraction, "The weight of the old moving statistics.")
-    renorm_decay = settable("renorm_decay", fraction, "That of what renorm corrects towards.")
+    renorm_decay = settable("renorm_decay", fraction, "The decay of renorm's mean and deviation.")
     epsilon = settable("epsilon", real, "What is added to the variance.")
 
     def __init__(
@@ -162,8 +166,8 @@ class BatchNorm(BuiltIn):
         return self._run_on(self._batch_of(x, step, mask), step)
 
     def _run_on(self, batch: Batch, step: Step) -> Array:
-        y, *found = self._normalize(batch, step)
-        self._save(step, (batch, *found))
+        y, saved = self._normalize(batch, step)
+        self._save(step, saved)
         return y
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
@@ -171,6 +175,7 @@ class BatchNorm(BuiltIn):
         return self._differentiate(step, saved, dy, need_dx, owns_dy)
 
     def _batch_of(self, x: Any, step: Step, mask: Any = None) -> Batch:
+        """Check the inputs, and return them with this layer's parameters, on the layer's device."""
         mean = storage_of(self.moving_mean).current()
         if type(x) is not np.ndarray or type(mean) is not np.ndarray:
             x = move(as_floats("x", x), backend_for(mean))
@@ -184,57 +189,77 @@ class BatchNorm(BuiltIn):
             batch.per_channel("moving_mean", mean)  # raises
         return batch
 
-    def _normalize(self, batch: Batch, step: Step) -> tuple[Array, *_Found]:
-        y, moving = batch.empty(step.empty), (self.moving_mean, self.moving_variance)
+    def _normalize(self, batch: Batch, step: Step) -> tuple[Array, SavedPass]:
+        """Return the output in the step's mode, and what backward needs."""
+        y = batch.empty(step.empty)
         if step.training and self.trainable:
-            return y, *self._train(batch, y, step)
+            return y, self._train(batch, y, step)
+        mean, variance = self.moving_mean, self.moving_variance
         if self.trainable and step.measured is not None:
-            return y, measure(step, batch, y, *moving, self._unbiased), LOCAL, None
-        return y, normalize(batch, y, LOCAL, _FORWARD, moving), LOCAL, None
+            statistics = measure(step, batch, y, mean, variance, self._unbiased)
+        else:
+            statistics = normalize(batch, y, LOCAL, _FORWARD, (mean, variance))
+        return y, (batch, statistics, LOCAL, None)
 
     def _differentiate(
         self,
         step: Step,
-        saved: tuple[Batch, *_Found],
+        saved: SavedPass,
         dy: Any,
         need_dx: bool,
         owns_dy: bool,
         dresidual: Array = None,
     ) -> Array:
+        """Add to the parameters' gradients, write `dresidual` unless it is None, and return dx if needed."""
         batch, statistics, sums, corrections = saved
         if type(dy) is not np.ndarray or batch.backend is not CPU:
             dy = move(as_floats("dy", dy), batch.backend)
         if dy.dtype != batch.operands.x.dtype and batch.would_flush(dy):
-            wide = batch.widened()
-            dwide = None if dresidual is None else wide.empty()
-            dx = self._differentiate(step, (wide, statistics, sums, corrections), dy, need_dx, False, dwide)
-            if dresidual is not None:
-                overwrite(dresidual, batch.narrowed(dwide))
-            return None if dx is None else batch.narrowed(dx)
+            return self._differentiate_in_float32(step, saved, dy, need_dx, dresidual)
         dy = batch.like_x("dy", dy)
         if statistics.given and self._learns():  # forward summed nothing, but the parameters' gradients do
             sums = step.sums or step.find_sums(len(dy))
-            sums = LOCAL if sums.grains is None else sums
-        dx = None if not need_dx else dy if owns_dy else batch.empty(step.empty)
-        direct = sums.grains is None and corrections is None  # the kernel then delivers the gradients
-        destinations = self._destinations(step) if direct else NOWHERE
-        found = global_backward(batch, statistics, dy, dx, dresidual, sums, destinations)
+            if sums.grains is None:
+                sums = LOCAL
+        dx = None
+        if need_dx:
+            dx = dy if owns_dy else batch.empty(step.empty)
+
+        if sums.grains is None and corrections is None:  # the kernel can deliver the gradients itself
+            global_backward(batch, statistics, dy, dx, dresidual, sums, self._destinations(step))
+            return dx
+        gradients = global_backward(batch, statistics, dy, dx, dresidual, sums)
         if corrections is not None:
-            found = found[0] * corrections[0] + found[1] * corrections[1], found[1]
-        if not direct:
-            self._add_gradients(step, sums, found)
+            r, d = corrections
+            dgamma, dbeta = gradients
+            gradients = dgamma * r + dbeta * d, dbeta
+        self._add_gradients(step, sums, gradients)
         return dx
 
+    def _differentiate_in_float32(
+        self, step: Step, saved: SavedPass, dy: Array, need_dx: bool, dresidual: Array
+    ) -> Array:
+        """Do `_differentiate` for a float16 batch, without rounding `dy` to float16."""
+        batch, statistics, sums, corrections = saved
+        wide = batch.widened()
+        wide_dresidual = None if dresidual is None else wide.empty()
+        wide_saved = wide, statistics, sums, corrections
+        dx = self._differentiate(step, wide_saved, dy, need_dx, False, wide_dresidual)
+        if dresidual is not None:
+            overwrite(dresidual, batch.narrowed(wide_dresidual))
+        return None if dx is None else batch.narrowed(dx)
+
     def _destinations(self, step: Step) -> Destinations:
+        """Return where the kernel is to put dgamma and dbeta. A missing or frozen parameter has None."""
         found = []
         for parameter in (self.gamma, self.beta):
             learns = parameter is not None and not storage_of(parameter).frozen
             found.append(storage_of(parameter).gradient(step.index).destination() if learns else None)
         return found[0], found[1]
 
-    def _add_gradients(self, step: Step, sums: Sums, found: Array) -> None:
+    def _add_gradients(self, step: Step, sums: Sums, gradients: Array) -> None:
         """Add dgamma and dbeta: this replica's shares or, from a reproducible sum, everyone's totals."""
-        for parameter, values in zip((self.gamma, self.beta), found, strict=True):
+        for parameter, values in zip((self.gamma, self.beta), gradients, strict=True):
             if parameter is not None and not storage_of(parameter).frozen:
                 gradient = storage_of(parameter).gradient(step.index)
                 if sums.grains is None:
@@ -246,36 +271,42 @@ class BatchNorm(BuiltIn):
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""
         storage_of(self.moving_mean).replica()  # raises under another strategy
         if self._deferred:
-            warns = (step := current_step()) is None or step.warns
+            step = current_step()
+            warns = step is None or step.warns
             once_per_rank("apply_updates", self.moving_mean, lambda: self._apply_pending(warns))
 
-    def _train(self, batch: Batch, y: Array, step: Step) -> _Found:
+    def _train(self, batch: Batch, y: Array, step: Step) -> SavedPass:
         """Measure and track the global batch's statistics, and write `y` unless it is None."""
         replica = step.replica or training_replica("BatchNorm in training", self.moving_mean)
         sums = (step.sums or step.find_sums(batch.layout.shape[0])) if self._synchronized else LOCAL
-        operands, corrections = batch.operands, None
+        corrections = None
         if self._renorm:
             statistics = global_statistics(batch, sums, _FORWARD)
-            moving = storage_of(self.renorm_mean).current(), storage_of(self.renorm_stddev).current()
-            r, d = corrections = renorm_corrections(statistics, *moving, self._epsilon, self._bounds)
-            gamma = 1 if operands.gamma is None else operands.gamma
-            operands.gamma, operands.beta = (
-                gamma * r,
-                gamma * d + (0 if operands.beta is None else operands.beta),
-            )
-            batch.backend.forward(operands, statistics, y)
+            corrections = self._renormalize(batch, y, statistics)
         else:
             statistics = normalize(batch, y, sums, _FORWARD)
 
         if self._deferred:
-            earlier = self._pending[replica.index]
-            self._pending[replica.index] = accumulate(
-                None if earlier is None else Statistics(earlier), statistics
-            ).packed
+            pending = self._pending[replica.index]
+            earlier = None if pending is None else Statistics(pending)
+            self._pending[replica.index] = accumulate(earlier, statistics).packed
         else:
             update = functools.partial(self._update, warns=step.warns)
             replica.once("BatchNorm's update", self.moving_mean, update, statistics)
-        return statistics, sums, corrections
+        return batch, statistics, sums, corrections
+
+    def _renormalize(self, batch: Batch, y: Array, statistics: Statistics) -> _Corrections:
+        """Fold renorm's r and d into the batch's gamma and beta, write `y`, and return r and d."""
+        mean = storage_of(self.renorm_mean).current()
+        deviation = storage_of(self.renorm_stddev).current()
+        r, d = renorm_corrections(statistics, mean, deviation, self._epsilon, self._bounds)
+        operands = batch.operands
+        gamma = 1 if operands.gamma is None else operands.gamma
+        beta = 0 if operands.beta is None else operands.beta
+        operands.gamma = gamma * r
+        operands.beta = gamma * d + beta
+        batch.backend.forward(operands, statistics, y)
+        return r, d
 
     def _apply_pending(self, warns: bool) -> None:
         nothing = np.zeros((3, *self.moving_mean.shape))
@@ -285,13 +316,15 @@ class BatchNorm(BuiltIn):
 
     def _update(self, parts: list[Statistics], warns: bool) -> None:
         """Move the moving statistics by the local replicas' `parts`, all the same if synchronized."""
-        cluster, statistics, unbiased = storage_of(self.moving_mean).cluster, parts[0], self._unbiased
+        cluster = storage_of(self.moving_mean).cluster
         assert cluster is not None
+        statistics, unbiased = parts[0], self._unbiased
         if not self._synchronized and cluster.size > 1:
             what = f"BatchNorm's update of {self.moving_mean.shape[0]} channels"
             rows = [(without_bias(part) if unbiased else part).packed[None] for part in parts]
             joined = cluster.join(rows, what)
-            statistics, unbiased = backend_for(joined).merge(joined, between=False), False
+            statistics = backend_for(joined).merge(joined, between=False)
+            unbiased = False  # each part has been corrected by its own count
         if self._renorm:
             self._update_renorm(without_bias(statistics) if unbiased else statistics, warns)
         else:
@@ -300,14 +333,15 @@ class BatchNorm(BuiltIn):
             )
 
     def _update_renorm(self, statistics: Statistics, warns: bool) -> None:
-        """Renorm averages deviations, which take the variances' place here. No GPU is waited for."""
+        """Move renorm's statistics, which hold deviations in place of variances. No GPU is waited for."""
         home = storage_of(self.moving_mean).backend
         xp = home.xp
         with home.activate():
-            batch, moved = Statistics(move(statistics.packed, home).copy()), xp.zeros((), np.int64)
+            batch = Statistics(move(statistics.packed, home).copy())
             batch.variance[...] = xp.sqrt(batch.variance + self._epsilon)
+            moved = xp.zeros((), np.int64)  # becomes 1 unless the batch is empty or not finite
             update_statistics(batch, self.moving_mean, self.moving_stddev, self._decay, False, moved, warns)
-            batch.counts[...] *= moved
+            batch.counts[...] *= moved  # so that a refused batch counts as empty, and warns only once
             update_statistics(batch, self.renorm_mean, self.renorm_stddev, self._renorm_decay)
             deviation, variance = storage_of(self.moving_stddev), storage_of(self.moving_variance)
             squared = xp.maximum(xp.square(deviation.value) - self._epsilon, 0)

@@ -8,7 +8,7 @@ from fastdist._backend import CPU, Array, Rectified, Shape, Window, backend_for
 from fastdist._strategy.step import Step
 from fastdist._strategy.storage import storage_of
 from fastdist._util.arguments import choice, integer
-from fastdist.nn._layer import like, upstream
+from fastdist.nn._inputs import like, upstream
 from fastdist.nn._layers.weighted import WeightedLayer
 from fastdist.nn._layers.windows import as_images, pair, require_channels_last
 from fastdist.nn._plan import added
@@ -18,7 +18,7 @@ _PADDINGS = ("same", "valid")
 
 
 class _Convolution(WeightedLayer):
-    """A signal is an image of one row."""
+    """The base class of the convolutions. It treats a signal as an image of one row."""
 
     _stride: tuple[int, int]
     _padding: str
@@ -36,7 +36,7 @@ class _Convolution(WeightedLayer):
         return y
 
     def _takes_rectified(self, x: Array) -> bool:
-        """Return whether it can apply a batch norm and a ReLU to these images as it reads them."""
+        """Return whether this layer can apply a batch norm and a ReLU to these images as it reads them."""
         weight = storage_of(self.weight).current()
         fits = type(weight) is np.ndarray and weight.ndim == 4 and weight.dtype == x.dtype
         return fits and CPU.takes_rectified(self._window(x.shape), x.shape[1:], weight)
@@ -48,7 +48,9 @@ class _Convolution(WeightedLayer):
         return self._differentiate(dy, backward, True, total)
 
     def _differentiate(self, dy: Any, backward: Backward, need_dx: bool, total: Array) -> Array:
-        (step, (x, window)), storage = self._recall(backward), storage_of(self.weight)
+        """Add to the parameters' gradients. Return dx if it is needed, plus `total` unless that is None."""
+        step, (x, window) = self._recall(backward)
+        storage = storage_of(self.weight)
         weight = storage.current()
         dy = as_images(upstream(dy, _output_shape(x, window, weight), weight))
         if not storage.frozen:
@@ -59,35 +61,44 @@ class _Convolution(WeightedLayer):
         if not need_dx:
             return None
         backend = backend_for(weight)
-        adds = total is not None and _lies_as(total, x.shape, weight)
-        dx = total if adds else step.empty(backend, x.shape, weight.dtype)
-        backend.input_gradient(window, dy, _as_kernel(weight), as_images(dx), adds)
-        return dx if adds or total is None else added(total, dx)
+        adds_in_place = total is not None and _can_write_into(total, x.shape, weight)
+        dx = total if adds_in_place else step.empty(backend, x.shape, weight.dtype)
+        backend.input_gradient(window, dy, _as_kernel(weight), as_images(dx), adds_in_place)
+        if total is None or adds_in_place:
+            return dx
+        return added(total, dx)
 
     def _arguments(self) -> dict[str, Any]:
         sides = self.weight.shape[:-2]
         size, stride = (sides, self._stride) if len(sides) == 2 else (sides[0], self._stride[1])
         window = {"kernel_size": size, "stride": stride, "padding": self._padding}
-        return self._sizes("in_channels", "out_channels") | window
+        return self._weight_arguments("in_channels", "out_channels") | window
 
     def _window(self, shape: Shape) -> Window:
-        *size, channels, _ = self.weight.shape
-        least = size if self._padding == "valid" else [1] * len(size)
+        """Check the input's shape, and return the window that slides over it."""
+        weight_shape = self.weight.shape
+        size, channels = weight_shape[:-2], weight_shape[-2]
+        least = size if self._padding == "valid" else (1,) * len(size)  # the input that gives one output
         require_channels_last(shape, least, channels)
+        extents = shape[1:-1]
+        if len(size) == 1:
+            extents, size, least = (1, extents[0]), (1, size[0]), (1, least[0])
         outputs, pads = [], []
-        extents, size, least = ([1, *sides][-2:] for sides in (shape[1:-1], size, least))
         for extent, side, stride, smallest in zip(extents, size, self._stride, least, strict=True):
-            outputs.append((extent - smallest) // stride + 1)
-            pads.append(max((outputs[-1] - 1) * stride + side - extent, 0) // 2)
+            count = (extent - smallest) // stride + 1
+            overhang = max((count - 1) * stride + side - extent, 0)
+            outputs.append(count)
+            pads.append(overhang // 2)
         return Window((size[0], size[1]), self._stride, (pads[0], pads[1]), (outputs[0], outputs[1]))
 
 
 def _output_shape(x: Array, window: Window, weight: Array) -> Shape:
-    return x.shape[0], *window.output[4 - len(x.shape) :], weight.shape[-1]
+    sides = window.output if len(x.shape) == 4 else window.output[1:]
+    return x.shape[0], *sides, weight.shape[-1]
 
 
-def _lies_as(array: Array, shape: Shape, weight: Array) -> bool:
-    """Return whether a kernel that works with this weight can write a result of this shape there."""
+def _can_write_into(array: Array, shape: Shape, weight: Array) -> bool:
+    """Return whether a kernel that works with this weight can write a result of this shape to `array`."""
     is_alike = array.dtype == weight.dtype and backend_for(array) is backend_for(weight)
     return is_alike and array.shape == shape and array.flags.c_contiguous
 
@@ -128,9 +139,11 @@ class Conv2D(_Convolution):
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
-        self._stride, self._padding = pair("stride", stride), choice("padding", padding, _PADDINGS)
+        self._stride = pair("stride", stride)
+        self._padding = choice("padding", padding, _PADDINGS)
         channels = integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1)
-        self._create((*pair("kernel_size", kernel_size), *channels), bias, dtype, seed)
+        sides = pair("kernel_size", kernel_size)
+        self._create_variables(sides + channels, bias, dtype, seed)
 
 
 class Conv1D(_Convolution):
@@ -159,4 +172,5 @@ class Conv1D(_Convolution):
         self._stride = 1, integer("stride", stride, 1, 2**31)
         self._padding = choice("padding", padding, _PADDINGS)
         channels = integer("in_channels", in_channels, 1), integer("out_channels", out_channels, 1)
-        self._create((integer("kernel_size", kernel_size, 1, 2**31), *channels), bias, dtype, seed)
+        length = integer("kernel_size", kernel_size, 1, 2**31)
+        self._create_variables((length, *channels), bias, dtype, seed)

@@ -8,13 +8,13 @@ from fastdist._backend import CPU, Array, backend_for
 from fastdist._strategy.step import Step
 from fastdist._strategy.storage import storage_of
 from fastdist._util.arguments import integer
-from fastdist.nn._layer import like, upstream
+from fastdist.nn._inputs import like, upstream
 from fastdist.nn._layers.weighted import WeightedLayer
 from fastdist.nn._sums import Backward
 
 
 class Dense(WeightedLayer):
-    """``x @ weight + bias`` over the last axis.
+    """A fully connected layer, which computes ``x @ weight + bias`` over the last axis.
 
     Parameters
     ----------
@@ -42,10 +42,10 @@ class Dense(WeightedLayer):
         seed: int | None = None,
     ) -> None:
         shape = (integer("in_features", in_features, 1), integer("out_features", out_features, 1))
-        self._create(shape, bias, dtype, seed)
+        self._create_variables(shape, bias, dtype, seed)
 
     def _arguments(self) -> dict[str, Any]:
-        return self._sizes("in_features", "out_features")
+        return self._weight_arguments("in_features", "out_features")
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         weight = storage_of(self.weight).current()
@@ -62,11 +62,13 @@ class Dense(WeightedLayer):
         return y
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
-        (step, x), storage = self._recall(backward), storage_of(self.weight)
+        step, x = self._recall(backward)
+        storage = storage_of(self.weight)
         weight = storage.current()
         dy = upstream(dy, (*x.shape[:-1], weight.shape[1]), weight)
         if not storage.frozen:
-            backward.add_product(step.sums or step.find_sums(len(x)), storage.gradient(step.index), x, dy)
+            sums = step.sums or step.find_sums(len(x))
+            backward.add_product(sums, storage.gradient(step.index), x, dy)
         if self.bias is not None:
             self._add_bias_gradient(step, backward, dy)
         return _product(step, dy, weight.T) if need_dx else None

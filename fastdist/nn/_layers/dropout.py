@@ -10,7 +10,8 @@ from fastdist._strategy.step import Step
 from fastdist._strategy.strategy import require_replica
 from fastdist._util import randomness
 from fastdist._util.arguments import real, settable
-from fastdist.nn._layer import last_draw, note_draw, on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
+from fastdist.nn._layer import last_draw, note_draw
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 
@@ -72,15 +73,22 @@ class Dropout(BuiltIn):
         return seed, purpose, calls + 1, layer
 
     def _draw(self, x: Array, step: Step) -> Array:
-        replica, size = require_replica("Dropout in training"), math.prod(x.shape[1:])
+        """Return which of x's values are kept. A collective."""
+        replica = require_replica("Dropout in training")
 
-        def share(lengths: list[int]) -> Array:
+        def gather_lengths_and_keys(lengths: list[int]) -> Array:
             key = self._next_key() if step.keys is None else next(step.keys)
             return replica.cluster.join([np.array([[n, *key]], np.uint64) for n in lengths], "Dropout")
 
-        table = replica.once("Dropout", None, share, len(x))
-        first, key = int(table[: replica.rank, 0].sum()), tuple(table[0, 1:].tolist())
+        # Each replica has a row: its number of examples, and then its key. All use the first one's key.
+        table = replica.once("Dropout", None, gather_lengths_and_keys, len(x))
+        first_example = int(table[: replica.rank, 0].sum())
+        key = tuple(table[0, 1:].tolist())
         if step.keys is None:
             note_draw(self, key)
-        halves = randomness.words(key, first, len(x), (size + 1) // 2).view(np.uint32)[:, :size]
-        return backend_for(x).put((halves >= int(self._rate * 2**32)).reshape(x.shape))
+
+        size = math.prod(x.shape[1:])
+        words = randomness.words(key, first_example, len(x), (size + 1) // 2)  # each serves two values
+        draws = words.view(np.uint32)[:, :size]
+        kept = draws >= int(self._rate * 2**32)
+        return backend_for(x).put(kept.reshape(x.shape))

@@ -5,13 +5,13 @@ from typing import Any
 
 from fastdist._backend import Array
 from fastdist._strategy.step import Step
-from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 
 
 class Flatten(BuiltIn):
-    """Joins all axes but the first.
+    """A layer that joins all axes but the first.
 
     Examples
     --------
@@ -19,7 +19,8 @@ class Flatten(BuiltIn):
     (5, 6)
     """
 
-    _owns_dx, _saves_only_a_shape = None, True
+    _owns_dx = None  # dx is a view of dy
+    _saves_only_a_shape = True
 
     def _run_forward(self, x: Any, step: Step) -> Array:
         x = on_this_device("x", x)

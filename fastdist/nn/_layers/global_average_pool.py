@@ -9,7 +9,7 @@ from fastdist import _core
 from fastdist._backend import CPU, Array, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
 from fastdist._strategy.step import Step
-from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
 from fastdist.nn._layers.windows import as_images, require_channels_last
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
@@ -35,10 +35,13 @@ class GlobalAveragePool(BuiltIn):
         # NumPy's order of adding an example's values can depend on its place in the batch.
         pixels = math.prod(x.shape[1:-1])
         rows = c_ordered(x, compute_dtype(x.dtype)).reshape(len(x) * pixels, x.shape[-1])
-        return (_core.sum_rows(rows, np.arange(len(x) + 1) * pixels) / pixels).astype(x.dtype)
+        example_edges = np.arange(len(x) + 1) * pixels
+        return (_core.sum_rows(rows, example_edges) / pixels).astype(x.dtype)
 
     def _run_backward(self, dy: Any, backward: Backward, need_dx: bool, owns_dy: bool) -> Array:
         step, x = self._recall(backward)
         dx = step.empty(backend_for(x), x.shape, x.dtype)
-        as_images(dx)[...] = upstream(dy, (len(x), x.shape[-1]), x)[:, None, None] / math.prod(x.shape[1:-1])
+        dy = upstream(dy, (len(x), x.shape[-1]), x)
+        pixels = math.prod(x.shape[1:-1])
+        as_images(dx)[...] = dy[:, None, None] / pixels
         return dx

@@ -6,13 +6,15 @@ from fastdist._backend import Array, Shape, Window, backend_for
 from fastdist._backend.arrays import c_ordered, compute_dtype
 from fastdist._strategy.step import Step
 from fastdist._util.arguments import integer
-from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
 from fastdist.nn._layers.windows import as_images, pair, require_channels_last
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 
 
 class _MaxPool(BuiltIn):
+    """The base class of max pooling. It treats a signal as an image of one row."""
+
     _size: tuple[int, int]
     _axes: int
 
@@ -20,10 +22,14 @@ class _MaxPool(BuiltIn):
         return {"size": self._size if self._axes == 2 else self._size[1]}
 
     def _run_forward(self, x: Any, step: Step, fusion: object = None) -> Array:
-        """A fusion finds the winners again in backward, so it keeps x in their place."""
+        """Return the windows' maxima, and save the place of each, its winner.
+
+        A `fusion` finds the winners again in its backward pass, so x is saved instead of them.
+        """
         x = on_this_device("x", x)
         window, backend, dtype = self._window(x.shape), backend_for(x), compute_dtype(x.dtype)
-        shape = (len(x), *window.output[4 - x.ndim :], x.shape[-1])
+        sides = window.output if x.ndim == 4 else window.output[1:]
+        shape = (len(x), *sides, x.shape[-1])
         y = step.empty(backend, shape, dtype)
         winners = None if fusion else as_images(step.empty(backend, shape, dtype))
         backend.max_pool(window, as_images(c_ordered(x, dtype)), as_images(y), winners)
@@ -42,7 +48,8 @@ class _MaxPool(BuiltIn):
 
     def _window(self, shape: Shape) -> Window:
         require_channels_last(shape, self._size[-self._axes :])
-        height, width = (1, *shape[1:-1])[-2:]
+        height = shape[1] if self._axes == 2 else 1
+        width = shape[-2]
         return Window(self._size, self._size, (0, 0), (height // self._size[0], width // self._size[1]))
 
 

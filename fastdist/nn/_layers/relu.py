@@ -4,13 +4,13 @@ from typing import Any
 
 from fastdist._backend import Array, backend_for
 from fastdist._strategy.step import Step
-from fastdist.nn._layer import on_this_device, upstream
+from fastdist.nn._inputs import on_this_device, upstream
 from fastdist.nn._plan import BuiltIn
 from fastdist.nn._sums import Backward
 
 
 class ReLU(BuiltIn):
-    """``max(x, 0)``. After a batch norm, ``activation="relu"`` does the same for free.
+    """The activation ``max(x, 0)``. After a batch norm, ``activation="relu"`` does the same for free.
 
     Examples
     --------

@@ -11,7 +11,7 @@ from fastdist._util.arguments import choice, real
 
 
 def check_clipping(clipping: Any) -> tuple[float, float, float]:
-    """rmin, rmax and dmax. A missing key is no bound."""
+    """Check `renorm_clipping`, and return rmin, rmax and dmax. A missing key sets no bound."""
     if clipping is not None and not isinstance(clipping, Mapping):
         raise TypeError(
             f"renorm_clipping is {clipping!r}, but must be a dict such as {{'rmax': 3, 'dmax': 5}}."
@@ -28,10 +28,12 @@ def check_clipping(clipping: Any) -> tuple[float, float, float]:
 def renorm_corrections(
     statistics: Statistics, mean: Array, deviation: Array, epsilon: float, bounds: tuple[float, float, float]
 ) -> tuple[Array, Array]:
-    """r and d, with which the normalised x becomes x̂·r + d. Backward holds them constant."""
-    xp, (rmin, rmax, dmax) = backend_for(mean).xp, bounds
+    """Return r and d, with which the normalised x becomes x̂·r + d. Backward holds them constant."""
+    xp = backend_for(mean).xp
+    rmin, rmax, dmax = bounds
     with np.errstate(all="ignore"):
-        moving = xp.maximum(deviation.astype(np.float64), math.sqrt(epsilon))
-        moving = xp.where(moving == 0, 1, moving)
-        r = xp.clip(xp.sqrt(statistics.variance + epsilon) / moving, rmin, rmax)
-        return r, xp.clip((statistics.mean - mean) / moving, -dmax, dmax)
+        moving_deviation = xp.maximum(deviation.astype(np.float64), math.sqrt(epsilon))
+        moving_deviation = xp.where(moving_deviation == 0, 1, moving_deviation)
+        r = xp.clip(xp.sqrt(statistics.variance + epsilon) / moving_deviation, rmin, rmax)
+        d = xp.clip((statistics.mean - mean) / moving_deviation, -dmax, dmax)
+    return r, d
