@@ -86,10 +86,11 @@ class ExponentialMovingAverage:
         """
         decay = self._decay
         if num_updates is not None:
-            n = integer(
-                "num_updates", num_updates.numpy() if isinstance(num_updates, Variable) else num_updates
-            )
-            decay = warmed_up(decay, n)
+            if isinstance(num_updates, Variable):
+                updates = integer("num_updates", num_updates.numpy())
+            else:
+                updates = integer("num_updates", num_updates)
+            decay = warmed_up(decay, updates)
         names, sources = _unpack(variables)
         if self._shadows.swapped:
             raise RuntimeError("apply was called inside swapped(), where the variables hold the averages.")
@@ -180,10 +181,10 @@ class ExponentialMovingAverage:
         once_per_rank("load_state_dict", self._shadows, lambda: self._shadows.load(state))
 
     def _apply(self, names: _Names, sources: list[Any], decay: float, what: str | None = None) -> None:
-        """`what` names the collective, if this is on behalf of several replicas."""
+        """Update the averages once for the rank. For several replicas, `what` names the collective."""
         shadows = self._shadows
-        # What has been checked under one strategy may be an error under another.
         compensated = needs_remainders(self._decay)
+        # What has been checked under one strategy may be an error under another.
         cluster = current.frame and current.frame.cluster
         signature = (cluster, compensated, tuple(sources) if names is None else names)
         if names is None:
@@ -204,10 +205,10 @@ class ExponentialMovingAverage:
         shadows.update(keys, sources, values, decay, compensated, signature if repeatable else None)
 
     def _value(self, key: Key, source: Any, what: str | None) -> Array:
-        """What the average moves towards: the mean over all replicas, where they may differ."""
+        """Return what an average moves towards: the mean over all replicas, where they may differ."""
         if isinstance(source, Variable):
             storage = storage_of(source)
-            storage.replica()
+            storage.replica()  # raises under another strategy
             name, parts = f"The variable {source.name!r}", [storage.value]
             if storage.on_read:
                 parts = storage.originals() if what else [storage.current()]
@@ -232,6 +233,7 @@ class ExponentialMovingAverage:
 
 
 def _unpack(variables: Any) -> tuple[_Names, list[Any]]:
+    """Return a mapping's names and arrays, or None and a list's distinct Variables."""
     if isinstance(variables, Mapping):
         return tuple(variables), list(variables.values())
     items = list(variables) if isinstance(variables, Iterable) else [None]
@@ -244,7 +246,7 @@ def _unpack(variables: Any) -> tuple[_Names, list[Any]]:
 
 
 def _merged(parts: list[list[Any]]) -> list[Any]:
-    """From each local replica's sources: the Variables that all passed, and their arrays side by side."""
+    """Merge the local replicas' sources: a Variable stays as it is, and their arrays become a PerReplica."""
     merged = []
     for first, *others in zip(*parts, strict=True):
         if isinstance(first, Variable) and any(other is not first for other in others):

@@ -74,8 +74,11 @@ def assign_moving_average(
     what = f"assign_moving_average(decay={decay}, zero_debias={zero_debias}, step={step})"
 
     if not isinstance(variable, Variable):
-        rate = debias(_weight_before(step or 1, decay), decay)[1] if zero_debias else 1 - decay
-        if replica := replica_behind(group):
+        rate = 1 - decay
+        if zero_debias:
+            _, rate = debias(_weight_before(step or 1, decay), decay)
+        replica = replica_behind(group)
+        if replica:
             replica.once(what, None, lambda pairs: _move_each_once(pairs, rate, decay), (variable, value))
         else:
             move_towards(variable, value, rate, decay)
@@ -95,12 +98,14 @@ def assign_moving_average(
 
 
 def _weight_before(step: int, decay: float) -> float:
-    """1 - decay ** (step - 1), which expm1 keeps exact near decay = 1."""
-    return -math.expm1((step - 1) * math.log(decay)) if decay else float(step > 1)
+    """Return 1 - decay ** (step - 1), the total weight of the values before this step."""
+    if decay == 0:
+        return 1.0 if step > 1 else 0.0
+    return -math.expm1((step - 1) * math.log(decay))  # expm1 keeps the digits when the decay is near 1
 
 
 def _move_each_once(pairs: list[tuple[Array, Array]], rate: float, decay: float) -> None:
-    """The replicas of a rank may have an array each, or share one."""
+    """Move each distinct target towards its value. A rank's replicas may have an array each, or share one."""
     for i, (target, value) in enumerate(pairs):
         if not any(same_elements(target, earlier) for earlier, _ in pairs[:i]):
             move_towards(target, value, rate, decay)

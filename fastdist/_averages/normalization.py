@@ -25,7 +25,7 @@ _NOT_FINITE = "A batch's statistics are not finite; the moving statistics were l
 
 
 def training_replica(call: str, variable: Variable) -> Replica:
-    """The replica on whose behalf `variable` is being trained."""
+    """Return the replica on whose behalf `variable` is being trained."""
     owner = storage_of(variable).cluster
     if current.frame is not None or owner is None:
         storage_of(variable).require_owner(current_cluster())
@@ -46,7 +46,10 @@ def update_statistics(
     batches: Array = None,
     warns: bool = True,
 ) -> None:
-    """Move the variables towards a batch's statistics, unless it was empty or not finite."""
+    """Move the variables towards a batch's statistics, unless it was empty or not finite.
+
+    `batches`, an int64 scalar, goes up by one if they have moved.
+    """
     storages = storage_of(mean), storage_of(variance)
     backend = storages[0].backend
     if backend is not CPU or type(statistics.packed) is not np.ndarray:
@@ -116,15 +119,19 @@ def batch_normalize(
     return_saved = flag("return_saved", return_saved)
     if training:
         require_replica("batch_normalize in training")  # before the state is filled
-    gamma, beta, mean, variance = _variables_in(state, x, None if seed is None else integer("seed", seed))
-    x, scale = move(x, backend_for(storage_of(beta).current())), gamma if scaled else None
+    if seed is not None:
+        seed = integer("seed", seed)
+    gamma, beta, mean, variance = _variables_in(state, x, seed)
+    x = move(x, backend_for(storage_of(beta).current()))
+    scale = gamma if scaled else None
     step = current_step() or Step(training)
     if storage_of(mean).frozen or (not training and step.measured is None):
         y, saved = batch_norm_forward(x, scale, beta, epsilon=epsilon, mean=mean, variance=variance)
     else:
         replica = training_replica("batch_normalize in training", mean)
         batch = Batch(x, -1, None, scale, beta, epsilon)
-        batch = batch.ordered_for(sums := sums_over(replica.group, len(x)))
+        sums = sums_over(replica.group, len(x))
+        batch = batch.ordered_for(sums)
         y = batch.empty()
         if training:
             found = normalize(batch, y, sums, "batch_norm_forward")
@@ -137,6 +144,7 @@ def batch_normalize(
 
 
 def _variables_in(state: Any, x: Array, seed: int | None) -> list[Variable]:
+    """Return gamma, beta and the moving mean and variance. An empty `state` is first filled with them."""
     names, channels = ("gamma", "beta", "moving_mean", "moving_var"), x.shape[-1]
     if not isinstance(state, MutableMapping):
         raise TypeError(f"state is a {type(state).__name__}, but must be a dict. Start with an empty one.")

@@ -1,6 +1,6 @@
 """The kernel calls that move many averages at once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdist._backend import Array, Backend, backend_for, move
 from fastdist._backend.arrays import compute_dtype, copy_of
@@ -8,39 +8,51 @@ from fastdist._ops.average import strides_like
 from fastdist._strategy.storage import Storage, Writing
 
 
+class _KernelCall(NamedTuple):
+    """The averages whose values are on one device and have one dtype."""
+
+    backend: Backend
+    dtype: Any
+    places: list[int]  # among all the plan's averages
+    writing: Writing
+    remainders: list[Array]  # one for each average, or none at all
+
+
 class AveragePlan:
-    """One call for each device and dtype. Running it again loops over the arrays in C only."""
+    """One kernel call for each device and dtype. Running the plan again loops over the arrays in C only."""
 
     def __init__(self, averages: list[Storage], remainders: list[Array | None], values: list[Array]) -> None:
         self.averages = averages
         groups: dict[tuple[Backend, Any], list[int]] = {}
         for place, value in enumerate(values):
             groups.setdefault((backend_for(value), value.dtype), []).append(place)
-        self._calls = []
+        self._calls: list[_KernelCall] = []
         for (backend, dtype), places in groups.items():
-            kept = [remainders[place] for place in places if remainders[place] is not None]  # all or none
-            self._calls.append((backend, dtype, places, Writing(averages[place] for place in places), kept))
+            writing = Writing(averages[place] for place in places)
+            kept = [remainders[place] for place in places if remainders[place] is not None]
+            self._calls.append(_KernelCall(backend, dtype, places, writing, kept))
 
     def run(self, values: list[Any], rates: list[float]) -> bool:
-        """False, with nothing changed, unless the values are like those that the plan was made for."""
+        """Move the averages. Return False, and change nothing, if the values are unlike the plan's."""
         if len(self._calls) == 1:
-            backend, dtype, _, writing, remainders = self._calls[0]
-            with writing as targets:
-                return backend.average(targets, values, rates, dtype, remainders)
+            call = self._calls[0]
+            with call.writing as targets:
+                return call.backend.average(targets, values, rates, call.dtype, call.remainders)
         # Rates of zero only check, so that no call is made unless all can be.
         return self._launch(values, [0.0] * len(rates)) and self._launch(values, rates)
 
     def _launch(self, values: list[Any], rates: list[float]) -> bool:
-        for backend, dtype, places, writing, remainders in self._calls:
-            with writing as targets:
-                some = [*map(values.__getitem__, places)], [*map(rates.__getitem__, places)]
-                if not backend.average(targets, *some, dtype, remainders):
+        for call in self._calls:
+            own_values = list(map(values.__getitem__, call.places))
+            own_rates = list(map(rates.__getitem__, call.places))
+            with call.writing as targets:
+                if not call.backend.average(targets, own_values, own_rates, call.dtype, call.remainders):
                     return False
         return True
 
 
 def conformed(value: Array, average: Storage) -> Array:
-    """`value` if the kernel can average it in as it is, otherwise a copy for which it can."""
+    """Return `value` if the kernel can take it as it is, and otherwise a copy that lies as the average."""
     backend, target = average.backend, average.value
     value = move(value, backend)
     dtype = value.dtype if compute_dtype(value.dtype) == target.dtype else target.dtype

@@ -18,9 +18,10 @@ def measure(
 ) -> Statistics:
     """Normalise by the global batch's statistics, and add those to the step's `measured`. A collective."""
     assert step.measured is not None and step.sums is not None
-    found, key = normalize(batch, y, step.sums, "measuring statistics"), (mean, variance, unbiased)
-    step.measured[key] = accumulate(step.measured.get(key), found)
-    return found
+    statistics = normalize(batch, y, step.sums, "measuring statistics")
+    key = mean, variance, unbiased
+    step.measured[key] = accumulate(step.measured.get(key), statistics)
+    return statistics
 
 
 @contextlib.contextmanager
@@ -28,9 +29,12 @@ def using_statistics(measured: dict[Any, Statistics]) -> Iterator[None]:
     """Let what `measure` found stand in for the moving statistics, for a block."""
     with contextlib.ExitStack() as undo:
         for (mean, variance, unbiased), statistics in measured.items():
-            if statistics.count() > 0:
-                statistics = without_bias(statistics) if unbiased else statistics
-                for variable, value in ((mean, statistics.mean), (variance, statistics.variance)):
-                    undo.callback(storage_of(variable).restore, storage_of(variable).state())
-                    storage_of(variable).set(value)
+            if statistics.count() == 0:
+                continue
+            if unbiased:
+                statistics = without_bias(statistics)
+            for variable, value in ((mean, statistics.mean), (variance, statistics.variance)):
+                storage = storage_of(variable)
+                undo.callback(storage.restore, storage.state())
+                storage.set(value)
         yield

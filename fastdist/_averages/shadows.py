@@ -31,7 +31,10 @@ _weight_of = operator.attrgetter("debias_weight")
 
 
 class Shadows:
-    """Shared by the ExponentialMovingAverage objects that replicas create together inside `run`."""
+    """The averages of an ExponentialMovingAverage, which TensorFlow calls shadow variables.
+
+    The objects that replicas create together inside `run` share one `Shadows`.
+    """
 
     _compensated = False  # as of the last update
 
@@ -94,12 +97,12 @@ class Shadows:
             self._plans[signature] = plan
 
     def repeat(self, signature: object, values: list[Any], decay: float) -> bool:
-        """The fast path. False, with nothing changed, if the call is new or its values need checking."""
+        """Repeat an earlier `update` quickly. Return False, changing nothing, if the call needs checking."""
         plan = self._plans.get(signature)
         return plan is not None and self._run(plan, values, decay)
 
     def swap_in(self) -> list[tuple[Array, Array]]:
-        """Return what `swap_out` needs."""
+        """Write the averages over what they follow. Return each array, with a copy of its own values."""
         if self.swapped:
             raise RuntimeError("swapped() was called inside swapped(), but cannot be nested.")
         if len(self.sources) < len(self.averages):
@@ -107,14 +110,16 @@ class Shadows:
                 "swapped() does not know what the loaded averages follow. To use them as they are, call "
                 "apply once before load_state_dict."
             )
-        originals = []
+        originals, replacements = [], []
         for key, source in self.sources.items():
+            average = storage_of(self.averages[key]).value
             for array in _arrays_of(source):
                 check_writable(f"variables[{key!r}]", array)
-                originals.append((array, copy_of(array), storage_of(self.averages[key]).value))
-        self._write([(array, average) for array, _, average in originals])
+                originals.append((array, copy_of(array)))
+                replacements.append((array, average))
+        self._write(replacements)
         self.swapped = True
-        return [(array, original) for array, original, _ in originals]
+        return originals
 
     def swap_out(self, originals: list[tuple[Array, Array]]) -> None:
         self._write(originals)
@@ -127,27 +132,28 @@ class Shadows:
             value = storage.backend.to_host(storage.value).copy()
             # A plain average has its full weight, or a debiased one that loaded it would discard it.
             weight = storage.debias_weight if self._zero_debias else 1.0
-            section = state["variables" if isinstance(key, int) else "arrays"]
-            section[str(key)] = {"average": value, "debias_weight": weight}
+            entry = {"average": value, "debias_weight": weight}
             if isinstance(key, int):
                 name = self.sources[key].name if key in self.sources else self._loaded_names.get(key)
                 if name is not None:
-                    section[str(key)]["name"] = name
+                    entry["name"] = name
             if key in self._remainders:
-                section[str(key)]["remainder"] = move(self._remainders[key], CPU).copy()
+                entry["remainder"] = move(self._remainders[key], CPU).copy()
+            section = "variables" if isinstance(key, int) else "arrays"
+            state[section][str(key)] = entry
         return state
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Take the averages from what `state` returned. Everything is checked before anything changes."""
         check_keys("state", state, ["arrays", "variables"])
         arrays, variables = state["arrays"], state["variables"]
-        check_keys(
-            "state['arrays']", arrays, [k for k in self.sources if isinstance(k, str)], more_allowed=True
-        )
-        check_keys("state['arrays']", arrays, map(str, arrays))
-        check_keys("state['variables']", variables, [], more_allowed=True)
+        applied_names = [key for key in self.sources if isinstance(key, str)]
+        check_keys("state['arrays']", arrays, applied_names, more_allowed=True)
+        check_keys("state['arrays']", arrays, map(str, arrays))  # its keys are strings
+        check_keys("state['variables']", variables, [], more_allowed=True)  # it is a mapping
         check_keys("state['variables']", variables, map(str, range(len(variables))))
         of_variables = self._in_own_order([variables[str(place)] for place in range(len(variables))])
-        entries: dict[Key, Any] = dict([*arrays.items(), *of_variables.items()])
+        entries: dict[Key, Any] = {**arrays, **of_variables}
         checked = {key: self._checked(key, entry) for key, entry in entries.items()}
         remainders = {
             key: matching_array(f"the remainder of {key!r} in state", entry["remainder"], checked[key].value)
@@ -189,7 +195,7 @@ class Shadows:
                 overwrite(array, value)
 
     def _follow(self, key: Key, source: Any, value: Array) -> Storage:
-        """The average for `key`. A new one is on `value`'s device, and in its memory order."""
+        """Return the average for `key`. A new one is on `value`'s device, and in its memory order."""
         if key not in self.sources:
             loaded = self.averages.get(key)
             dtype = compute_dtype(value.dtype)
@@ -197,9 +203,8 @@ class Shadows:
             array = copy_of(start, dtype, strides_like(value, dtype.itemsize))
             average = variable_over(Storage(array, None, "")) if loaded is None else loaded
             self.averages[key] = average
-            storage_of(average).place(
-                array, storage_of(source).cluster if isinstance(source, Variable) else None
-            )
+            cluster = storage_of(source).cluster if isinstance(source, Variable) else None
+            storage_of(average).place(array, cluster)
             average.name = _shadow_name(source.name if isinstance(key, int) else key)
             if isinstance(key, int):
                 self.places[source] = key
@@ -207,8 +212,12 @@ class Shadows:
         return storage_of(self.averages[key])
 
     def _remainder(self, key: Key, compensated: bool) -> Array | None:
-        """One that lies as the average does, if it needs any. It stays the same array, as plans hold it."""
-        average, remainder = storage_of(self.averages[key]), self._remainders.pop(key, None)
+        """Return the remainder of an average, in the average's layout, or None if it needs none.
+
+        The remainder stays the same array wherever it can, because plans hold it.
+        """
+        average = storage_of(self.averages[key])
+        remainder = self._remainders.pop(key, None)
         backend, like = average.backend, average.value
         if not compensated or like.dtype != FLOAT32:
             return None
@@ -228,6 +237,7 @@ class Shadows:
             totals[weight], rates[weight] = debias(weight, decay)
         if not plan.run(values, list(map(rates.__getitem__, weights))):
             return False
+        # With map, a model of many variables costs no Python loop.
         list(map(setattr, plan.averages, repeat("debias_weight"), map(totals.__getitem__, weights)))
         return True
 

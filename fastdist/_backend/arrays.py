@@ -20,7 +20,7 @@ _MOST_AXES = 64  # NumPy's limit, which also ends the search of a list that hold
 
 @functools.cache
 def is_float(dtype: np.dtype[Any]) -> bool:
-    """Whether the kernels have this dtype."""
+    """Return whether the kernels have this dtype."""
     return dtype.isnative and dtype.name in ("float32", "float64", "float16", "bfloat16")
 
 
@@ -30,11 +30,12 @@ def is_half(dtype: np.dtype[Any]) -> bool:
 
 @functools.cache
 def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in which the kernels compute with values of this one."""
     return FLOAT32 if is_half(dtype) else dtype
 
 
 def as_array(name: str, value: Any) -> Array:
-    """A NumPy or CuPy array of numbers, aligned and in native byte order."""
+    """Return a NumPy or CuPy array of numbers, aligned and in native byte order."""
     if type(value) is not np.ndarray:
         if is_gpu_array(value):
             return value
@@ -82,7 +83,7 @@ def _holds_masked(value: Any, masked_array: type, depth: int) -> bool:
 
 
 def as_floats(name: str, value: Any) -> Array:
-    """Like `as_array`, with a dtype that the kernels have. Integers become float64."""
+    """Do as `as_array`, and give a dtype that the kernels have. Integers become float64."""
     if type(value) is np.ndarray and is_float(value.dtype) and value.flags.aligned:
         return value
     array = value if is_gpu_array(value) else as_array(name, value)
@@ -97,12 +98,12 @@ def as_floats(name: str, value: Any) -> Array:
 
 
 def floats_on(backend: Backend, name: str, value: Any, other: str) -> Array:
-    """`as_floats` for a companion of the array called `other`."""
+    """Return `value` as floats on `backend`, which is the device of the argument called `other`."""
     return beside(backend, name, value, as_floats(name, value), other)
 
 
 def beside(backend: Backend, name: str, value: Any, array: Array, other: str) -> Array:
-    """`array`, made from `value`, on the device of `other`. Only lists and scalars are moved there."""
+    """Return `array`, made from `value`, on the device of `other`. Only lists and scalars are moved there."""
     found = backend_for(array)
     if found is backend:
         return array
@@ -149,14 +150,14 @@ def check_out(name: str, out: Any, shape: Shape, dtype: np.dtype[Any], backend: 
 
 
 def overlap(a: Array, b: Array) -> bool:
-    """For two arrays on one device."""
+    """Return whether two arrays on one device share memory."""
     if not isinstance(a, np.ndarray):
         a, b = _outline(a), _outline(b)
     return np.may_share_memory(a, b) and np.shares_memory(a, b)
 
 
 def _outline(array: Array) -> Array:
-    """A NumPy array at a device array's addresses, never to be read.
+    """Return a NumPy array at a device array's addresses, never to be read.
 
     CuPy's own exact test sorts every address on the GPU and waits for the result, and its quick one misses
     two views of one PyTorch tensor.
@@ -172,7 +173,7 @@ def _outline(array: Array) -> Array:
 
 
 def same_elements(a: Array, b: Array) -> bool:
-    """Whether each index means the same memory in both."""
+    """Return whether each index means the same memory in both."""
     return a is b or (
         (a.shape, a.dtype, address_of(a)) == (b.shape, b.dtype, address_of(b))
         and all(size == 1 or s == t for size, s, t in zip(a.shape, a.strides, b.strides, strict=True))
@@ -184,7 +185,7 @@ def address_of(array: Array) -> int:
 
 
 def c_ordered(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
-    """The array itself if it is C-ordered and has that dtype, otherwise such a copy."""
+    """Return the array itself if it is C-ordered and has that dtype, otherwise such a copy."""
     if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
         return array
     return copy_of(array, dtype)
@@ -203,7 +204,8 @@ def filled(backend: Backend, value: Any, shape: Shape, dtype: Any, strides: Shap
 
 def overwrite(target: Array, value: Array) -> None:
     """Give `target` the values of an array on any device."""
-    with (backend := backend_for(target)).activate():
+    backend = backend_for(target)
+    with backend.activate():
         target[...] = move(value, backend)
 
 

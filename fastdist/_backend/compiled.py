@@ -41,7 +41,7 @@ layer_kernels = _Modules("_layers")  # see _kernels/layers.pyi; only for float32
 
 
 def fuses_multiply_add() -> bool:
-    """Return whether the kernels do. All those that do give the same bits."""
+    """Return whether the kernels in use fuse multiply-adds. All the kernels that do give the same bits."""
     return INSTRUCTION_SET != "baseline" or platform.machine() in ("aarch64", "arm64")
 
 

@@ -31,7 +31,7 @@ _NOTHING_TO_DO = contextlib.nullcontext()
 
 @functools.cache
 def _overflow(dtype: np.dtype[Any]) -> float:
-    """The least magnitude that rounds to infinity."""
+    """Return the least magnitude that rounds to infinity."""
     limits = {"float16": 2**16 - 2**4, "bfloat16": 2**128 - 2**119, "float32": 2**128 - 2**103}
     return float(limits.get(dtype.name, "inf"))
 
@@ -74,7 +74,8 @@ class Cpu(Backend):
         dresidual: Array,
         destinations: Destinations = NOWHERE,
     ) -> Array:
-        threads, (dgamma, dbeta) = get_num_threads(), destinations
+        threads = get_num_threads()
+        dgamma, dbeta = destinations
         sums = kernels[dy.dtype].backward(operands, statistics.packed, dy, sums, dx, dresidual, threads)
         if dgamma is not None:
             dgamma.take(sums[0])
@@ -125,10 +126,12 @@ class Cpu(Backend):
         others: Sequence[Array] = (),
     ) -> None:
         threads, count = get_num_threads(), len(parameters)
-        for arrays in itertools.zip_longest(parameters, gradients, slots, averages[:count]):
-            kernels[arrays[0].dtype].optimize(step, *arrays, threads)
+        rows = itertools.zip_longest(parameters, gradients, slots, averages[:count])
+        for parameter, gradient, own_slots, average in rows:
+            kernels[parameter.dtype].optimize(step, parameter, gradient, own_slots, average, threads)
         if others:
-            self.average([*averages[count:]], [*others], [step.average_rate] * len(others), others[0].dtype)
+            rates = [step.average_rate] * len(others)
+            self.average(list(averages[count:]), list(others), rates, others[0].dtype)
 
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         return kernels[logits.dtype].cross_entropy(logits, labels)

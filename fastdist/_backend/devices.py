@@ -23,17 +23,19 @@ def backend_for(array: Array) -> Backend:
 
 
 def backend_named(device: Any, rank_on_host: int = 0) -> Backend:
-    """A plain "gpu" deals the host's GPUs out among its ranks."""
+    """Return the back end of a device. A plain "gpu" deals the host's GPUs out among its ranks."""
     match = re.fullmatch(r"(cpu|gpu)(?::([0-9]+))?", device) if isinstance(device, str) else None
     if match is None:
         raise ValueError(f"The device {device!r} is unknown. Use 'cpu', 'gpu', or 'gpu:N' for GPU number N.")
     if match[1] == "cpu":
         return CPU
-    return cuda.backend(rank_on_host % cuda.device_count() if match[2] is None else int(match[2]))
+    if match[2] is None:
+        return cuda.backend(rank_on_host % cuda.device_count())
+    return cuda.backend(int(match[2]))
 
 
 def move(array: Array, backend: Backend) -> Array:
-    """The array itself if it is on that device, otherwise a copy there."""
+    """Return the array itself if it is on that device, otherwise a copy there."""
     source = backend_for(array)
     if source is backend:
         return array

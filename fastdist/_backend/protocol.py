@@ -37,7 +37,8 @@ class Operands:
 class Statistics:
     """Each channel's mean and biased variance, and the number of x's values that they were measured from.
 
-    They are all zero for an empty batch. `given` ones were measured from none, and so are constants of x.
+    All three are zero for an empty batch. `given` statistics come from the caller, so backward treats them as
+    constants, and their count is zero.
     """
 
     packed: Array  # as kernels and messages hold them: C-ordered float64 (3, channels)
@@ -53,11 +54,11 @@ class Statistics:
 
     @property
     def counts(self) -> Array:
-        """The same in every channel."""
+        """The number of values in each channel, which is the same in all of them."""
         return self.packed[2]
 
     def count(self) -> int:
-        """This waits for a GPU."""
+        """Return the number of values in a channel. On a GPU, this waits for the stream."""
         return int(self.packed[2, 0]) if self.packed.size else 0
 
 
@@ -92,7 +93,9 @@ NOWHERE: Destinations = (None, None)
 
 @dataclass(slots=True)
 class OptimizerStep:
-    """With g = gradient * gradient_scale + weight_decay * p, a step is p = p * shrink - rate * u, where
+    """The coefficients of one step of an optimizer.
+
+    With g = gradient * gradient_scale + weight_decay * p, a step is p = p * shrink - rate * u, where
 
     sgd      u = g; or with a slot, m = momentum * m + g and u = m (nesterov: g + momentum * m)
     adam     m += (g - m) * first_rate;  v += (g² - v) * second_rate;  u = m / (√v * second_correction + ε)
@@ -145,19 +148,19 @@ class Backend(Protocol):
         """Make `xp` create and compute on this device, in the current thread."""
 
     def put(self, array: Array) -> Array:
-        """The array itself if it is on this device, otherwise a copy here. The CPU takes only its own."""
+        """Return the array itself if it is on this device, or a copy here. The CPU takes only its own."""
 
     def to_host(self, array: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """This device's array as a NumPy array: `out`, a new one, or the array itself."""
+        """Return this device's array as a NumPy array: `out`, a new one, or the array itself."""
 
     def synchronize(self) -> None:
         """Wait for the work that has been queued."""
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
-        """`strides` are those of a dense array; the default is C order."""
+        """Return a new array. `strides` are those of a dense array; the default is C order."""
 
     def empty_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Host memory that this device copies to and from at full speed."""
+        """Return host memory that this device copies to and from at full speed."""
 
     def forward(self, operands: Operands, statistics: Statistics | None, y: Array) -> Statistics:
         """Measure the statistics if they are None, write `y` unless it is None, and return the statistics.
@@ -166,7 +169,7 @@ class Backend(Protocol):
         """
 
     def inference(self, operands: Operands, mean: Array, variance: Array, y: Array) -> Statistics:
-        """`forward` with given statistics, of which it returns a copy. `y` may be `x` or `residual`."""
+        """Do `forward` with given statistics, and return a copy of them. `y` may be `x` or `residual`."""
 
     def backward(
         self,
@@ -180,8 +183,8 @@ class Backend(Protocol):
     ) -> Array:
         """Measure the sums if they are None, write `dx` and `dresidual` unless None, and return the sums.
 
-        They are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask. Measured
-        sums also go to the `destinations`. `dx` may be `dy`, and there is no `dresidual` without it.
+        The sums are float64 (2, channels): Σ g·x̂ and Σ g, where g is `dy` behind the ReLU and the mask.
+        Measured sums also go to the `destinations`. `dx` may be `dy`, and `dresidual` needs a `dx`.
         On the CPU, `dresidual` may be x if the sums are given.
         """
 
@@ -203,7 +206,7 @@ class Backend(Protocol):
         raise TypeError(f"{self.name} has no reproducible sums.")
 
     def merge(self, parts: Array, between: bool) -> Statistics:
-        """The statistics of a whole from the packed ones of its parts, (parts, 3, channels).
+        """Return the statistics of a whole from the packed ones of its parts, (parts, 3, channels).
 
         Without `between`, the variance leaves out the spread between the parts' means.
         """
@@ -222,7 +225,7 @@ class Backend(Protocol):
         dtype: Any,
         remainders: list[Array] | None = None,
     ) -> bool:
-        """target += (value - target) * rate for each pair; a rate of 1 copies and a rate of 0 does nothing.
+        """Do target += (value - target) * rate for each pair; a rate of 1 copies, and one of 0 does nothing.
 
         Targets are dense and have `compute_dtype(dtype)`. This alone checks its input, being the fast path:
         unless every value is an array of `dtype` on this device, with its target's shape and memory order,
@@ -243,26 +246,26 @@ class Backend(Protocol):
     ) -> None:
         """Update each parameter and its slots, and then move the `averages`, if any, in place.
 
-        Those follow the parameters and then the `others`. All arrays are C-ordered and of one dtype.
+        The averages follow the parameters and then the `others`. All arrays are C-ordered and of one dtype.
         """
 
     def cross_entropy(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        """Each row's softmax cross entropy, and its gradient. Inputs are C-ordered; `labels` is int64."""
+        """Return each row's softmax cross entropy and gradient. Inputs are C-ordered; labels are int64."""
 
     def product(self, a: Array, b: Array, out: Array) -> None:
-        """out = a @ b. `a` and `out` are C-ordered, and `b` is C- or Fortran-ordered."""
+        """Set out = a @ b. `a` and `out` are C-ordered, and `b` is C- or Fortran-ordered."""
 
     def transposed_product(self, a: Array, b: Array, out: Array) -> None:
-        """out = a.T @ b. `b` and `out` are C-ordered, and `a` is some columns of such a matrix."""
+        """Set out = a.T @ b. `b` and `out` are C-ordered, and `a` is some columns of such a matrix."""
 
     def convolve(self, window: Window, images: Array, weight: Array, y: Array) -> None:
         """Write `y`. `weight` is C-ordered (window height, window width, input channels, output channels)."""
 
     def weight_gradient(self, window: Window, images: Array, dy: Array) -> Array:
-        """The gradient of sum(convolve(window, images, weight) * dy) for `weight`."""
+        """Return the gradient of sum(convolve(window, images, weight) * dy) for `weight`."""
 
     def input_gradient(self, window: Window, dy: Array, weight: Array, dx: Array, adds: bool = False) -> None:
-        """Write the same for `images`, or add it to `dx`."""
+        """Write to `dx` the gradient of that sum for `images`. With `adds`, add it to what `dx` holds."""
 
     def max_pool(self, window: Window, images: Array, pooled: Array, winners: Array) -> None:
         """Write the maxima of windows that do not overlap, and a like array of the first place of each."""

@@ -22,24 +22,26 @@ def check_decay(decay: Any, zero_debias: bool) -> float:
 
 
 def needs_remainders(decay: float) -> bool:
-    """Whether a float32 average must keep what rounding loses.
+    """Return whether a float32 average must keep what rounding loses.
 
-    Without that, it stops once within 6e-8 / (1 - decay) of its value, in relative terms.
+    Without that, the average stops once it is within 6e-8 / (1 - decay) of its value, in relative terms.
     """
     return decay > 0.999
 
 
 def warmed_up(decay: float, updates: int) -> float:
+    """Return the decay after so many updates. It starts low, so that a young average keeps up."""
     return min(decay, (1 + updates) / (10 + updates))
 
 
 def debias(weight: float, decay: float) -> tuple[float, float]:
-    """From the total weight of the values seen so far: the total with one more, and that one's part of it."""
+    """Add a value to the total `weight` of those seen. Return the new total, and the value's part of it."""
     weight = decay * weight + (1 - decay)
     return weight, (1 - decay) / weight
 
 
 def strides_like(array: Array, itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a dense array whose axes lie in memory in the order of `array`'s."""
     return dense_order(array.shape, array.strides, itemsize)[1]
 
 
@@ -65,7 +67,7 @@ def _place_of(array: Array) -> tuple[Any, ...]:
 
 
 def move_towards(target: Array, value: Array, rate: float, decay: float) -> None:
-    """target += (value - target) * rate, for float arrays of one shape and device, however they lie."""
+    """Do target += (value - target) * rate, for float arrays of one shape and device, however they lie."""
     backend = backend_for(target)
     dense = as_array("variable", target)
     remainders = None
@@ -75,6 +77,7 @@ def move_towards(target: Array, value: Array, rate: float, decay: float) -> None
             dense = copy_of(dense, FLOAT32, remainders[0].strides)
     elif not (dense.flags.c_contiguous or dense.flags.f_contiguous):
         dense = copy_of(dense)
+    # The kernel declines a value whose dtype or layout is not the target's.
     if overlap(dense, value) or not backend.average([dense], [value], [rate], dense.dtype, remainders):
         conformed = copy_of(value, dense.dtype, dense.strides)
         backend.average([dense], [conformed], [rate], dense.dtype, remainders)

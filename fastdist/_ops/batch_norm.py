@@ -87,7 +87,9 @@ def batch_norm_forward(
         batch = batch.ordered_for(sums)
     y = batch.empty() if out is None else batch.target(out, {"x": x, "residual": residual}, {})
     statistics = normalize(batch, y, sums, "batch_norm_forward", given)
-    return y if out is None else batch.deliver(y, out), Saved(batch, statistics, sums)
+    if out is not None:
+        y = batch.deliver(y, out)
+    return y, Saved(batch, statistics, sums)
 
 
 def normalize(
@@ -142,20 +144,23 @@ def batch_norm_backward(dy: Any, saved: Saved, *, out: Array = None) -> Gradient
     dresidual = None if operands.residual is None else batch.empty()
     shape, dtype = operands.extents[1:2], compute_dtype(dx.dtype)
     dgamma, dbeta = backend.empty(shape, dtype), backend.empty(shape, dtype)
-    destinations = None if operands.gamma is None else Destination(dgamma), Destination(dbeta)
+    gamma_destination = None if operands.gamma is None else Destination(dgamma)
+    destinations = gamma_destination, Destination(dbeta)
 
     share = global_backward(batch, statistics, upstream, dx, dresidual, sums, destinations)
 
     if sums.grains is not None and sums.group.rank > 0:
         dgamma[...] = dbeta[...] = 0  # the first member's share is the whole, since adding zeros is exact
-    of_given = ()
+    dmean = dvariance = None
     if operands.gamma is None or statistics.given:
         with backend.activate():
             if operands.gamma is None:
                 dgamma.fill(0)
             if statistics.given:
-                of_given = _gradients_of_statistics(saved, share).astype(dtype)
-    return Gradients(dx if out is None else batch.deliver(dx, out), dgamma, dbeta, dresidual, *of_given)
+                dmean, dvariance = _gradients_of_statistics(saved, share).astype(dtype)
+    if out is not None:
+        dx = batch.deliver(dx, out)
+    return Gradients(dx, dgamma, dbeta, dresidual, dmean, dvariance)
 
 
 def _backward_in_float32(dy: Any, saved: Saved, out: Array) -> Gradients:
@@ -178,7 +183,10 @@ def global_backward(
     sums: Sums,
     destinations: Destinations = NOWHERE,
 ) -> Array:
-    """Write the gradients for the sum of all members' losses, and return `measure_sums`' first result."""
+    """Write `dx` and `dresidual` for the sum of all members' losses, unless they are None.
+
+    Return this member's share of dgamma and dbeta, as `measure_sums` does.
+    """
     backend, operands = batch.backend, batch.operands
     if sums.grains is None and (sums.alone or dx is None):
         return backend.backward(operands, statistics, dy, None, dx, dresidual, destinations)
@@ -215,13 +223,14 @@ def measure_sums(
 
 
 def global_sums(share: Array, dtype: np.dtype[Any], group: Group, what: str) -> Array:
-    """The members' gradient sums added up. `dtype` is that of their batches."""
+    """Return the sum of the members' shares of backward's sums. `dtype` is that of their batches."""
     total = backend_for(share).empty(share.shape, share.dtype)
     group._reduce(share.ravel(), total.ravel(), "sum", label(what, share.shape[1:], dtype))
     return total
 
 
 def _gradients_of_statistics(saved: Saved, sums: Array) -> Array:
+    """Return the gradients of a given mean and variance, from backward's sums."""
     xp, operands = saved._batch.backend.xp, saved._batch.operands
     padded = saved._statistics.variance + operands.epsilon
     with np.errstate(all="ignore"):

@@ -10,31 +10,33 @@ from fastdist._backend.arrays import copy_of
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """How a batch lies in memory."""
+
     shape: Shape
     axis: int  # of the channels, as the caller wrote it
     order: Shape  # the axes, from the slowest in memory to the fastest
     strides: Shape  # of a dense array in that order
-    extents: tuple[int, int, int]
+    extents: tuple[int, int, int]  # outer, channels, inner
 
     def holds(self, array: Array) -> bool:
-        """Whether an array of this shape and item size lies this way."""
+        """Return whether an array of this shape and item size lies this way."""
         return array.strides == self.strides or all(
             size < 2 or found == wanted
             for size, found, wanted in zip(self.shape, array.strides, self.strides, strict=True)
         )
 
     def conform(self, array: Array, dtype: Array) -> Array:
-        """The array itself if it lies this way and has that dtype, otherwise such a copy."""
+        """Return the array itself if it lies this way and has that dtype, and otherwise such a copy."""
         return array if array.dtype == dtype and self.holds(array) else copy_of(array, dtype, self.strides)
 
     def mask_order(self) -> list[int]:
         """Return `order` for an array that lacks the channel axis."""
         axis = self.axis % len(self.shape)
-        return [a - (a > axis) for a in self.order if a != axis]
+        return [other if other < axis else other - 1 for other in self.order if other != axis]
 
 
 def dense_order(shape: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape]:
-    """The order of an array's axes in memory, and the strides of a dense array in that order."""
+    """Return the order of an array's axes in memory, and the strides of a dense array in that order."""
     movable = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis] != 0]
     # The strides of the other axes say nothing, so those keep their places.
     ranked = iter(sorted(movable, key=lambda axis: -abs(strides[axis])))

@@ -74,6 +74,7 @@ class Batch:
             operands.residual = self.like_x("residual", residual)
 
     def per_channel(self, name: str, value: Any) -> Array:
+        """Return the argument `name` as floats on x's device, with one value for each channel."""
         layout = self.layout
         if self.backend is CPU:
             usual = type(value) is np.ndarray and is_float(value.dtype) and value.flags.aligned
@@ -92,6 +93,7 @@ class Batch:
         return array
 
     def like_x(self, name: str, value: Any) -> Array:
+        """Return the argument `name` with x's dtype and memory order. It must have x's shape."""
         x = self.operands.x
         if self.backend is CPU:
             usual = type(value) is np.ndarray and value.flags.aligned
@@ -120,13 +122,14 @@ class Batch:
         return mean, variance
 
     def ordered_for(self, sums: Sums) -> "Batch":
-        """Return it in C order if the sums go by grains, each of which has to be one block of memory."""
+        """Return the batch in C order if the sums go by grains, since each must be one block of memory."""
         old = self.operands
         if sums.grains is None or old.x.flags.c_contiguous:
             return self
         mask = None if old.mask is None else old.mask.transpose(np.argsort(self.layout.mask_order()))
-        rest = old.gamma, old.beta, old.epsilon, ACTIVATIONS[old.relu], old.residual
-        return Batch(c_ordered(old.x), self.layout.axis, mask, *rest)
+        activation = _RELU if old.relu else None
+        x = c_ordered(old.x)
+        return Batch(x, self.layout.axis, mask, old.gamma, old.beta, old.epsilon, activation, old.residual)
 
     def with_residual_and_relu(self, residual: Any) -> "Batch":
         fused = copy.copy(self)
@@ -153,7 +156,9 @@ class Batch:
         with self.backend.activate():
             largest = float(abs(gradient).max()) if gradient.size else 0.0
         limits = np.finfo(np.float16)
-        if 0 < largest < float(limits.smallest_subnormal) or float(limits.max) < largest < math.inf:
+        underflows = 0 < largest < float(limits.smallest_subnormal)
+        overflows = float(limits.max) < largest < math.inf
+        if underflows or overflows:
             raise ValueError(
                 f"dy gives x a gradient of up to {largest:.1e}, which x's float16 cannot hold. Scale the "
                 "loss, or pass x as float32 or bfloat16."
@@ -162,11 +167,13 @@ class Batch:
 
     def empty(self, allocate: Callable[..., Array] | None = None) -> Array:
         """Return a new array like x. `allocate` takes a back end, and then the arguments of its `empty`."""
-        like = self.layout.shape, self.operands.x.dtype, self.layout.strides
-        return self.backend.empty(*like) if allocate is None else allocate(self.backend, *like)
+        shape, dtype, strides = self.layout.shape, self.operands.x.dtype, self.layout.strides
+        if allocate is None:
+            return self.backend.empty(shape, dtype, strides)
+        return allocate(self.backend, shape, dtype, strides)
 
     def target(self, out: Any, kept: dict[str, Any], replaceable: dict[str, Any]) -> Array:
-        """Where the kernel writes: `out`, unless it lies differently from x. Then `deliver` copies.
+        """Check `out`, and return where the kernel writes: `out` if it lies as x does, or else a new array.
 
         `out` must not touch the `kept` inputs, and may be one of the `replaceable` ones exactly.
         """
@@ -190,6 +197,7 @@ class Batch:
         return out if self.layout.holds(out) and getattr(out.flags, "aligned", True) else self.empty()
 
     def deliver(self, result: Array, out: Any) -> Array:
+        """Return `out`, after copying the result to it if the kernel wrote elsewhere."""
         if result is not out:
             overwrite(out, result)
         return out

@@ -1,4 +1,4 @@
-"""Who gets which examples."""
+"""Dividing a global batch, and an epoch of them, among the members of a group."""
 
 import sys
 import zlib
@@ -31,7 +31,7 @@ _SHARDERS = {
 
 
 def _caller() -> str:
-    """The module that uses a sampler. Accelerate's wrapper that only skips batches does not count."""
+    """Return the name of the module that uses a sampler. Accelerate's SkipBatchSampler does not count."""
     frame: FrameType | None = sys._getframe()
     while frame and (
         frame.f_globals is globals() or frame.f_code.co_qualname.startswith("SkipBatchSampler.")
@@ -67,7 +67,7 @@ def batch_sizes_for_worker(
 
 
 def rows_of(member: int, members: int, rows: int, whole_grains: bool = False) -> slice:
-    """One member's part of a batch."""
+    """Return one member's part of a batch."""
     if whole_grains:
         return tree.grains_of(rows, member, members).rows
     sizes = _core.batch_sizes(rows, members, 0)
@@ -135,9 +135,10 @@ class ShardedSampler:
         self._shuffle, self._reproducible = flag("shuffle", shuffle), flag("reproducible", reproducible)
         self._seed = integer("seed", seed, 0, 2**64 - 1)
         whole, rest = divmod(self._examples, self._batch_size)
-        self._steps = whole + (not flag("drop_last", drop_last) and rest > 0)
+        has_short_batch = not flag("drop_last", drop_last) and rest > 0
+        self._steps = whole + 1 if has_short_batch else whole
         if weights is not None:
-            self._cumulative = self._checked(weights)
+            self._cumulative = self._cumulative_weights(weights)
             self._weights_digest = zlib.crc32(self._cumulative.data)
         self._group = resolve_group(comm)
         self._rank, self._size = self._group.rank, self._group.size
@@ -182,7 +183,7 @@ class ShardedSampler:
         return self._read(self._epoch, self._start, self._choice) if self._choice else self._read_on_demand()
 
     def _read_on_demand(self) -> Iterator[NDArray[np.int64]]:
-        """The pass as of its first batch: on resuming, Lightning calls `iter` before `set_epoch`."""
+        """Choose the epoch at the first batch, since a resuming Lightning calls `iter` before `set_epoch`."""
         self._was_read = True
         yield from self._read(self._epoch, self._start, self._choice)
 
@@ -213,19 +214,22 @@ class ShardedSampler:
         return np.arange(self._examples, dtype=np.int64)
 
     def _claim(self, epoch: int, start: int) -> None:
+        """Record this pass's order, for the group's next collective to compare between the members."""
         order = (self._seed, epoch, self._weights_digest) if self._shuffle else None
         batches = self._examples, self._batch_size, self._steps, start, self._reproducible
         claim(self._group, SAMPLER, (order, batches))
 
     def _check_caller(self) -> None:
-        """A wrapper leaves no other trace on what it wraps."""
-        if (fix := _SHARDERS.get(_caller())) is not None and self._size > 1:
+        """Raise if a framework's wrapper is sharding this sampler again. Only the call stack shows that."""
+        fix = _SHARDERS.get(_caller())
+        if fix is not None and self._size > 1:
             raise ValueError(
                 f"This ShardedSampler gives one rank's part of each batch, and a framework is dividing that "
                 f"among the {self._size} ranks again, so most examples would never be seen. {fix}."
             )
 
-    def _checked(self, weights: Any) -> NDArray[np.float64]:
+    def _cumulative_weights(self, weights: Any) -> NDArray[np.float64]:
+        """Check the weights, and return their running sum, scaled to end at 1."""
         values = move(as_floats("weights", weights), CPU).astype(np.float64)
         if not self._shuffle:
             raise ValueError(
@@ -235,7 +239,8 @@ class ShardedSampler:
             raise ValueError(
                 f"weights has shape {values.shape}, but must be ({self._examples},): one for each example."
             )
-        if (bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))).size:
+        bad = np.flatnonzero(~np.isfinite(values) | (values < 0))
+        if bad.size:
             raise ValueError(f"weights[{bad[0]}] is {values[bad[0]]}, but must be finite and not negative.")
         if not values.any():
             raise ValueError(

@@ -24,7 +24,7 @@ def accumulate(earlier: Statistics | None, later: Statistics) -> Statistics:
     if earlier is None:
         return later
     backend = backend_for(later.packed)
-    return backend.merge(backend.xp.stack([earlier.packed, later.packed]), True)
+    return backend.merge(backend.xp.stack([earlier.packed, later.packed]), between=True)
 
 
 def without_bias(statistics: Statistics) -> Statistics:
@@ -46,7 +46,8 @@ def global_statistics(batch: Batch, sums: Sums, what: str) -> Statistics:
     nodes, edges = sums.grains.cut(operands.extents[0])
     table = batch.backend.sum_by_grain(operands, edges)
     table[:, 0] = nodes
-    return Statistics(sums.total(table, what, True).reshape(3, operands.extents[1]).copy())
+    merged = sums.total(table, what, statistics=True)
+    return Statistics(merged.reshape(3, operands.extents[1]).copy())
 
 
 def moments(x: Any, *, channel_axis: int = -1, mask: Any = None, comm: Any = None) -> Moments:

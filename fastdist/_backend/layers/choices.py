@@ -67,7 +67,7 @@ def values_in_a_piece(geometry: Geometry) -> int:
 
 
 def merges_taps(geometry: Geometry) -> bool:
-    """Whether a window's line is taken as one long pixel, at the price of a padded copy of the input."""
+    """Return whether a window's line is taken as one long pixel, which costs a padded copy of the input."""
     return geometry.inputs <= 8 and geometry.size[1] > 1 and geometry.dilation[1] == geometry.groups == 1
 
 
@@ -77,7 +77,7 @@ def lines_in_a_step(geometry: Geometry) -> int:
 
 
 def scatters_input_gradient(geometry: Geometry) -> bool:
-    """Whether a `merges_taps` layer has so few inputs that the vectors had better run along its patches."""
+    """Return whether a `merges_taps` layer has so few inputs that the vectors should run along patches."""
     return geometry.inputs < 4 and geometry.taps * geometry.inputs <= 75
 
 
@@ -87,13 +87,13 @@ def suits_winograd(geometry: Geometry) -> bool:
 
 
 def has_large_groups(geometry: Geometry) -> bool:
-    """Whether a group fills the vectors, and has enough work to be given a call of its own."""
+    """Return whether a group fills the vectors, and has enough work to be given a call of its own."""
     work = geometry.pixels * geometry.weights // geometry.groups
     return min(geometry.inputs, geometry.outputs) >= 16 and work >= 400_000
 
 
 def choose_method(geometry: Geometry) -> Method:
-    """Choose for the outputs and the input's gradient."""
+    """Return the method for the outputs and for the input's gradient."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise" if geometry.groups >= 4 else "torch"
     if geometry.groups > 1 and not has_large_groups(geometry):
@@ -102,14 +102,14 @@ def choose_method(geometry: Geometry) -> Method:
 
 
 def choose_gradient_method(geometry: Geometry, in_grains: bool) -> Method:
-    """Choose for the weight's gradient, where `choose_method` has chosen ours. `in_grains` is for `fit`."""
+    """Return the method for the weight's gradient of a layer that our kernels run. `fit` sums `in_grains`."""
     if geometry.inputs == geometry.outputs == 1:
         return "depthwise"
     return cheapest_method(geometry, PICTURES_OF_A_GRAIN if in_grains else PICTURES_OF_A_CALL)
 
 
 def is_worth_a_call(geometry: Geometry, examples: int) -> bool:
-    """Whether a layer of `optimize`, which promises no same bits, gains more than its Python costs."""
+    """Return whether our kernel saves more than its Python costs, for `optimize`, whose bits may vary."""
     pixels = examples * geometry.pixels
     if geometry.inputs == geometry.outputs == 1:
         return pixels * geometry.weights >= 200_000
@@ -128,7 +128,7 @@ def count_grains(geometry: Geometry, examples: int) -> int:
 
 
 def cheapest_method(geometry: Geometry, pictures: int) -> Method:
-    """Estimate each method's cost for a pair of channels, if so many pictures share the weights."""
+    """Return the method of least estimated cost for a pair of channels, if so many pictures share weights."""
     if not suits_winograd(geometry):
         return "direct"
     costs: dict[Method, float] = {"direct": len(forward_taps(geometry)) * (pictures * geometry.pixels + 8)}

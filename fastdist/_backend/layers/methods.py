@@ -25,7 +25,7 @@ class Method(Protocol):
     def forward(self, x: Array, weights: Array, bias: Array | None, y: Array) -> None: ...
 
     def input_gradient(self, dy: Array, weights: Array, bias: Array | None, dx: Array) -> None:
-        """`bias` is for a transposed convolution, whose outputs these are."""
+        """Write the input's gradient. `bias` is for a transposed convolution, whose outputs these are."""
 
     def weight_gradient(self, x: Array, dy: Array, leaves: Leaves, taps_last: bool) -> list[Sum]:
         """Return the roots of the grains' subtrees. The edges count pictures.
@@ -146,17 +146,13 @@ class MergedTaps:
         dx[...] = self._inside(padded.transpose(1, 2, 3, 0))
 
     def _padded_size(self) -> Pair:
-        geometry = self._geometry
-        height, width = (
-            max(
-                geometry.padding[axis] + geometry.picture[axis],
-                (geometry.output[axis] - 1) * geometry.stride[axis]
-                + (geometry.size[axis] - 1) * geometry.dilation[axis]
-                + 1,
-            )
-            for axis in range(2)
-        )
-        return height, width
+        """Return the size of a picture with all the zeros that the windows read."""
+        geometry, sides = self._geometry, []
+        for axis in range(2):
+            last_start = (geometry.output[axis] - 1) * geometry.stride[axis]
+            window = (geometry.size[axis] - 1) * geometry.dilation[axis] + 1
+            sides.append(max(geometry.padding[axis] + geometry.picture[axis], last_start + window))
+        return sides[0], sides[1]
 
     def _inside(self, padded: Array) -> Array:
         (top, left), (height, width) = self._geometry.padding, self._geometry.picture
@@ -176,7 +172,7 @@ class MergedTaps:
 
 
 class Winograd:
-    """3×3 windows of stride 1, with fewer products."""
+    """Winograd's method, which takes fewer products, for 3×3 windows of stride 1."""
 
     def __init__(self, geometry: Geometry, side: int) -> None:
         self._geometry = geometry
@@ -187,7 +183,7 @@ class Winograd:
     def forward(
         self, x: Array, weights: Array, bias: Array | None, y: Array, coefficients: Array | None = None
     ) -> None:
-        """With a batch norm's `coefficients`, x is read through that and a ReLU."""
+        """Write `y`. With a batch norm's `coefficients`, x is read through that batch norm and a ReLU."""
         layer_kernels[x.dtype].winograd(
             x,
             _transformable(weights),
@@ -223,7 +219,7 @@ class Winograd:
 
 
 class Depthwise:
-    """One input and one output in each group."""
+    """The method for groups that each have one input and one output."""
 
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
@@ -250,7 +246,7 @@ class Depthwise:
 
 
 class Grouped:
-    """Another method, once for each group of channels."""
+    """A method that runs another once for each group of channels."""
 
     def __init__(self, geometry: Geometry, method: Method) -> None:
         self._method = method
@@ -286,7 +282,7 @@ def build_method(name: choices.Method, geometry: Geometry) -> Method:
 
 
 def build_for_one_group(name: choices.Method, geometry: Geometry) -> Direct | MergedTaps | Winograd:
-    """These methods can also add an input's gradient to what is there, in place of a bias."""
+    """Return the method for one group. Each of these can also add an input's gradient to what dx holds."""
     if name in choices.WINOGRAD_SIDES:
         return Winograd(geometry, choices.WINOGRAD_SIDES[name])
     return MergedTaps(geometry) if choices.merges_taps(geometry) else Direct(geometry)
@@ -301,7 +297,7 @@ def bias_gradient(dy: Array, leaves: Leaves) -> list[Sum]:
 
 
 def _schedule(geometry: Geometry, leaves: Leaves, rows_of_picture: int, chunk: int) -> Schedule:
-    """Threads take whole grains if those are long, and otherwise share out the weights."""
+    """Return a gradient's schedule. Threads take whole grains if those are long, or else share weights."""
     pixels = (leaves.edges[-1] - leaves.edges[0]) * geometry.pixels
     sections = math.gcd(get_num_threads(), len(leaves.nodes))
     while sections > 1 and pixels < sections * _PIXELS_IN_A_SECTION:

@@ -99,7 +99,10 @@ class ConvolutionPasses:
 
 
 def _check(array: Array, shape: tuple[int, ...], like: Array) -> None:
-    """The kernels trust their arguments, and a tensor can change between a lookup and a pass."""
+    """Raise unless an operand has this shape, and the dtype of `like`.
+
+    The kernels trust their arguments, and a tensor can change between a lookup and a pass.
+    """
     if array.shape != shape or array.dtype != like.dtype:
         raise ValueError(
             f"A layer's operand is {array.dtype} of shape {array.shape}, with its channels last, but the "

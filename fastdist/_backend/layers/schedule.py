@@ -63,10 +63,13 @@ class _ScheduledProduct:
 
 @functools.lru_cache(maxsize=1024)
 def schedule_for(leaves: Leaves, rows_of_picture: int, chunk: int, sections: int) -> Schedule:
-    """A grain is cut by its own length and by `chunk` alone, so its sum is the same in any company."""
+    """Return the steps that sum a gradient over these grains, in `sections` that threads can take.
+
+    Only a grain's own length and `chunk` decide how it is cut, so its sum does not depend on the others.
+    """
     leaves = leaves.scaled(rows_of_picture)
     cuts = [len(leaves.nodes) * section // sections for section in range(sections + 1)]
-    parts = [_list_steps(leaves, range(*span), chunk) for span in itertools.pairwise(cuts)]
+    parts = [_list_steps(leaves, range(start, stop), chunk) for start, stop in itertools.pairwise(cuts)]
     edges = [0, *itertools.accumulate(map(len, parts))]
     for first, part in zip(edges, parts, strict=False):
         _mark_chunks(part, first, chunk)
@@ -115,10 +118,10 @@ def _list_steps(leaves: Leaves, grains: range, chunk: int) -> list[_ScheduledPro
         start, length = leaves.edges[grain], leaves.edges[grain + 1] - leaves.edges[grain]
         pieces = max(1, -(-length // chunk))
         for piece in range(pieces):
-            rows = start + length * piece // pieces, start + length * (piece + 1) // pieces
-            steps.append(
-                _ScheduledProduct(*rows, leaves.nodes[grain], len(subtrees), steps[-1:] if piece else [])
-            )
+            first_row = start + length * piece // pieces
+            end_row = start + length * (piece + 1) // pieces
+            addends = [steps[-1]] if piece else []  # a piece adds the grain's sum so far
+            steps.append(_ScheduledProduct(first_row, end_row, leaves.nodes[grain], len(subtrees), addends))
         last = steps[-1]
         while subtrees and parent_of(subtrees[-1].node, last.node):
             left = subtrees.pop()

@@ -46,10 +46,8 @@ def weight_gradients(window: Window, images: Array | Rectified, dy: Array, leave
     """Return the weight's gradient for each subtree of the grains, whose edges count images."""
     if len(dy) == 0:
         return []
-    method, dy = (
-        _layer(window, images.shape[1:], dy.shape[3], dy.dtype).gradient_method,
-        with_adjacent_channels(dy),
-    )
+    method = _layer(window, images.shape[1:], dy.shape[3], dy.dtype).gradient_method
+    dy = with_adjacent_channels(dy)
     if isinstance(images, Rectified):
         assert isinstance(method, Winograd)
         sums = method.weight_gradient(images.x, dy, leaves, False, images.coefficients)
@@ -84,4 +82,5 @@ def _layer(window: Window, image: Shape, outputs: int, dtype: np.dtype[np.generi
 
 
 def _by_output(weight: Array) -> Array:
+    """Return a view of a weight as the methods take it: (outputs, taps, inputs)."""
     return weight.reshape(-1, *weight.shape[2:]).transpose(2, 0, 1)
