@@ -1,4 +1,4 @@
-"""Synchronized batch norm in an existing mpi4py program: pass your communicator as `comm`.
+"""Add synchronized batch norm to an mpi4py program, by passing your communicator as `comm`.
 
 mpirun -n 3 python examples/mpi4py_batch_norm.py
 """
@@ -13,7 +13,9 @@ comm = MPI.COMM_WORLD
 # Every rank makes the same batch and keeps its rows. The shares need not be equal, and may be empty.
 batch = np.random.default_rng(0).normal(5.0, 2.0, size=(100, 4))
 x = np.array_split(batch, comm.size)[comm.rank]
-target = 3.0 * (x - batch.mean(0)) / batch.std(0) - 1.0
+
+# The target is the standardised batch, times 3 and less 1. So gamma should learn 3, and beta -1.
+target = 3.0 * (x - batch.mean(axis=0)) / batch.std(axis=0) - 1.0
 
 gamma, beta = np.ones(4), np.zeros(4)
 for _ in range(20):

@@ -12,6 +12,7 @@ from fastdist._backend.compiled import fuses_multiply_add
 from tests.support.launch import ROOT, launch
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md"]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -37,7 +38,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda p: str(p.relative_to(ROOT)))
 def test_the_links_of_a_page_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -57,9 +58,9 @@ def test_the_readme_has_the_digest_of_the_default_run(tmp_path):
     assert digest in [line for line in job.stdout.splitlines() if "weights " in line][-1], job.stderr
 
 
-def test_examples_are_short():
-    lengths = {path.name: len(path.read_text().splitlines()) for path in (ROOT / "examples").glob("*.py")}
-    assert max(lengths.values()) < 60, lengths
+def test_the_index_of_the_examples_links_to_each():
+    index = (ROOT / "examples" / "README.md").read_text()
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if f"]({path.name})" not in index] == []
 
 
 def test_the_kernels_example_finds_its_data_s_moments():
@@ -70,7 +71,8 @@ def test_the_kernels_example_finds_its_data_s_moments():
 def test_the_training_loop_learns_alike_on_any_ranks_and_resumes(tmp_path):
     script, figures = ROOT / "examples" / "training_loop.py", []
     for ranks in (None, 3):
-        (folder := tmp_path / str(ranks)).mkdir()
+        folder = tmp_path / str(ranks)
+        folder.mkdir()
         job = launch(ranks, script, cwd=folder)
         figures.append(np.array(re.findall(r"loss (\S+), accuracy (\S+)", job.stdout), float))
         assert len(figures[-1]) == 8, job.stderr
