@@ -153,7 +153,8 @@ class Shadows:
         check_keys("state['variables']", variables, [], more_allowed=True)  # it is a mapping
         check_keys("state['variables']", variables, map(str, range(len(variables))))
         of_variables = self._in_own_order([variables[str(place)] for place in range(len(variables))])
-        entries: dict[Key, Any] = {**arrays, **of_variables}
+        entries: dict[Key, Any] = dict(arrays)
+        entries.update(of_variables.items())
         checked = {key: self._checked(key, entry) for key, entry in entries.items()}
         remainders = {
             key: matching_array(f"the remainder of {key!r} in state", entry["remainder"], checked[key].value)
