@@ -1,5 +1,6 @@
 """A run depends on nothing but its arguments. Under mpirun, the checks are each rank's."""
 
+import collections
 import gc
 import os
 import re
@@ -13,6 +14,8 @@ from numpy.testing import assert_equal
 
 import fastdist as fd
 from fastdist import nn
+from fastdist._comm.transports.shared import SharedMemory
+from fastdist._fit import signals
 from tests.support.launch import assert_check_passes, checks_in
 
 X = np.random.default_rng(0).normal(size=(96, 6)).astype("f")
@@ -94,16 +97,26 @@ def check_a_fit_gives_its_shared_memory_back():
 def check_a_step_of_the_mlp_makes_few_python_calls():
     from fastdist._cli.networks import build_network
 
-    calls = []
+    calls, waits = [], []
+
+    def watch(frame, event, _):
+        """Note each call, but none of a wait for a late rank. Ranks can be late in turn, so any may wait."""
+        if event == "call" and frame.f_code is SharedMemory._settle.__code__:
+            waits.append(frame)
+        elif event == "return" and waits and frame is waits[-1]:
+            waits.pop()
+        elif event == "call" and not waits:
+            calls.append(frame.f_code.co_qualname)
 
     def count(step, steps):  # the schedule is asked once for each step
-        sys.setprofile((lambda frame, event, _: calls.append(event == "call")) if step == 2 else None)
+        sys.setprofile(watch if step == 2 else None)
         return 1.0
 
     x = np.zeros((1280, 28, 28, 1), "f")
-    fd.fit(build_network("mlp", x.shape[1:], 2), (x, np.arange(1280) % 2), epochs=1, schedule=count)
-    # Waiting for a late rank takes calls too, so the rank with the fewest counts.
-    assert 0 < fd.world().all_reduce(sum(calls), "min") <= 330
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signals, "_POLL_SECONDS", 0)  # or the clock would decide whether this step polls
+        fd.fit(build_network("mlp", x.shape[1:], 2), (x, np.arange(1280) % 2), epochs=1, schedule=count)
+    assert 0 < len(calls) <= 330, collections.Counter(calls)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
