@@ -147,22 +147,43 @@ def test_ctrl_c_ends_the_job_without_a_traceback(tmp_path, small_data):
     assert saved_step(tmp_path) >= 6
 
 
+def pause_within_a_save(pid, folder):
+    """Leave the process stopped while it has a file half written."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        if not any(folder.glob(".*")):
+            time.sleep(0.001)
+            continue
+        os.kill(pid, signal.SIGSTOP)
+        while "(stopped)" not in Path(f"/proc/{pid}/status").read_text():
+            time.sleep(0.001)
+        if any(folder.glob(".*")):
+            return
+        os.kill(pid, signal.SIGCONT)
+    raise AssertionError("the run never saved")
+
+
 @pytest.mark.parametrize(("ranks", "kills"), [(None, 10), pytest.param(4, 30, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_while_saving_every_step_loses_nothing(tmp_path, small_data, ranks, kills):
     out, chance, steps, interrupted_saves = tmp_path / "killed", random.Random(0), [0], 0
-    for _ in range(kills):
+    for kill in range(kills):
         with started(
             ranks, *arguments_for(command(small_data, out, *FOREVER, "--checkpoint-every", 1))
         ) as job:
             lines = read_until(job, "Starting", "Resuming")
             assert (f"at step {steps[-1]} " if steps[-1] else "Starting") in lines[-1]
+            pids = rank_pids(lines)
             time.sleep(chance.uniform(0, 0.1))
-            os.kill(chance.choice(list(rank_pids(lines).values())), signal.SIGKILL)
+            victim = chance.choice(list(pids.values()))
+            if kill % 3 == 2:  # by the clock alone, every kill on a busy machine might miss the saves
+                victim = pids[0]
+                pause_within_a_save(victim, out)
+            os.kill(victim, signal.SIGKILL)
             job.communicate(timeout=60)
         interrupted_saves += any(out.glob(".*"))
         steps.append(saved_step(out) if (out / "checkpoint.safetensors").exists() else 0)
     assert steps == sorted(steps)
-    assert interrupted_saves > 0
+    assert interrupted_saves >= kills // 3
     last = ("--max-steps", steps[-1] + 7, "--checkpoint-every", 10**9)
     run_on(ranks, *(command(small_data, folder, *FOREVER, *last) for folder in (out, tmp_path / "whole")))
     assert_same_run(out, tmp_path / "whole")
