@@ -18,6 +18,9 @@ from fastdist._comm import CollectiveError, Communicator, world
 from fastdist._config import show_config
 from fastdist._data.data import Data, load_data
 from fastdist._fit.fit import fit
+from fastdist._fit.memory import memory_per_rank
+from fastdist._fit.run_folder import RunFolder
+from fastdist._model.errors import RunError, SettingError
 from fastdist._model.model import Model, load_model
 from fastdist._ops.batch_norm import (
     batch_norm_backward,
@@ -29,6 +32,7 @@ from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
 from fastdist._ops.records import Gradients as _Gradients
 from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
+from fastdist._program import failing_together, run_program
 from fastdist._strategy.presets import (
     CentralStorageStrategy,
     MirroredStrategy,
@@ -55,6 +59,9 @@ __all__ = [
     "MultiWorkerMirroredStrategy",
     "OneDeviceStrategy",
     "PerReplica",
+    "RunError",
+    "RunFolder",
+    "SettingError",
     "ShardedSampler",
     "Variable",
     "assign_moving_average",
@@ -64,6 +71,7 @@ __all__ = [
     "batch_norm_with_global_normalization",
     "batch_normalize",
     "batch_sizes_for_worker",
+    "failing_together",
     "fit",
     "get_num_threads",
     "get_replica_context",
@@ -71,8 +79,10 @@ __all__ = [
     "load_checkpoint",
     "load_data",
     "load_model",
+    "memory_per_rank",
     "moments",
     "nn",
+    "run_program",
     "save_checkpoint",
     "set_num_threads",
     "set_seed",

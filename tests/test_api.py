@@ -86,8 +86,16 @@ SIGNATURES = {
     "fd.load_data": "source, target=None, *, test=None, ignore=(), categories=(), numbers=(), dates=(), "
     "date_format=(), first_year=None, missing=(), groups=None, weights=None, features='rich', task=None, "
     "encoding='utf-8', header=None, separator=None, quoting=None, decimal=None, totals=None, sheet=None, "
-    "image_size=None, dtype='float32', comm='auto'",
+    "image_size=None, form='any', dtype='float32', comm='auto'",
     "fd.Data": "",
+    "fd.RunFolder": "path, *, resume=False, options=None, comm='auto'",
+    "folder.load_data": "source, target=None, **options",
+    "fd.run_program": "main, *, name, spelling=None",
+    "fd.failing_together": "*kinds, comm='auto'",
+    "fd.memory_per_rank": "comm='auto'",
+    "model.write_predictions": "x, out, *, probabilities=False, keep=(), as_is=False, comm=None, "
+    "**file_options",
+    "model.report": "path, *, ignore=(), totals=None, as_is=False, comm=None, **file_options",
     "fd.Model": "",
     **{f"model.{name}": "x, *, as_is=False, **file_options" for name in ("predict", "predict_proba")},
     "model.evaluate": "x, y, *, as_is=False, **file_options",
@@ -129,17 +137,19 @@ OWNERS = {
     "variable": fd.Variable(1.0),
     "layer": nn.Layer(),
     "model": fd.load_model(Path(__file__).parent / "released/format_1/model.safetensors"),
+    "folder": fd.RunFolder("unopened"),
     "data": fd.load_data(None),
     "optimizer": nn.SGD([fd.Variable(1.0)], 1),
 }
 ATTRIBUTES = {
-    "fd": {"nn", "CollectiveError", "CheckpointError"},
+    "fd": {"nn", "CollectiveError", "CheckpointError", "RunError", "SettingError"},
     "comm": {"rank", "size"},
     "context": {"rank", "size"},
     "strategy": {"num_replicas_in_sync"},
     "variable": {"name", "trainable", "shape", "dtype", "value", "grad"},
     "model": {"network", "classes", "history"},
-    "data": {"example_shape", "outputs"},
+    "data": {"example_shape", "outputs", "classes", "is_table", "notes"},
+    "folder": {"path", "settings"},
     "layer": {"trainable"},
     "optimizer": {"learning_rate", "weight_decay", "max_grad_norm", "momentum", "nesterov"},
     "ema": {"decay", "zero_debias"},

@@ -5,12 +5,13 @@ import collections
 import graphlib
 import shutil
 
+import fastdist as fd
 from tests.support.launch import ROOT, launch
 
 # Each part may import only those before it.
 PARTS = ["_core", "_kernels", "_util", "_migrations", "_backend", "_comm", "_config", "_ops", "_strategy"]
 PARTS += ["_averages", "nn", "_checkpoint", "_data", "_migrations.run_tables", "_migrations.run_data"]
-PARTS += ["_model", "_fit", "_cli", "torch", "__init__", "__main__"]
+PARTS += ["_model", "_fit", "_program", "torch", "__init__", "_cli", "__main__"]
 
 
 def imported_names(path):
@@ -45,6 +46,32 @@ def test_imports_go_one_way():
         if PARTS.index(part) > PARTS.index(part_of(path))
     ]
     assert upward == []
+
+
+def test_the_command_imports_only_public_names():
+    public = {"fastdist", *(f"fastdist.{name}" for name in fd.__all__)}
+    public |= {f"fastdist.nn.{name}" for name in fd.nn.__all__}
+    private = [
+        f"{path.name} imports {name}"
+        for path in (ROOT / "fastdist/_cli").rglob("*.py")
+        for name in imported_names(path)
+        if name.split(".")[0] == "fastdist" and name not in public and part_named(name) != "_cli"
+    ]
+    assert private == []
+
+
+def test_the_command_touches_no_private_attribute_but_its_own():
+    private = [
+        f"{path.name} uses {ast.unparse(node)}"
+        for path in (ROOT / "fastdist/_cli").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and node.attr.startswith("_")
+        and node.attr != "__name__"
+        and ast.unparse(node) != "error.__traceback__"
+        and ast.unparse(node.value) != "self"
+    ]
+    assert private == []
 
 
 def test_importing_and_using_one_process_loads_no_heavy_package():

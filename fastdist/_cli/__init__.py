@@ -1,29 +1,24 @@
-"""The `fastdist` command."""
+"""The `fastdist` command. It uses only fastdist's public names, as a user's script would."""
 
-import contextlib
+import functools
 import io
-import signal
 import sys
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from fastdist._checkpoint.errors import CheckpointError
+import fastdist as fd
 from fastdist._cli.info import info
 from fastdist._cli.options import HelpRequested, UsageError, parse
+from fastdist._cli.signals import HeldSignals, ending_at_interrupt
 from fastdist._cli.train import train
 from fastdist._cli.use import evaluate, export, predict
-from fastdist._comm import failure, resolve_group
-from fastdist._comm.agreement import OutOfMemoryError
-from fastdist._data.errors import DataError
-from fastdist._fit.signals import StopSignals
-from fastdist._model.errors import RunError, SettingError
-from fastdist._util.files import MissingPackageError, reason
-from fastdist._util.threads import get_num_threads
-from fastdist._util.wording import escaped, spelled_by
 
-_FLAGS = {"test": "test_data"}  # those that are not named after their argument
-_LESS_MEMORY = "Start fewer ranks on each host or, in training, lower --batch-size or --image-size."
+_SHORT_COMMANDS = {"predict": predict, "evaluate": evaluate, "export": export, "info": info}
+# The arguments whose flags are not named after them.
+_FLAGS = {
+    "test": "--test-data",
+    "form": "--model",
+    "network": "--network FILE.py:FUNCTION to predict or evaluate",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,55 +26,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for a path that is no text, and for R² in ASCII
-    with StopSignals() as signals, _ending_at_interrupt(), spelled_by(_as_flag), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(
-            escaped(f"fastdist: warning: {message}"), file=sys.stderr
-        )
-        try:
-            group = resolve_group("auto")
-            get_num_threads()
-        except (RuntimeError, TypeError, ValueError) as error:
-            # A bad launch or environment: the ranks cannot confer, so each speaks for itself.
-            print(escaped(f"fastdist: error: {error}"), file=sys.stderr)
-            return 1
-        try:
-            options = parse(argv)
-            if options.command == "train":
-                train(options, group)
-            else:
-                signals.release()
-                {"predict": predict, "evaluate": evaluate, "export": export, "info": info}[options.command](
-                    options, group
-                )
-            return 0
-        except HelpRequested as request:
-            status, text = 0, str(request)
-        except (SettingError, RunError, CheckpointError, DataError, MissingPackageError) as error:
-            status, text = 2 if isinstance(error, UsageError) else 1, escaped(f"fastdist: error: {error}")
-        except MemoryError as error:
-            status, text = 1, escaped(f"fastdist: error: {reason(error)}. {_LESS_MEMORY}")
-            if group.size > 1 and not isinstance(error, OutOfMemoryError):  # the others are waiting
-                print(text, file=sys.stderr)
-                failure.abort("ran out of memory")
-        # These are raised on all ranks at once, so one can speak for all.
-        if group.rank == 0:
-            print(text, file=sys.stderr if status else sys.stdout, flush=True)
-        group.barrier()  # a launcher may kill rank 0 as soon as another has failed
-        return status
+    with HeldSignals() as signals, ending_at_interrupt():
+        return fd.run_program(functools.partial(_run, argv, signals), name="fastdist", spelling=_as_flag)
+
+
+def _run(argv: Sequence[str] | None, signals: HeldSignals) -> int:
+    try:
+        options = parse(argv)
+    except HelpRequested as request:
+        if fd.world().rank == 0:
+            print(request, flush=True)
+        return 0
+    except UsageError as error:
+        if fd.world().rank == 0:
+            print(f"fastdist: error: {error}".replace("\n", r"\n"), file=sys.stderr, flush=True)
+        fd.world().barrier()  # a launcher may kill rank 0 as soon as another has failed
+        return 2
+    if options.command == "train":
+        train(options, signals)
+    else:
+        signals.release()  # there is nothing to save
+        _SHORT_COMMANDS[options.command](options)
+    return 0
 
 
 def _as_flag(name: str, value: object) -> str:
-    flag = f"--{'no-' * (value is False)}{_FLAGS.get(name, name).replace('_', '-')}"
+    """Return what a user of the command types for one of the library's arguments."""
+    flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+    if (name, value) == ("form", "any"):
+        return f"{flag} mlp"
+    if value is None or value is True or name == "network":
+        return flag
+    if value is False:
+        return flag.replace("--", "--no-", 1)
     if isinstance(value, list):
         return " ".join([flag, *map(repr, value)])
-    return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
-
-
-@contextlib.contextmanager
-def _ending_at_interrupt() -> Iterator[None]:
-    """Let Ctrl-C end the process at once. Python's handler would wait for a kernel to return."""
-    with contextlib.ExitStack() as stack:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
-        yield
+    return f"{flag} {value}"

@@ -1,22 +1,23 @@
 """`--augment`: transforms for pictures, of shape (examples, height, width, channels)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._fit.protocols import Transform
-from fastdist._model.errors import SettingError
-from fastdist._util.randomness import Draws
+import fastdist as fd
+
+# A transform is given a batch, and the `random` that `fd.fit` describes.
+Transform = Callable[[NDArray[Any], Any], NDArray[Any]]
 
 
-def flip(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+def flip(x: NDArray[Any], random: Any) -> NDArray[Any]:
     """Mirror half of the pictures from left to right."""
     return np.where(random.integers(2, (1, 1, 1)) == 1, x[:, :, ::-1], x)
 
 
-def shift(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+def shift(x: NDArray[Any], random: Any) -> NDArray[Any]:
     """Move each picture by up to an eighth of each side, or one pixel. Its edge fills the gap."""
 
     def places(side: int) -> NDArray[np.int64]:
@@ -33,16 +34,17 @@ AUGMENTATIONS = {"flip": flip, "shift": shift}
 
 
 def augmentation(names: Sequence[str], example_shape: tuple[int, ...]) -> Transform | None:
-    """Return the transform that applies those that are named, in one order however they were given."""
-    if not (names := sorted(set(names))):
+    """Return the transform that applies the named augmentations, in one order however they were given."""
+    names = sorted(set(names))
+    if not names:
         return None
     if len(example_shape) != 3:
-        raise SettingError(
+        raise fd.SettingError(
             f"--augment is for pictures, but the examples have the shape {example_shape}. Leave it out or, "
             "for flat images, use --model cnn."
         )
 
-    def transform(x: NDArray[Any], random: Draws) -> NDArray[Any]:
+    def transform(x: NDArray[Any], random: Any) -> NDArray[Any]:
         for name in names:
             x = AUGMENTATIONS[name](x, random)
         return x

@@ -11,27 +11,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import fastdist as fd
 from fastdist import nn
-from fastdist._fit.memory import COPIES_OF_WEIGHTS, shortage
-from fastdist._model.adapters import model_adapter_of
-from fastdist._model.errors import SettingError
-from fastdist._util.randomness import set_seed
 
 Shape = tuple[int, ...]
 
+# Training keeps at least the weights, their gradient, their average and a checkpoint's copy.
+_COPIES_OF_WEIGHTS = 4
 
-class _Maker:
-    """Layers of one dtype, with a seed each. None has a bias before a batch norm."""
+
+class _LayerFactory:
+    """Makes layers of one dtype, with a seed each. No layer has a bias before a batch norm."""
 
     def __init__(self, dtype: str, seed: int, memory: int) -> None:
         self._dtype, self._seeds, self._memory = dtype, itertools.count(100 * seed), memory
 
     def __call__(self, kind: Any, *sizes: int, bias: bool = False, **options: Any) -> nn.Layer:
-        needed = COPIES_OF_WEIGHTS * math.prod(sizes) * np.dtype(self._dtype).itemsize
+        needed = _COPIES_OF_WEIGHTS * math.prod(sizes) * np.dtype(self._dtype).itemsize
         if needed > self._memory:  # even making it could get the process killed
-            raise SettingError(
-                f"On examples this large, --model has a layer of {math.prod(sizes):,} weights, and "
-                f"{shortage(needed, self._memory)}. Make them smaller (with --image-size, for a folder of "
+            raise fd.SettingError(
+                f"On examples this large, --model has a layer of {math.prod(sizes):,} weights, and needs "
+                f"at least {needed / 1e9:,.2f} GB of memory on each rank, which has "
+                f"{self._memory / 1e9:,.2f} GB. Make them smaller (with --image-size, for a folder of "
                 "pictures), or use --model resnet or cnn1d, whose weights do not grow with them."
             )
         return kind(*sizes, bias=bias, dtype=self._dtype, seed=next(self._seeds), **options)
@@ -40,14 +41,14 @@ class _Maker:
         return nn.BatchNorm(channels, activation=activation, dtype=self._dtype)
 
 
-def _mlp(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+def _mlp(shape: Shape, outputs: int, make: _LayerFactory) -> Iterator[nn.Layer]:
     yield from _dense_layers((math.prod(shape), 512, 256), outputs, make)
 
 
-def _cnn(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+def _cnn(shape: Shape, outputs: int, make: _LayerFactory) -> Iterator[nn.Layer]:
     height, width, channels = shape
     if min(height, width) < 4:
-        raise SettingError(
+        raise fd.SettingError(
             f"--model cnn needs images of at least 4x4, not {height}x{width}. Use --model mlp."
         )
     for before, after in itertools.pairwise((channels, 32, 64)):
@@ -55,10 +56,10 @@ def _cnn(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
     yield from _dense_layers(((height // 4) * (width // 4) * 64, 128), outputs, make)
 
 
-def _cnn1d(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+def _cnn1d(shape: Shape, outputs: int, make: _LayerFactory) -> Iterator[nn.Layer]:
     length, channels = shape
     if length < 4:
-        raise SettingError(
+        raise fd.SettingError(
             f"--model cnn1d needs signals of at least 4 values, not {length}. Use --model mlp."
         )
     for before, after in itertools.pairwise((channels, 32, 64)):
@@ -67,7 +68,7 @@ def _cnn1d(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
     yield make(nn.Dense, 64, outputs, bias=True)
 
 
-def _resnet(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+def _resnet(shape: Shape, outputs: int, make: _LayerFactory) -> Iterator[nn.Layer]:
     yield from (make(nn.Conv2D, shape[2], 16, 3), make.norm(16))
     for before, after in itertools.pairwise([16] * 4 + [32] * 3 + [64] * 3):
         stride = after // before
@@ -80,7 +81,7 @@ def _resnet(shape: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
     yield from (nn.GlobalAveragePool(), make(nn.Dense, 64, outputs, bias=True))
 
 
-def _dense_layers(widths: Shape, outputs: int, make: _Maker) -> Iterator[nn.Layer]:
+def _dense_layers(widths: Shape, outputs: int, make: _LayerFactory) -> Iterator[nn.Layer]:
     yield nn.Flatten()
     for before, after in itertools.pairwise(widths):
         yield from (make(nn.Dense, before, after), make.norm(after))
@@ -88,7 +89,7 @@ def _dense_layers(widths: Shape, outputs: int, make: _Maker) -> Iterator[nn.Laye
 
 
 class Network(NamedTuple):
-    layers: Callable[[Shape, int, _Maker], Iterator[nn.Layer]]
+    layers: Callable[[Shape, int, _LayerFactory], Iterator[nn.Layer]]
     takes: str | None  # "images" or "signals"
     summary: str
 
@@ -104,17 +105,18 @@ NETWORKS = {
 def build_network(
     name: str, shape: Shape, outputs: int, *, dtype: str = "float32", seed: int = 0, memory: int = sys.maxsize
 ) -> Any:
-    """`name` is one of NETWORKS, or FILE.py:FUNCTION. `memory` is what training may take."""
+    """Build one of NETWORKS, or call a FILE.py:FUNCTION. `memory` is the bytes that training may take."""
     if name in NETWORKS:
-        return nn.Sequential(*NETWORKS[name].layers(shape, outputs, _Maker(dtype, seed, memory)))
+        return nn.Sequential(*NETWORKS[name].layers(shape, outputs, _LayerFactory(dtype, seed, memory)))
     file, _, function = name.rpartition(":")
-    set_seed(seed)
+    fd.set_seed(seed)
     try:
         build = _function_in(Path(file), function)
-        if torch := sys.modules.get("torch"):  # the file has imported it
+        torch = sys.modules.get("torch")
+        if torch is not None:  # the file has imported it
             torch.manual_seed(seed)
         network = build(shape, outputs)
-    except SettingError:
+    except fd.SettingError:
         raise
     except Exception as error:
         lines = [
@@ -123,24 +125,27 @@ def build_network(
             if frame.filename == str(Path(file).absolute())
         ]
         where = f"line {lines[-1]} of {file}" if lines else name
-        raise SettingError(f"{where} raised {type(error).__name__}: {error}") from error
-    try:
-        model_adapter_of(network)
-    except TypeError:
-        raise SettingError(
+        raise fd.SettingError(f"{where} raised {type(error).__name__}: {error}") from error
+    torch = sys.modules.get("torch")  # the function itself may have imported it
+    is_module = torch is not None and isinstance(network, torch.nn.Module)
+    if not (is_module or isinstance(network, nn.Layer)):
+        raise fd.SettingError(
             f"{name} returned a {type(network).__name__}, but must return a fastdist.nn.Layer or a "
             "torch.nn.Module."
-        ) from None
+        )
     return network
 
 
 def _function_in(path: Path, name: str) -> Callable[[Shape, int], Any]:
     spec = importlib.util.spec_from_file_location("_fastdist_network", path.absolute())
     if not path.is_file() or spec is None or spec.loader is None:
-        raise SettingError(f"there is no file {path}, in which to find the function {name}.")
+        raise fd.SettingError(f"there is no file {path}, in which to find the function {name}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.absolute().parent))  # it may import its neighbours
     spec.loader.exec_module(module)
-    if not callable(function := getattr(module, name, None)):
-        raise SettingError(f"{path} has no function {name}. It needs `def {name}(example_shape, outputs):`.")
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise fd.SettingError(
+            f"{path} has no function {name}. It needs `def {name}(example_shape, outputs):`."
+        )
     return function

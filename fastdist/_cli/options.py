@@ -2,24 +2,24 @@
 
 import argparse
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import fastdist as fd
 from fastdist._cli.augment import AUGMENTATIONS
 from fastdist._cli.networks import NETWORKS
-from fastdist._cli.train import LEARNING_RATE
-from fastdist._data.reading import QUOTINGS, SEPARATORS
-from fastdist._fit.layers import OPTIMIZERS
-from fastdist._model.errors import SettingError
-from fastdist._model.spreadsheets import TABLE_SUFFIXES
-from fastdist._util.arguments import real
+from fastdist._cli.train import LEARNING_RATE, OPTIMIZERS
 
+SEPARATORS = ("comma", "semicolon", "tab", "bar", "space")
+QUOTINGS = ("double", "backslash", "single", "none")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
-class UsageError(SettingError):
+class UsageError(fd.SettingError):
     """The command line is wrong."""
 
 
@@ -45,6 +45,7 @@ class _Version(argparse.Action):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Return the options of a command line, or raise `UsageError` or `HelpRequested`."""
     parser = _Parser(prog="fastdist", description="Start any command with `mpirun -n N` to use N ranks.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(
@@ -55,39 +56,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return commands.add_parser(name, help=summary, description=summary)
 
     train = command("train", "Train a classifier, or a regression.")
-    _add_train_options(train)
+    _add_data_options(train)
+    _add_training_options(train)
     predict = command("predict", "Label examples with a trained model.")
     evaluate = command("evaluate", "Score a trained model on labelled examples.")
     export = command("export", "Write a trained model as an ONNX graph.")
-    for user in (predict, evaluate, export):
-        user.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
-    predict.add_argument(
-        "data", type=_path, metavar="DATA", help="a table, an .npy of examples, a picture or a folder of them"
-    )
-    evaluate.add_argument(
-        "data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one"
-    )
-    predict.add_argument(
-        "--out", type=_path, metavar="FILE", required=True, help="a .csv, a .tsv, a .parquet or an .npy"
-    )
-    predict.add_argument("--probabilities", action="store_true", help="write each class's probability")
-    predict.add_argument(
-        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="of a table: copy to --out"
-    )
-    export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
-    for user in (predict, evaluate):
-        _add_file_options(user)
-        user.add_argument(
-            "--as-is", action="store_true", help="accept data that is unlike training's, as in other units"
-        )
-        user.add_argument(
-            "--network", type=_function, metavar="FILE.py:FUNCTION", help="for a model with your own layers"
-        )
-    _add_totals(evaluate)
-    evaluate.add_argument(
-        "--ignore", **_LIST, metavar="FOLDER", help="of pictures: folders that are no class"
-    )
     command("info", "Show the configuration and, under a launcher, check the ranks.")
+    _add_predict_options(predict)
+    _add_evaluate_options(evaluate)
+    _add_model_file(export)
+    export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True, help="receives the graph")
 
     options = parser.parse_args(argv)
     if options.command == "train" and options.resume and options.out is None:
@@ -99,6 +77,38 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if options.keep and suffix not in TABLE_SUFFIXES:
             predict.error("--keep needs an --out that ends in .csv, .tsv or .parquet")
     return options
+
+
+def _add_predict_options(parser: _Parser) -> None:
+    add = parser.add_argument
+    _add_model_file(parser)
+    add(
+        "data", type=_path, metavar="DATA", help="a table, an .npy of examples, a picture or a folder of them"
+    )
+    add("--out", type=_path, metavar="FILE", required=True, help="a .csv, a .tsv, a .parquet or an .npy")
+    add("--probabilities", action="store_true", help="write each class's probability")
+    add("--keep", **_LIST, metavar="COLUMN", help="of a table: copy to --out")
+    _add_inference_options(parser)
+
+
+def _add_evaluate_options(parser: _Parser) -> None:
+    add = parser.add_argument
+    _add_model_file(parser)
+    add("data", type=_path, metavar="DATA", help="as train's --data; its test split, if it has one")
+    _add_inference_options(parser)
+    _add_totals(parser)
+    add("--ignore", **_LIST, metavar="FOLDER", help="of pictures: folders that are no class")
+
+
+def _add_model_file(parser: _Parser) -> None:
+    parser.add_argument("model", type=_path, metavar="MODEL", help="a run's model.safetensors")
+
+
+def _add_inference_options(parser: _Parser) -> None:
+    add = parser.add_argument
+    _add_file_options(parser)
+    add("--as-is", action="store_true", help="accept data that is unlike training's, as in other units")
+    add("--network", type=_function, metavar="FILE.py:FUNCTION", help="for a model with your own layers")
 
 
 def _add_file_options(parser: _Parser) -> None:
@@ -125,7 +135,7 @@ def _add_totals(parser: _Parser) -> None:
     )
 
 
-def _add_train_options(parser: _Parser) -> None:
+def _add_data_options(parser: _Parser) -> None:
     add, count = parser.add_argument, _whole_number(1)
     add(
         "--data",
@@ -180,9 +190,13 @@ def _add_train_options(parser: _Parser) -> None:
         help="pictures become N by N (default: their usual size, up to 64)",
     )
     add("--task", choices=("classification", "regression"), help="(default: inferred from the targets)")
+
+
+def _add_training_options(parser: _Parser) -> None:
+    add, count = parser.add_argument, _whole_number(1)
     add(
         "--model",
-        type=lambda text: text if text in NETWORKS else _function(text, f"{', '.join(NETWORKS)} or "),
+        type=_model,
         default="mlp",
         help="; ".join(f"{name}: {network.summary}" for name, network in NETWORKS.items())
         + "; or FILE.py:FUNCTION, where FUNCTION(example_shape, outputs) gives a layer or a PyTorch module "
@@ -253,10 +267,20 @@ def _epochs(text: str) -> int | str:
 
 def _number(text: str, *, positive: bool = False) -> float:
     try:
-        return real("", float(text), positive=positive)
+        number = float(text)
     except ValueError:
+        number = math.nan
+    is_large_enough = number > 0 if positive else number >= 0
+    if not (is_large_enough and math.isfinite(number)):
         bound = " above 0" if positive else ", at least 0"
-        raise argparse.ArgumentTypeError(f"must be a finite number{bound}, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"must be a finite number{bound}, not {text!r}")
+    return number
+
+
+def _model(text: str) -> str:
+    if text in NETWORKS:
+        return text
+    return _function(text, f"{', '.join(NETWORKS)} or ")
 
 
 def _function(text: str, others: str = "") -> str:

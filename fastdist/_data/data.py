@@ -1,11 +1,16 @@
 """Data, as users hold it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 from fastdist._comm import resolve_group
 from fastdist._data.dataset import Dataset
 from fastdist._data.loading import load_dataset
+from fastdist._data.targets import Classes
+from fastdist._util.arguments import choice
 
 Names: TypeAlias = str | Sequence[str]
 
@@ -41,6 +46,28 @@ class Data:
         (outputs,) = self._dataset.targets.output_shape or ()
         return outputs
 
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """The labels, in the order of the network's outputs; None for a regression."""
+        targets = self._dataset.targets
+        return targets.labels.copy() if isinstance(targets, Classes) else None
+
+    @property
+    def is_table(self) -> bool:
+        """True if the examples are a table's rows, and False for pictures and arrays."""
+        return self._dataset.is_table
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The lines that say how the data was read, which `fit` prints. You may add your own."""
+        return self._dataset.notes
+
+    @notes.setter
+    def notes(self, lines: Sequence[str]) -> None:
+        if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
+            raise TypeError(f"notes is {lines!r}, but must be a tuple or a list of texts.")
+        self._dataset = replace(self._dataset, notes=tuple(lines))
+
 
 def data_of(dataset: Dataset) -> Data:
     data = object.__new__(Data)
@@ -50,6 +77,12 @@ def data_of(dataset: Dataset) -> Data:
 
 def dataset_of(data: Data) -> Dataset:
     return data._dataset
+
+
+def internal_form(form: str) -> str | None:
+    """Check the `form` of `load_data`, and return it as `load_dataset` takes it."""
+    choice("form", form, ("any", "images", "signals"))
+    return None if form == "any" else form
 
 
 def load_data(
@@ -76,6 +109,7 @@ def load_data(
     totals: bool | None = None,
     sheet: str | None = None,
     image_size: int | None = None,
+    form: str = "any",
     dtype: str = "float32",
     comm: Any = "auto",
 ) -> Data:
@@ -132,6 +166,9 @@ def load_data(
         Of a workbook. The default is the first visible one that has rows.
     image_size : int, optional
         Pictures become squares of this side. The default is their usual size, up to 64.
+    form : {"any", "images", "signals"}
+        What the network takes. "images" gives arrays the shape (height, width, channels), even if they are
+        stored flat, and "signals" the shape (length, channels). Both refuse a table.
     dtype : {"float32", "float64"}
         That of the network.
     comm
@@ -147,5 +184,5 @@ def load_data(
     >>> model.predict([{"height": 3.5, "soil": "wet"}]).tolist()
     ['tall']
     """
-    options = {name: value for name, value in locals().items() if name not in ("source", "comm")}
-    return data_of(load_dataset(source, resolve_group(comm), **options))
+    options = {name: value for name, value in locals().items() if name not in ("source", "form", "comm")}
+    return data_of(load_dataset(source, resolve_group(comm), form=internal_form(form), **options))

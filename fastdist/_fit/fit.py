@@ -17,10 +17,11 @@ from fastdist._data.targets import Values
 from fastdist._fit import checks, resuming, stopping
 from fastdist._fit.adapters import fit_adapter_of
 from fastdist._fit.curves import draw_curves
+from fastdist._fit.locked_folder import CURVES, METRICS, MODEL, TEST_ROWS, LockedFolder, locked_folder
 from fastdist._fit.progress import Progress
 from fastdist._fit.protocols import FitArguments, Transform
 from fastdist._fit.run import FinalWeights, Run
-from fastdist._fit.run_folder import CURVES, METRICS, MODEL, TEST_ROWS, RunFolder, opened_folder
+from fastdist._fit.run_folder import RunFolder, is_resumed, take_for_fit
 from fastdist._fit.settings import Settings
 from fastdist._fit.signals import StopSignals
 from fastdist._model import scores
@@ -51,7 +52,7 @@ def fit(
     on_epoch: Callable[[dict[str, Any]], Any] | None = None,
     state: Mapping[str, Any] | None = None,
     seed: int = 0,
-    out: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | RunFolder | None = None,
     resume: bool = False,
     checkpoint_every: int | None = None,
     device: str = "cpu",
@@ -111,7 +112,7 @@ def fit(
         Objects with ``state_dict`` and ``load_state_dict``, which are saved and restored with the run.
     seed : int
         For the order of the examples, dropout and `transform`. `set_seed` is for the first weights.
-    out : path, optional
+    out : path or RunFolder, optional
         A folder for checkpoints, metrics and the model. With one, SIGUSR1 or SIGTERM saves the run, and then
         raises ``SystemExit(0)``.
     resume : bool
@@ -145,7 +146,10 @@ def fit(
     with failing_together(group, SettingError, ValueError, TypeError):
         checks.check_functions(loss, transform, collate)
         checks.check_device(device, group)
-        _check_out(out, flag("resume", resume), checkpoint_every)
+        resume = flag("resume", resume)
+        _check_out(out, resume, checkpoint_every)
+        if isinstance(out, RunFolder):
+            resume = is_resumed(out)
         settings = Settings(
             epochs, max_steps, batch_size, seed, checkpoint_every, schedule, on_epoch, on_step, metrics, state
         )
@@ -163,7 +167,7 @@ def fit(
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(StopSignals(listening=out is not None))
         folder = _folder(out, call, stack)
-        name = folder.command["model"] if folder and folder.command else type(network).__name__
+        name = _name_in_log(network, folder)
         with adapter.learning(call, data, validation, functools.partial(_prepared, call, folder)) as learner:
             run = Run(call, learner, given, folder, progress)
             outcome = _train(run, signals, name, device)
@@ -207,18 +211,26 @@ def _dataset_of(data: Data, validation: Any, collate: Any) -> Dataset:
     return dataset_of(data)
 
 
-def _folder(out: Any, call: FitArguments, stack: contextlib.ExitStack) -> RunFolder | None:
-    """Open the run's folder, unless the command has, and compare the call with that of a saved run."""
+def _folder(out: Any, call: FitArguments, stack: contextlib.ExitStack) -> LockedFolder | None:
+    """Open the run's folder, unless the caller has, and compare the call with that of a saved run."""
     if out is None:
         return None
-    if not isinstance(out, RunFolder):
-        out = stack.enter_context(opened_folder(Path(out), call.resume, call.group))
-    if out.saved:
-        resuming.require_same_call(out, out.saved, call)
-    return out
+    if isinstance(out, RunFolder):
+        folder = take_for_fit(out, call.group)
+    else:
+        folder = stack.enter_context(locked_folder(Path(out), call.resume, call.group))
+    if folder.saved:
+        resuming.require_same_call(folder, folder.saved, call)
+    return folder
 
 
-def _prepared(call: FitArguments, folder: RunFolder | None, data: Dataset) -> Dataset:
+def _name_in_log(network: Any, folder: LockedFolder | None) -> str:
+    if folder and folder.options and folder.options.get("model"):
+        return str(folder.options["model"])
+    return type(network).__name__
+
+
+def _prepared(call: FitArguments, folder: LockedFolder | None, data: Dataset) -> Dataset:
     """Give the data a resumed run's encoding, its weights, and its held-out examples. A collective."""
     if folder and folder.saved:
         data = resuming.same_data(folder, folder.saved, data)
@@ -243,7 +255,7 @@ def _train(run: Run, signals: StopSignals, name: str, device: str) -> FinalWeigh
 
 
 def _write_results(
-    folder: RunFolder, run: Run, trained: Trained, evaluation: scores.Evaluation | None
+    folder: LockedFolder, run: Run, trained: Trained, evaluation: scores.Evaluation | None
 ) -> None:
     """Write the files of a run that has stopped. Those of one that had finished before stay as they are."""
     is_new = run.has_advanced or not folder.has_model_of(run.step)

@@ -28,8 +28,6 @@ from fastdist.nn import _description, _plan
 from fastdist.nn._layer import named_layers, variables_of
 from fastdist.nn._optimizer import Optimizer, settings_of
 
-OPTIMIZERS = {"adam": nn.Adam, "adamw": nn.AdamW, "adagrad": nn.Adagrad, "sgd": nn.SGD}
-
 
 def group_for(comm: Any, device: str) -> Group:
     return resolve_group(comm)

@@ -7,55 +7,66 @@ from typing import Any
 import numpy as np
 
 from fastdist import nn
-from fastdist._comm import Group
+from fastdist._comm import Group, resolve_group
 from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._data.dataset import Dataset
 from fastdist._fit.settings import Settings
 from fastdist._model.errors import SettingError
 from fastdist._ops.partition import rows_of
-from fastdist._util.limits import memory_limits
+from fastdist._util import limits
 from fastdist._util.wording import setting
 
 # The weights, their gradient, their average and a checkpoint's copy. Every estimate here is a lower bound.
-COPIES_OF_WEIGHTS = 4
+_COPIES_OF_WEIGHTS = 4
 
 
-def memory_per_rank(group: Group) -> int:
-    """The least of the ranks' parts of what their hosts and cgroups allow. A collective."""
-    own = {f"{socket.gethostname()} {holder}": limit for holder, limit in memory_limits().items()}
-    ranks = gather_json(group, own)
-    sharers = Counter(holder for limits in ranks for holder in limits)
-    return min(limit // sharers[holder] for limits in ranks for holder, limit in limits.items())
+def memory_per_rank(comm: Any = "auto") -> int:
+    """Return the bytes of memory that each rank may use, which is the same number on all. A collective.
+
+    The memory of each host, and the limit of each cgroup, is divided among the ranks that share it. The
+    result is the smallest such share.
+
+    Examples
+    --------
+    >>> fd.memory_per_rank() > 2**20
+    True
+    """
+    own = {f"{socket.gethostname()} {holder}": limit for holder, limit in limits.memory_limits().items()}
+    ranks = gather_json(resolve_group(comm), own)
+    sharers = Counter(holder for of_rank in ranks for holder in of_rank)
+    return min(limit // sharers[holder] for of_rank in ranks for holder, limit in of_rank.items())
 
 
-def shortage(needed: int, available: int) -> str:
+def _shortage(needed: int, available: int) -> str:
     return (
         f"needs at least {needed / 1e9:,.2f} GB of memory on each rank, which has {available / 1e9:,.2f} GB"
     )
 
 
 def check_memory(network: nn.Layer, data: Dataset, settings: Settings, device: str, group: Group) -> None:
-    """A collective. A GPU's allocator fails in time by itself."""
+    """Refuse a run that cannot fit. A GPU's allocator fails in time by itself. A collective."""
     available = memory_per_rank(group)
     with failing_together(group, SettingError), np.errstate(all="ignore"):
         if device != "cpu":
             return
-        weights = COPIES_OF_WEIGHTS * sum(parameter.value.nbytes for parameter in network.parameters())
+        weights = _COPIES_OF_WEIGHTS * sum(parameter.value.nbytes for parameter in network.parameters())
         if weights > available:
-            raise SettingError(f"Training the network {shortage(weights, available)}. Make it smaller.")
+            raise SettingError(f"Training the network {_shortage(weights, available)}. Make it smaller.")
         x = data.inputs.batch(data.train.examples, np.arange(2))  # as many as have been tried
         per_example = (x.nbytes + _products(network, x)[1]) // 2
         rows = rows_of(0, group.size, min(settings.batch_size, len(data.train)))
-        if (needed := weights + per_example * (rows.stop - rows.start)) > available:
-            most, flag = max(1, (available - weights) // per_example * group.size), setting("batch_size")
+        needed = weights + per_example * (rows.stop - rows.start)
+        if needed > available:
+            most = max(1, (available - weights) // per_example * group.size)
+            flag = setting("batch_size")
             raise SettingError(
                 f"{flag} is {settings.batch_size:,}, and with examples of shape {data.inputs.shape} a step "
-                f"{shortage(needed, available)}. Pass a {flag} well under {most:,}."
+                f"{_shortage(needed, available)}. Pass a {flag} well under {most:,}."
             )
 
 
 def _products(layer: nn.Layer, x: Any) -> tuple[Any, int]:
-    """Its output, and the bytes that its matrix products give, which a step keeps for backward."""
+    """Return a layer's output, and the bytes of its matrix products, which a step keeps for backward."""
     if type(layer) is nn.Residual:
         return _products(layer.body, x)
     if type(layer) is nn.Sequential:

@@ -14,9 +14,9 @@ from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._fit import callbacks, resuming, stopping
 from fastdist._fit.history import History
 from fastdist._fit.identity import Identity
+from fastdist._fit.locked_folder import CHECKPOINT, LockedFolder
 from fastdist._fit.progress import Progress
 from fastdist._fit.protocols import FitArguments, Learner
-from fastdist._fit.run_folder import CHECKPOINT, RunFolder
 from fastdist._fit.settings import Callback
 from fastdist._fit.signals import StopSignals
 from fastdist._fit.validation import DivergedError, Validation
@@ -55,7 +55,7 @@ class Run:
         call: FitArguments,
         learner: Learner,
         given: dict[str, Any],
-        folder: RunFolder | None,
+        folder: LockedFolder | None,
         progress: Progress,
     ) -> None:
         self.settings, self.learner, self.folder, self.progress = call.settings, learner, folder, progress
@@ -145,7 +145,7 @@ class Run:
         """Return the run's checkpoint. It never communicates."""
         return {
             "version": VERSION,
-            "command": self.folder and self.folder.command,
+            "command": self.folder and self.folder.options,
             "data": self.learner.data.state_dict(),
             **self.identity.state_dict(),
             **self.learner.state_dict(),
@@ -176,7 +176,7 @@ class Run:
         self.stopped_by = stop["by"] if holds else None
         self._end_if_stalled()
 
-    def resume(self, folder: RunFolder, saved: Mapping[str, Any]) -> None:
+    def resume(self, folder: LockedFolder, saved: Mapping[str, Any]) -> None:
         """Continue from the folder's checkpoint, or else raise an error and change nothing. A collective."""
         resuming.refuse(folder, self.identity.differences(saved))
         before = copy.deepcopy(self.state_dict())

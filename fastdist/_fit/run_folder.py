@@ -1,177 +1,168 @@
-"""A run's folder. Only rank 0 touches it, so it need not be on a shared file system."""
+"""A run's folder, as users hold it."""
 
-import fcntl
-import json
+import contextlib
+import inspect
+import math
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from fastdist._checkpoint import CheckpointError, load_checkpoint
-from fastdist._comm import Group
-from fastdist._comm.agreement import failing_together, gather_json
-from fastdist._data.dataset import Dataset
-from fastdist._fit.history import Line, as_text
-from fastdist._migrations.runs import VERSION, run_state
-from fastdist._model.errors import RunError, SettingError, writing
-from fastdist._model.model_file import Trained, read_model
-from fastdist._model.scores import Evaluation
-from fastdist._model.spreadsheets import write_test_rows
-from fastdist._util.files import remove_leftovers, replacing
-from fastdist._util.wording import setting
-
-CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
-METRICS, CURVES, TEST_ROWS = "metrics.jsonl", "curves.png", "test_rows.csv"
-_LOCK_PATIENCE_SECONDS = 3  # the ranks of a job that was just killed may take a moment to go
+from fastdist._comm import Group, resolve_group
+from fastdist._comm.agreement import failing_together
+from fastdist._data.data import Data, data_of, internal_form, load_data
+from fastdist._fit import resuming
+from fastdist._fit.locked_folder import LockedFolder, locked_folder
+from fastdist._fit.resumed_data import load_for_run
+from fastdist._fit.signals import StopSignals
+from fastdist._model.errors import SettingError
+from fastdist._util.arguments import flag
 
 
 class RunFolder:
-    """A locked folder. Its methods are collectives, so that a full disk stops every rank with one message."""
+    """A run's folder, opened before the data is read and the network is built. Give it to `fit` as `out`.
 
-    def __init__(self, path: Path, group: Group, saved: dict[str, Any] | None) -> None:
-        self.path, self.group = path, group
-        self.saved = saved  # the checkpoint that it held when it was opened, until the run has taken it
-        self.command: dict[str, Any] | None = None  # the flags that chose the network and the transform
-        self._last_line: int | None = None  # where it starts in the metrics, once this job has written them
-        self._lines = 0
+    Entering it is a collective. It locks the folder, refuses one that must not be overwritten, and loads
+    the checkpoint. From then on, SIGUSR1 and SIGTERM wait until `fit` can save the run. It serves one `fit`.
 
-    def record(self, history: Sequence[Line]) -> None:
-        """Bring the metrics up to date, after a line has been added or the last one has grown."""
+    Parameters
+    ----------
+    path : path
+    resume : bool
+        Continue the run in the folder, or start it if it has not begun. `fit` takes this from the folder.
+    options : dict, optional
+        Your program's own settings, each a text, a number, a bool or None. The run stores them, and refuses
+        to resume with others. The one named "model" is what the log calls the network.
+    comm
+        The ranks that train together, as for `fit`.
 
-        def rewrite(path: Path) -> None:
-            earlier = "".join(map(as_text, history[:-1]))
-            with replacing(path) as staged:
-                staged.write_text(earlier + as_text(history[-1]))
-            self._last_line = len(earlier)
-
-        def append(path: Path) -> None:
-            if len(history) == self._lines and self._last_line is not None:
-                os.truncate(path, self._last_line)
-            with path.open("a") as file:
-                self._last_line = file.tell()
-                file.write(as_text(history[-1]))
-
-        self._on_first_rank(METRICS, append if self._lines else rewrite)
-        self._lines = len(history)
-
-    def has_model_of(self, step: int) -> bool:
-        """Return whether the run's results were written when it had taken so many steps."""
-        found = False
-        with suppress(CheckpointError, LookupError):
-            found = self.group.rank == 0 and read_model(self.path / MODEL)[1]["history"][-1]["step"] == step
-        return bool(self.group.broadcast(found))
-
-    def lacks(self, name: str) -> bool:
-        return bool(self.group.broadcast(self.group.rank == 0 and not (self.path / name).exists()))
-
-    def write_model(self, model: Trained) -> None:
-        """Write the model, which marks the other files as those of its step. The curves may follow it."""
-        self._on_first_rank(CURVES, lambda path: path.unlink(missing_ok=True))
-        self._on_first_rank(MODEL, model.save)
-
-    def write_test_rows(self, data: Dataset, found: Evaluation) -> None:
-        def write(path: Path) -> None:
-            assert data.test is not None
-            with replacing(path) as staged:
-                write_test_rows(staged, data.targets, data.test, found)
-
-        self._on_first_rank(TEST_ROWS, write)
-
-    def _on_first_rank(self, name: str, write: Callable[[Path], None]) -> None:
-        with failing_together(self.group, RunError, CheckpointError), writing(self.path / name):
-            if self.group.rank == 0:
-                write(self.path / name)
-
-
-@contextmanager
-def opened_folder(path: Path, resume: bool, group: Group) -> Iterator[RunFolder]:
-    """Create or reopen a folder, keep other jobs out of it, and load its checkpoint. A collective.
-
-    A new folder is removed again if nothing is written to it.
+    Examples
+    --------
+    >>> with fd.RunFolder("run", resume=True, options={"model": "linear"}) as folder:  # doctest: +ELLIPSIS
+    ...     data = folder.load_data(None)
+    ...     network = nn.Sequential(nn.Flatten(), nn.Dense(64, data.outputs))
+    ...     model = fd.fit(network, data, epochs=1, batch_size=512, out=folder)
+    Data: ...
+    >>> with fd.RunFolder("run", resume=True, options={"model": "linear"}) as folder:
+    ...     folder.settings["batch_size"]
+    512
     """
-    with ExitStack() as held:
-        with failing_together(group, SettingError, RunError), writing(path):
-            if group.rank == 0:
-                if path.exists() and not path.is_dir():
-                    raise SettingError(f"{setting('out')} {path} is a file. Name a folder.")
-                for folder in reversed([path, *path.parents]):
-                    if not folder.exists():
-                        held.callback(_remove_if_empty, folder)
-                path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(_locked(path))
-                _refuse_to_overwrite(path, resume)
-                remove_leftovers(path)
-        name, has_begun = gather_json(group, [str(path), group.rank == 0 and (path / CHECKPOINT).exists()])[0]
-        yield RunFolder(Path(name), group, _read_run(Path(name, CHECKPOINT), group) if has_begun else None)
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        resume: bool = False,
+        options: Mapping[str, Any] | None = None,
+        comm: Any = "auto",
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise SettingError(f"path is {path!r}, but must be the path of a folder.")
+        self._path = Path(path)
+        self._resume = flag("resume", resume)
+        self._options = _checked_options(options)
+        self._comm = comm
+        self._held = contextlib.ExitStack()
+        self._folder: LockedFolder | None = None  # from entering until `fit` takes it
+        self._settings: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<fastdist.RunFolder {self._path}>"
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(StopSignals())
+            folder = stack.enter_context(locked_folder(self._path, self._resume, resolve_group(self._comm)))
+            folder.options = self._options
+            if folder.saved:
+                resuming.require_same_options(folder, folder.saved)
+            self._settings = _settings_of(folder.saved) if folder.saved else None
+            self._folder, self._path = folder, folder.path
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._folder = None
+        self._held.close()
+
+    @property
+    def path(self) -> Path:
+        """The folder's path. Once the folder has been entered, it is rank 0's on every rank."""
+        return self._path
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        """What the stored run was started with, or None if the folder held no run when it was entered.
+
+        The keys are "batch_size", "seed", "schedule", "dtype", "optimizer" (a name, such as "adamw"),
+        "learning_rate" (the latest), and "auto_epochs", which says whether `epochs` was "auto".
+        """
+        return self._settings
+
+    def load_data(self, source: Any, target: Any = None, **options: Any) -> Data:
+        """Load the data as `fd.load_data` does, but with the stored run's encoding and splits. A collective.
+
+        The result has the `example_shape` that the run's network takes, even if an earlier release began
+        the run and read the data by other rules. `features` defaults to the run's.
+        """
+        folder = self._open_folder()
+        if "comm" in options:
+            raise TypeError("comm is the folder's own. Give it to RunFolder instead.")
+        stored = folder.saved["data"] if folder.saved else None
+        if stored and stored["features"]:
+            options.setdefault("features", stored["features"])
+        call = inspect.signature(load_data).bind(source, target, **options)
+        call.apply_defaults()
+        reading = dict(call.arguments)
+        del reading["source"], reading["comm"]
+        form = internal_form(reading.pop("form"))
+        return data_of(load_for_run(source, folder.group, stored, form=form, **reading))
+
+    def _open_folder(self) -> LockedFolder:
+        if self._folder is None:
+            raise SettingError(
+                f"The RunFolder of {self._path} is not open, or has served a fit already. Open it for each "
+                "fit, as in `with fd.RunFolder(path) as folder:`."
+            )
+        return self._folder
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+def is_resumed(folder: RunFolder) -> bool:
+    return folder._resume
 
 
-def _read_run(path: Path, group: Group) -> dict[str, Any]:
-    """Return a run's checkpoint in today's form."""
-    state = load_checkpoint(path, comm=group)
-    if not all(isinstance(state.get(key), dict) for key in ("settings", "optimizer", "tally")):
-        raise SettingError(
-            f"{path} was not written by `fastdist train` or fd.fit. Name another {setting('out')}."
-        )
-    if state.get("version", 0) > VERSION:
-        raise CheckpointError(f"{path} holds a run of a later release. Resume it with a newer fastdist.")
-    return run_state(state)
+def take_for_fit(folder: RunFolder, group: Group) -> LockedFolder:
+    """Hand an entered folder to `fit`. A second fit would not know of the first one's run. A collective."""
+    with failing_together(group, SettingError):
+        locked = folder._open_folder()
+        if (locked.group.rank, locked.group.size) != (group.rank, group.size):
+            raise SettingError("out was opened for other ranks than fit's. Give both the same comm.")
+    folder._folder = None
+    return locked
 
 
-def _refuse_to_overwrite(path: Path, resume: bool) -> None:
-    found = [name for name in (CHECKPOINT, MODEL, METRICS, CURVES, TEST_ROWS) if os.path.lexists(path / name)]
-    has_begun = CHECKPOINT in found
-    if METRICS in found and not has_begun and _are_our_metrics(path / METRICS):
-        found.remove(METRICS)  # of a run that died before its first checkpoint
-        has_begun = not found
-    out, resuming = f"{setting('out')} {path}", setting("resume", True)
-    if has_begun and not resume:
-        raise SettingError(
-            f"{out} already holds a run ({(found or [METRICS])[0]}). Pass {resuming} to continue it, or name "
-            "another folder."
-        )
-    if found and not has_begun:
-        raise SettingError(
-            f"{out} holds {found[0]} but no {CHECKPOINT}, so a run would start afresh and overwrite it. "
-            "Name another folder."
-        )
+def _checked_options(options: Any) -> dict[str, Any] | None:
+    if options is None:
+        return None
+    if not isinstance(options, Mapping):
+        raise TypeError(f"options is {options!r}, but must be a dict.")
+    for name, value in options.items():
+        is_nan = isinstance(value, float) and math.isnan(value)  # it would never equal its stored copy
+        if not isinstance(name, str) or not isinstance(value, str | int | float | None) or is_nan:
+            raise TypeError(
+                f"options has {name!r}: {value!r}, but must map names to texts, numbers, bools or None."
+            )
+    return dict(options)
 
 
-def _are_our_metrics(path: Path) -> bool:
-    with path.open("rb") as file:
-        first = file.readline(1 << 20)
-    try:
-        return not first or {"epoch", "step", "train_loss", "weights"} <= json.loads(first).keys()
-    except (ValueError, AttributeError, RecursionError):
-        return False
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
-    try:
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"another job is training in {path}. Stop it, or name another {setting('out')}."
-                )
-            time.sleep(0.05)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # many cluster file systems have no locks; train there all the same
-        pass
-    return True
+def _settings_of(saved: Mapping[str, Any]) -> dict[str, Any]:
+    stored = saved["settings"]
+    return {
+        "batch_size": stored["batch-size"],
+        "seed": stored["seed"],
+        "schedule": stored["schedule"],
+        "dtype": stored["dtype"],
+        "optimizer": stored["optimizer"],
+        "learning_rate": saved["optimizer"]["learning_rate"],
+        "auto_epochs": stored["epochs"] == "auto",
+    }

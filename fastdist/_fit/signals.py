@@ -41,13 +41,6 @@ class StopSignals:
     def __call__(self, number: int, frame: object) -> None:
         self._received[0] = number
 
-    def release(self) -> None:
-        """Let the signals act as usual, even one that has already come: there is nothing to save."""
-        for number in self._previous:
-            signal.signal(number, signal.SIG_DFL)
-        if self._received[0]:
-            signal.raise_signal(self._received[0])
-
     def agreed(self, group: Group, *, now: bool = False) -> str | None:
         """Call after each step on all ranks: gives the signal's name on all, if any of them has had one.
 

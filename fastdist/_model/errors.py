@@ -10,11 +10,32 @@ from fastdist._util.wording import EscapedError
 
 
 class SettingError(EscapedError, ValueError):
-    """An argument cannot be used."""
+    """An argument cannot be used, or does not fit the others. It is a ValueError, and safe to print.
+
+    Examples
+    --------
+    >>> try:
+    ...     fd.fit(nn.Dense(1, 2), ([[0.0], [1.0]], [0, 1]), resume=True)
+    ... except fd.SettingError as error:
+    ...     print(error)
+    resume needs out, the folder of the run.
+    """
 
 
 class RunError(EscapedError, RuntimeError):
-    """The run cannot go on."""
+    """A run cannot go on, as when it diverges or the disk is full. It is a RuntimeError, and safe to print.
+
+    Examples
+    --------
+    >>> network, x = nn.Dense(1, 1, seed=0), np.ones((2, 1))
+    >>> diverging = nn.SGD(network.parameters(), 1e30)
+    >>> try:
+    ...     fd.fit(network, (x, x), loss=nn.mean_squared_error, optimizer=diverging)
+    ... except fd.RunError as error:
+    ...     print(error)  # doctest: +ELLIPSIS
+    Model: ...
+    training turned non-finite at step ...
+    """
 
 
 class OtherRunError(SettingError, CheckpointError):

@@ -18,11 +18,22 @@ from fastdist._model.adapters import model_adapter_of
 from fastdist._model.protocols import Weights
 from fastdist._strategy.cluster import entered
 from fastdist._util.from_json import require, typed
+from fastdist._util.wording import setting
 from fastdist.nn import _plan
 from fastdist.nn._description import OwnLayerError, build, describe
 from fastdist.nn._layer import layers_in
 
 _FIELDS = {"network": dict, "inputs": dict, "targets": dict, "loss": str | None, "history": list}
+
+
+class _Placeholder:
+    """Stands for any value in a message, as in ``network=...``."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_PLACEHOLDER = _Placeholder()
 
 
 @dataclass
@@ -78,14 +89,12 @@ def read_model(path: Path) -> tuple[container.Arrays, dict[str, Any]]:
     return weights, fields
 
 
-def assemble(
-    path: Path, weights: container.Arrays, fields: dict[str, Any], network: nn.Layer | None, how: str
-) -> Trained:
-    """Load what `read_model` returned. `how` tells the user how to supply a network."""
+def assemble(path: Path, weights: container.Arrays, fields: dict[str, Any], network: Any) -> Trained:
+    """Put what `read_model` returned into the given network, or else into the one that the file describes."""
     if network is None and "own_layer" in fields["network"]:
         raise CheckpointError(
             f"{path} has a layer of your own, {fields['network']['own_layer']}, and a model file holds no "
-            f"code. Build the same network, and pass it as {how}."
+            f"code. Build the same network, and pass it as {setting('network', _PLACEHOLDER)}."
         )
     with entered(None):
         with _refusing(path):

@@ -93,7 +93,7 @@ def test_an_earlier_run_is_never_overwritten(tmp_path, small_data, capsys):
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path, small_data, capsys, monkeypatch):
-    monkeypatch.setattr("fastdist._fit.run_folder._LOCK_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("fastdist._fit.locked_folder._LOCK_PATIENCE_SECONDS", 0)
     other_job = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(other_job, fcntl.LOCK_EX)
     assert run_here("train", "--data", small_data, "--out", tmp_path, "--resume") == 1
