@@ -107,7 +107,8 @@ class Run:
                     self._end_epoch()
                 elif self._is_time_to_save():
                     self._save()
-                signal = signals.agreed(self._group)
+                if self.folder is not None:  # without one, no rank listens
+                    signal = signals.agreed(self._group)
                 if signal or self.is_over:
                     break
         self._save()  # before anything else: a kill may follow the signal closely

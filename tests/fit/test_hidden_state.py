@@ -15,7 +15,6 @@ from numpy.testing import assert_equal
 import fastdist as fd
 from fastdist import nn
 from fastdist._comm.transports.shared import SharedMemory
-from fastdist._fit import signals
 from tests.support.launch import assert_check_passes, checks_in
 
 X = np.random.default_rng(0).normal(size=(96, 6)).astype("f")
@@ -113,9 +112,7 @@ def check_a_step_of_the_mlp_makes_few_python_calls():
         return 1.0
 
     x = np.zeros((1280, 28, 28, 1), "f")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(signals, "_POLL_SECONDS", 0)  # or the clock would decide whether this step polls
-        fd.fit(build_network("mlp", x.shape[1:], 2), (x, np.arange(1280) % 2), epochs=1, schedule=count)
+    fd.fit(build_network("mlp", x.shape[1:], 2), (x, np.arange(1280) % 2), epochs=1, schedule=count)
     assert 0 < len(calls) <= 330, collections.Counter(calls)
 
 
