@@ -29,6 +29,8 @@ COMPARED_VALUES = 1 << 22  # between the ranks' copies of a file, or of a mapped
 
 @dataclass(frozen=True)
 class Split:
+    """The examples of one split, with their targets and any weights."""
+
     examples: Examples
     targets: NDArray[Any]  # as the loss takes them
     weights: NDArray[np.float64] | None = None
@@ -44,6 +46,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The splits of a data set, with the encodings of its inputs and targets."""
+
     train: Split
     test: Split | None
     inputs: Inputs
@@ -53,14 +57,14 @@ class Dataset:
     notes: tuple[str, ...] = ()
     held_out: Split | None = None  # of the training examples, to choose the epoch
     trained_on: list[int] | None = None  # the `identity` of the examples from which the training ones came
-    origin: Origin | None = None  # these two are None unless the data was loaded
+    origin: Origin | None = None  # None unless the data came from `load_data`, as is `decisions`
     decisions: Decisions | None = None
     kin: splits.Kin | None = None  # of a table's training rows
     held_out_rows: splits.Rows | None = None  # the places of `held_out` among the training examples
 
     @property
     def fingerprint(self) -> str:
-        """What a resumed run recognises its data by."""
+        """The checksums by which a resumed run recognises its data."""
         return f"{_outline(self.train, self.targets):08x}{self.checksums}"
 
     @property
@@ -129,8 +133,10 @@ class Dataset:
         if rows is None:
             classes = self.train.targets if isinstance(self.targets, Classes) else None
             kin = self.kin if self.is_table else splits.copies_of_examples(self.train.examples)
-            rows = splits.held_out_rows(len(self.train), classes, 10, kin)[1]
-        train, held = self.train.only(np.delete(np.arange(len(self.train)), rows)), self.train.only(rows)
+            rows = splits.held_out_rows(len(self.train), classes, parts=10, kin=kin)[1]
+        other_rows = np.delete(np.arange(len(self.train)), rows)
+        train = self.train.only(other_rows)
+        held = self.train.only(rows)
         if len(train) < 2:
             raise DataError(
                 f"{setting('epochs', 'auto')} sets aside whole groups, and too few are left. Give a number."
@@ -143,19 +149,18 @@ class Dataset:
         return replace(self, train=train, held_out=held, held_out_rows=rows)
 
     def presented_as(self, form: str | None) -> "Dataset":
-        """Give arrays the shape of "images" or of "signals"."""
+        """Return the data with its examples shaped as "images" or as "signals"."""
         if form is None:
             return self
         assert self.test is not None and isinstance(self.inputs, ArrayInputs)
         first = self.train.examples.as_images() if form == "images" else self.train.examples.as_signals()
-        train, test = (
-            replace(s, examples=replace(s.examples, shape=first.shape)) for s in (self.train, self.test)
-        )
+        train = replace(self.train, examples=replace(self.train.examples, shape=first.shape))
+        test = replace(self.test, examples=replace(self.test.examples, shape=first.shape))
         return replace(self, train=train, test=test, inputs=replace(self.inputs, shape=first.shape))
 
 
 class Stored(NamedTuple):
-    """What a run has stored, by which its data is read again."""
+    """The encodings and decisions that a run has stored, by which its data is read again."""
 
     inputs: Inputs | None  # arrays can do without
     targets: Targets
@@ -169,7 +174,7 @@ def inputs_from_json(fields: dict[str, Any]) -> Inputs:
 
 
 def dataset_as_given(data: Any, validation: Any, classify: bool, group: Group) -> Dataset:
-    """From `fit`'s arguments. A collective."""
+    """Make a data set of the `(x, y)` pairs that were given to `fit`. A collective."""
     with failing_together(group, DataError):
         x, y = _pair("data", data)
         examples = enough(Examples.as_given(x, "x"))
@@ -177,29 +182,32 @@ def dataset_as_given(data: Any, validation: Any, classify: bool, group: Group) -
             targets: Targets = Classes(classes_of(as_labels(y, "y", examples), "y"))
         else:
             targets = Values(as_values(y, "y", examples).shape[1:], [])
-        train, test = Split(examples, targets.encode(y, "y", examples)), None
+        train = Split(examples, targets.encode(y, "y", examples))
+        test = None
         if validation is not None:
             x, y = _pair("validation", validation)
             others = Examples.as_given(x, "validation's x").exactly(examples.shape, "x has")
             if len(others) == 0:
                 raise DataError("validation has no examples. Pass None instead.")
             test = Split(others, targets.encode(y, "validation's y", others))
-    mapped = isinstance(examples.stored, LazyRows) or isinstance(examples.stored.base, np.memmap)
-    compared = COMPARED_VALUES if group.all_reduce(np.array([mapped]), "max")[0] else 2**62
-    checksums, survey = surveyed(
-        "x and y", [train] if test is None else [train, test], targets, group, compared
-    )
+    # Data that is in memory on every rank is compared in full. Of other data, only a sample is.
+    is_mapped = isinstance(examples.stored, LazyRows) or isinstance(examples.stored.base, np.memmap)
+    is_mapped_anywhere = group.all_reduce(np.array([is_mapped]), "max")[0]
+    compared = COMPARED_VALUES if is_mapped_anywhere else 2**62
+    given = [train] if test is None else [train, test]
+    checksums, survey = surveyed("x and y", given, targets, group, compared)
     return Dataset(train, test, ArrayInputs.learned(examples, survey, None), targets, checksums)
 
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        other = ", or come from fd.load_data" * (name == "data")
+        other = ", or come from fd.load_data" if name == "data" else ""
         raise DataError(f"{name} is a {type(value).__name__}, but must be a pair of arrays, (x, y){other}.")
     return value[0], value[1]
 
 
 def enough(examples: Examples) -> Examples:
+    """Return the examples, or raise a DataError if there are too few to train on."""
     if len(examples) < 2:
         raise DataError(
             f"{examples.name} has shape {examples.stored.shape}; training needs at least two examples."
@@ -208,6 +216,7 @@ def enough(examples: Examples) -> Examples:
 
 
 def _outline(train: Split, targets: Targets) -> int:
+    """Return a checksum of the examples' shape and the classes' labels."""
     labels = targets.labels.tolist() if isinstance(targets, Classes) else None
     return zlib.crc32(repr((train.examples.shape, labels)).encode())
 
@@ -217,7 +226,8 @@ def surveyed(
 ) -> tuple[str, Survey]:
     """Return the data's checksums, and the survey of its first split. A collective.
 
-    Once the ranks have compared so many values of their copies, they share one pass over it all.
+    The ranks first check that their copies agree in a sample of `compared` values. Then they share
+    one pass over all the data.
     """
     train = splits[0].examples
     checksums = [zlib.crc32(np.ascontiguousarray(split.targets).data) for split in splits]

@@ -17,9 +17,12 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Decisions:
-    """All but the encodings. Rows are places in the source, counted from 0."""
+    """What reading decided about the layouts and the splits. The encodings are stored separately.
 
-    options: dict[str, Any]  # the user's
+    Rows are places in the source, counted from 0.
+    """
+
+    options: dict[str, Any]  # the arguments of `load_data`
     layouts: dict[str, Any] = field(default_factory=dict)  # how the "source" and the "test" data are laid out
     unused_rows: NDArray[np.int64] | None = None  # that have a target, but are in no split
     test_rows: NDArray[np.int64] | None = None  # None if the test split is not held out from the source

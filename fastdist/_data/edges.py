@@ -1,4 +1,4 @@
-"""The first and the last line of a table, which may be other things than they seem."""
+"""Checking a table's first and last lines: the header may be a row, and the last row may be totals."""
 
 import re
 
@@ -23,13 +23,18 @@ def require_header(table: Table, targets: list[Column]) -> None:
     over_numbers = [(header, column) for header, column in pairs if _holds_numbers(column)]
     if any(header not in NO_NUMBER and not is_number(header) for header, _ in over_numbers):
         return
-    alike = {column: header for header, column in over_numbers if is_number(header)}
-    if _count_steadily(list(alike.values())):
-        alike = {}
-    alike |= {c: header for header, c in pairs if header in c.sample and header and not is_number(header)}
-    doubtful = [column for column in targets if column in alike]
-    if doubtful or 2 * len(alike) > len(pairs):
-        cell = alike[doubtful[0] if doubtful else next(iter(alike))]
+    # A header looks like a cell if it is a number above numbers, or a text that its column has too.
+    like_cells = {column: header for header, column in over_numbers if is_number(header)}
+    if _count_steadily(list(like_cells.values())):
+        like_cells = {}
+    for header, column in pairs:
+        if header and header in column.sample and not is_number(header):
+            like_cells[column] = header
+
+    doubtful_targets = [column for column in targets if column in like_cells]
+    if doubtful_targets or 2 * len(like_cells) > len(pairs):
+        example_column = doubtful_targets[0] if doubtful_targets else next(iter(like_cells))
+        cell = like_cells[example_column]
         raise DataError(
             f"the first line of {table.name} has {cell[:60]!r}, which looks like the cells below it. If the "
             f"line is a row, pass {setting('header', False)}, which names the columns 1, 2 and so on. If it "
@@ -43,7 +48,7 @@ def _holds_numbers(column: Column) -> bool:
 
 
 def _count_steadily(headers: list[str]) -> bool:
-    """Whether they are pandas' 0, 1, 2, or a series such as years or wavelengths."""
+    """Return whether the headers rise in equal steps, like pandas' 0, 1, 2, or years, or wavelengths."""
     numbers = np.array([number_in(header) for header in headers], np.float64)
     steps = np.diff(numbers)
     if len(numbers) < 3:
@@ -55,14 +60,19 @@ def leave_out_totals(parser: NumberParser, targets: list[Column], totals: bool |
     """Drop a last row of totals. Unless the user has said whether there is one, look for it."""
     table = parser.table
     if totals is None:
-        totals = table.rows > 3 and (
-            any(map(_ends_with_the_word, table.columns))
-            or any(_ends_with_its_sum(parser, c) for c in targets)
-        )
+        totals = _has_totals(parser, targets)
     table.layout["totals"] = totals
     if totals and table.rows:
         table.notes.append(f"row {table.rows:,} left out as totals (or pass {setting('totals', False)})")
         table.drop_last_row()
+
+
+def _has_totals(parser: NumberParser, targets: list[Column]) -> bool:
+    if parser.table.rows <= 3:
+        return False
+    if any(_ends_with_the_word(column) for column in parser.table.columns):
+        return True
+    return any(_ends_with_its_sum(parser, column) for column in targets)
 
 
 def _last_text(column: Column) -> str:
@@ -70,6 +80,7 @@ def _last_text(column: Column) -> str:
 
 
 def _ends_with_the_word(column: Column) -> bool:
+    """Return whether the last cell, and no other, has a word such as "Total"."""
     if column.kind != "text" or not _TOTAL.fullmatch(_last_text(column)):
         return False
     cells = column.cells()
@@ -77,14 +88,16 @@ def _ends_with_the_word(column: Column) -> bool:
 
 
 def _ends_with_its_sum(parser: NumberParser, column: Column) -> bool:
+    """Return whether the column's last number is the sum of the others."""
     if not any(map(str.isdigit, _last_text(column))):
         return False
     values = parser.numbers(column).values
-    last, others = values[-1], values[:-1][np.isfinite(values[:-1])]
+    last, above = values[-1], values[:-1]
+    others = above[np.isfinite(above)]
     if np.count_nonzero(others) < 5 or not np.isfinite(last) or last == 0:
         return False
     # A sum that is no larger than its terms may be chance, unless it is exact and they are varied.
     is_largest = abs(last) > np.abs(others).max()
     with np.errstate(all="ignore"):
-        is_sum = np.isclose(last, others.sum(), 1e-3 if is_largest else 1e-9, 0)
+        is_sum = np.isclose(last, others.sum(), rtol=1e-3 if is_largest else 1e-9, atol=0)
     return bool(is_sum and (is_largest or (others != np.floor(others)).any()))

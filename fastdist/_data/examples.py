@@ -25,7 +25,10 @@ _MOST_AXES, _MOST_VALUES = 30, 1 << 28  # of one example, in a stored encoding
 
 @dataclass(frozen=True)
 class Scaling:
-    """Takes the least training value to 0 and the largest to 1, or standardises each column or channel."""
+    """How examples are scaled for the network.
+
+    With `means`, each column or channel is standardised. Without, `low` goes to 0 and `high` to 1.
+    """
 
     low: float
     high: float
@@ -34,9 +37,9 @@ class Scaling:
 
     def apply(self, values: NDArray[Any], dtype: str) -> NDArray[Any]:
         if self.means is not None:
-            return ((values.reshape(-1, len(self.means)) - np.array(self.means)) / self.deviations).astype(
-                dtype
-            )
+            centred = values.reshape(-1, len(self.means)) - np.array(self.means)
+            centred /= self.deviations
+            return centred.astype(dtype)
         # Where the subtraction is exact, float32 gives the bits that rounding from float64 would.
         exact = np.can_cast(values.dtype, np.float32) and (self.low == 0 or values.dtype.kind != "f")
         work = np.dtype(dtype if exact else np.float64)
@@ -49,6 +52,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Survey:
+    """What one pass over the examples found: the least value, the largest, and a checksum."""
+
     low: float
     high: float
     checksum: int
@@ -67,6 +72,7 @@ class Examples:
 
     @classmethod
     def as_given(cls, x: Any, name: str) -> "Examples":
+        """Check `x`, and return its examples in the shape that they have."""
         stored = LazyRows(x, name, host_array) if is_lazy(x) else host_array(x, name)
         if stored.dtype.kind not in "biuf":
             raise DataError(f"{name} has dtype {stored.dtype}; examples must be real numbers.")
@@ -76,7 +82,7 @@ class Examples:
 
     @classmethod
     def of(cls, x: Any, name: str, known_shape: tuple[int, ...] | None = None) -> "Examples":
-        """Present them as rows of features or as images, unless they have the shape that is expected."""
+        """Return the examples of `x` as rows of features or as images, unless they have `known_shape`."""
         stored = cls.as_given(x, name).stored
         if stored.shape[1:] == known_shape:
             return cls(name, stored, stored.shape[1:], known_shape=known_shape)
@@ -92,16 +98,18 @@ class Examples:
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def as_signals(self) -> "Examples":
-        """With shape (length, channels)."""
+        """Return the examples with the shape (length, channels)."""
         if self.stored.ndim not in (2, 3):
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, but signals are (examples, length) or "
                 "(examples, length, channels). Save it so, or use another --model."
             )
-        return replace(self, shape=(*self.stored.shape[1:], 1)[:2])
+        length = self.stored.shape[1]
+        channels = self.stored.shape[2] if self.stored.ndim == 3 else 1
+        return replace(self, shape=(length, channels))
 
     def as_images(self) -> "Examples":
-        """With shape (height, width, channels), if that can be told."""
+        """Return the examples with the shape (height, width, channels), or refuse them if unclear."""
         side = math.isqrt(self.shape[0])
         if self.shape == (side * side,):
             return replace(self, shape=(side, side, 1))
@@ -118,13 +126,15 @@ class Examples:
         return self
 
     def shaped_as(self, shape: tuple[int, ...], owner: str) -> "Examples":
-        """Presented with another set's shape, where there is only one way to do so."""
+        """Return the examples with another set's `shape`. Only rows and grey images can be converted."""
         flat, other = sorted((self.shape, shape), key=len)
-        if flat == (math.prod(other),) and other[2:] == (1,):
+        is_grey_image = other[2:] == (1,)
+        if is_grey_image and flat == (math.prod(other),):
             return replace(self, shape=shape)
         return self.exactly(shape, owner)
 
     def exactly(self, shape: tuple[int, ...], owner: str) -> "Examples":
+        """Return the examples, or raise a DataError unless they have this shape."""
         if self.shape != shape:
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, but {owner} examples of shape {shape}. "
@@ -133,14 +143,14 @@ class Examples:
         return self
 
     def batch(self, indices: NDArray[np.int64] | slice, scaling: Scaling, dtype: str | None) -> NDArray[Any]:
-        """Without a dtype, its values are as they were stored."""
+        """Return a scaled batch. With None for `dtype`, the values are returned as they were stored."""
         values = self.take(indices)
         if dtype is None:  # a user's layer may write to its input
             return values.copy() if isinstance(indices, slice) else values
         return scaling.apply(values, dtype).reshape(len(values), *self.shape)
 
     def sample(self, most: int) -> NDArray[np.int64]:
-        """Always the same rows, in order."""
+        """Return at most so many rows, in order. They are the same rows in every call."""
         if len(self) <= most:
             return np.arange(len(self))
         # One from each stretch, at random so as to miss no period of the data.
@@ -148,8 +158,9 @@ class Examples:
         return bounds[:-1] + permutation(most, 0, 0) % np.diff(bounds)
 
     def digest(self, most_values: int) -> int:
-        """Of a sample, so that ranks can compare their copies."""
-        rows, step = self.sample(max(1, most_values // math.prod(self.shape))), self._block_rows()
+        """Return a checksum of a sample of the examples, so that ranks can compare their copies."""
+        rows = self.sample(max(1, most_values // math.prod(self.shape)))
+        step = self._block_rows()
         digest = 0
         for start in range(0, len(rows), step):
             digest = zlib.crc32(np.ascontiguousarray(self.take(rows[start : start + step])).data, digest)
@@ -157,17 +168,18 @@ class Examples:
         return digest
 
     def identity(self) -> list[int]:
-        """Return their number and a digest, by which a model knows its training data again."""
+        """Return the number of examples and a digest, by which a model recognises its training data."""
         return [len(self), self.digest(1 << 16)]
 
     def place_of(self, row: int) -> int:
-        """In the stored array."""
+        """Return the place of one of these examples in the stored array."""
         return int(row if self.rows is None else self.rows[row])
 
     def survey(self, group: Group) -> Survey:
-        """One pass, shared among the members, that refuses NaN and infinity."""
+        """Read all examples once, and refuse NaN and infinity. The members share the work."""
         step = self._block_rows()
-        blocks = np.zeros((-(-len(self) // step), 3))
+        block_count = (len(self) + step - 1) // step
+        blocks = np.zeros((block_count, 3))  # each block's least value, largest value and checksum
         with failing_together(group, DataError):
             for block in range(group.rank, len(blocks), group.size):
                 values = numbers_in(self.take(slice(block * step, (block + 1) * step)))
@@ -184,7 +196,7 @@ class Examples:
         return max(1, _BLOCK_VALUES // math.prod(self.shape))
 
     def take(self, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
-        """As they were stored, but with the channels last. Only a slice may give a view."""
+        """Return examples unscaled, with the channels last. Only a slice may give a view."""
         values = self.stored[indices if self.rows is None else self.rows[indices]]
         return values.transpose(0, 2, 3, 1) if self.channels_first else values
 
@@ -220,7 +232,7 @@ def require_unmasked(value: Any, name: str) -> None:
 
 
 def host_array(value: Any, name: str) -> NDArray[Any]:
-    """No copy is made of a NumPy array."""
+    """Return the value as a NumPy array, without copying one that already is."""
     require_unmasked(value, name)
     try:
         return np.asarray(move(value, CPU))
@@ -229,13 +241,15 @@ def host_array(value: Any, name: str) -> NDArray[Any]:
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:
-    """0 or 2: the end that is short enough for colours, or else the one that leaves a square."""
+    """Return whether an image's channels are its axis 0 or 2, or None if its shape does not show."""
     first, middle, last = shape
-    for is_first, is_last in (
+    # Each rule is applied to both ends. The first rule that only one end passes decides.
+    rules = (
         (first == 1, last == 1),
         (first <= _MOST_COLOURS, last <= _MOST_COLOURS),
-        (middle == last, middle == first),
-    ):
+        (middle == last, middle == first),  # the other two axes form a square
+    )
+    for is_first, is_last in rules:
         if is_first != is_last:
             return 0 if is_first else 2
     return None

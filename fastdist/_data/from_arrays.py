@@ -16,19 +16,19 @@ from fastdist._data.decisions import Decisions
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
 from fastdist._data.inputs import ArrayInputs
-from fastdist._data.readers.arrays import Wanted, read_arrays
+from fastdist._data.readers.arrays import read_arrays
 from fastdist._data.readers.pictures import Format
+from fastdist._data.readers.request import Wanted
 from fastdist._data.reading import Reading
 from fastdist._data.targets import (
     Classes,
     Targets,
     Values,
-    are_measurements,
     as_labels,
     as_values,
     classes_of,
-    require_repeats,
 )
+from fastdist._data.task import are_measurements, require_repeats
 
 
 def dataset_from_arrays(
@@ -40,7 +40,8 @@ def dataset_from_arrays(
     if stored and isinstance(stored.inputs, ArrayInputs):
         picture = Format(stored.inputs.stored_shape, stored.inputs.depth)
     found = read_arrays(Path(source), group, Wanted("train", picture, reading.ignore, known.get("source")))
-    arrays, notes, layouts = found.arrays, found.notes, {"source": found.layout}
+    arrays, notes = found.arrays, found.notes
+    layouts = {"source": found.layout}
     shape, depth = found.format or (None, None)
     with failing_together(group, DataError):
         examples = enough(Examples.of(arrays["x_train"], "x_train", shape))
@@ -69,6 +70,7 @@ def dataset_from_arrays(
 
 
 def _test_split(arrays: dict[str, Any], training: Examples, targets: Targets, name: str) -> Split:
+    """Return the data's own test split, shaped and encoded like the training examples."""
     if "x_test" not in arrays:
         raise DataError(f"{name} lacks the test split that the resumed run had. Repeat its options.")
     examples = Examples.of(arrays["x_test"], "x_test", training.known_shape)
@@ -77,6 +79,7 @@ def _test_split(arrays: dict[str, Any], training: Examples, targets: Targets, na
 
 
 def _as_stored(examples: Examples, y: NDArray[Any], stored: Stored) -> tuple[Targets, Split, Split | None]:
+    """Return the targets' encoding, the training split and any held-out split, as the run stored them."""
     whole = Split(examples, stored.targets.encode(y, "y_train", examples))
     kept, held = stored.decisions.split(np.arange(len(examples)))
     if held is None:
@@ -102,15 +105,19 @@ def _learn(
         if y.ndim > 2:
             raise DataError(f"y_train has shape {y.shape}; give one value, or one row of them, per example.")
 
-    kept, held = np.arange(len(examples)), None
+    kept = np.arange(len(examples))
+    held = None
     if hold_out:
         kin = splits.copies_of_examples(examples)
         notes += splits.copies_note(kin)
         kept, held = splits.held_out_rows(len(examples), y if classes else None, kin=kin)
     targets = classes or Values.learned(y[kept], prediction_names(y[0].size))
     whole = Split(examples, y if isinstance(targets, Classes) else targets.standardised(y))
-    return (targets, whole, None) if held is None else (targets, whole.only(kept), whole.only(held))
+    if held is None:
+        return targets, whole, None
+    return targets, whole.only(kept), whole.only(held)
 
 
 def prediction_names(count: int) -> list[str]:
+    """Return names for the targets of an array, which has none of its own."""
     return ["prediction"] if count == 1 else [f"prediction{place}" for place in range(count)]

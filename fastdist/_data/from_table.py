@@ -19,10 +19,11 @@ from fastdist._data.readers.tables import read_table
 from fastdist._data.reading import Log, Reading, name_of
 from fastdist._data.sharing import Arrays
 from fastdist._data.table_targets import TargetCells, encode_targets, read_targets, target_names
-from fastdist._data.targets import Classes, Targets, Values, classes_of, require_repeats
+from fastdist._data.targets import Classes, Targets, Values, classes_of
+from fastdist._data.task import require_repeats
 from fastdist._util.wording import counted, listed, setting
 
-_LARGEST_FAMILY = 0.8  # of the rows; with more, too few are left to hold out
+_LARGEST_GROUP = 0.8  # of the rows; with more, too few are left to hold out
 
 
 class Encoded(NamedTuple):
@@ -42,8 +43,13 @@ def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored
         encoded = _read_as_stored(source, name, reading, log, stored)
     if reading.test is None:
         return encoded
+    return _with_test_table(encoded, reading, log, stored)
+
+
+def _with_test_table(encoded: Encoded, reading: Reading, log: Log, stored: Stored | None) -> Encoded:
+    """Add the user's test table, and log the share of its rows that training has too."""
     arrays, inputs, targets, layouts = encoded
-    # That the source has totals says nothing of this table.
+    # The test table may lack totals even if the user has said that the source has them.
     layout: dict[str, Any] = {"totals": None} if reading.totals else {}
     if stored:
         layout = stored.decisions.layouts.get("test", {})
@@ -61,6 +67,8 @@ def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored
 
 
 class Scored(NamedTuple):
+    """A table that has been encoded for a trained model to score."""
+
     arrays: Arrays  # x, and the rows that have a target with their y
     table: Table
     shifts: list[Shift]
@@ -80,6 +88,7 @@ def read_for_scoring(
 
 
 def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: Stored) -> Encoded:
+    """Read the table with the encodings and the splits of a resumed run."""
     inputs, targets, decisions = stored
     if not isinstance(inputs, TableInputs):
         raise DataError(f"{name} is a table, but the resumed run was trained on none. Repeat its options.")
@@ -101,6 +110,7 @@ def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: 
 
 
 def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
+    """Read the table, decide what its columns are, split its rows and learn the encodings."""
     table = read_table(source, name, reading)
     edges.require_header(table, [column for each in reading.target for column in table.find(each)])
     wanted = _target_columns(table, reading)
@@ -115,15 +125,19 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
     if len(rows) < 3:
         raise DataError(f"{name} has a target in only {len(rows)} rows; training needs at least three.")
     log.notes.append(_what_was_read(table, len(rows)))
-    classes, y = _classes(cells, wanted[0], reading, log) if cells.are_labels else (None, cells.y[rows])
-    numbers = y if classes else None
+    if cells.are_labels:
+        classes, y = _classes(cells, wanted[0], reading, log)
+    else:
+        classes, y = None, cells.y[rows]
+    class_numbers = y if classes else None
 
     for column in _input_columns(table, wanted, learner, reading):
-        learner.recognise(column, numbers)
+        learner.recognise(column, class_numbers)
     kin = _kin(learner, parser, reading, rows, log)
-    kept, held = np.arange(len(rows)), None
+    kept = np.arange(len(rows))
+    held = None
     if reading.test is None:
-        kept, held = splits.held_out_rows(len(rows), numbers, kin=kin)
+        kept, held = splits.held_out_rows(len(rows), class_numbers, kin=kin)
     targets = classes or Values.learned(y[kept], [column.name for column in wanted])
     if isinstance(targets, Values):
         y = targets.standardised(y)
@@ -142,6 +156,7 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
 
 
 def _target_columns(table: Table, reading: Reading) -> list[Column]:
+    """Return the columns to predict. Refuse a target whose header another column has too."""
     if not reading.target:
         raise DataError(
             f"name the column of {table.name} to predict, with {setting('target')}. {table.contents()}"
@@ -162,7 +177,9 @@ def _target_columns(table: Table, reading: Reading) -> list[Column]:
 def _input_columns(
     table: Table, targets: list[Column], learner: ColumnLearner, reading: Reading
 ) -> list[Column]:
-    unused = {*targets, *(column for column, option in learner.named.items() if option == "ignore")}
+    """Return the columns that are not targets, weights, groups or ignored."""
+    ignored = {column for column, option in learner.named.items() if option == "ignore"}
+    unused = set(targets) | ignored
     if reading.weights not in (None, weights.BALANCED):
         unused.add(table.column(str(reading.weights), f"for {setting('weights')}"))
     if reading.groups is not None:
@@ -177,7 +194,7 @@ def _input_columns(
 
 
 def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> tuple[Classes, NDArray[Any]]:
-    """Return the classes, and the numbers of the rows that have one."""
+    """Return the classes, and the class number of each row that has a label."""
     subject, labels = f"the column {column.name!r}", cells.y[cells.known]
     classes = Classes(classes_of(labels, subject, limited=True), column.name)
     if reading.task is None:
@@ -194,7 +211,7 @@ def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> 
 def _kin(
     learner: ColumnLearner, parser: NumberParser, reading: Reading, rows: splits.Rows, log: Log
 ) -> splits.Kin | None:
-    """Find which of the rows must stay together: copies, and those of one group."""
+    """Return the group of each of the rows. Copies, and rows with the same key, are in one group."""
     table, keys = parser.table, learner.keys
     if reading.groups is not None:
         column = table.column(reading.groups, f"for {setting('groups')}")
@@ -210,7 +227,7 @@ def _kin(
     copies = splits.copies_among(digests, columns)
     log.notes += splits.copies_note(copies)
     kin = splits.joined(copies, *(codes[rows] for codes in keys.values()))
-    if kin is not None and keys and np.bincount(kin).max() > _LARGEST_FAMILY * len(rows):
+    if kin is not None and keys and np.bincount(kin).max() > _LARGEST_GROUP * len(rows):
         raise DataError(
             f"{table.name} cannot be split: most of its rows are tied together by {listed(map(repr, keys))}. "
             f"Name one column with many values in {setting('groups')}, or make keys inputs with "
@@ -220,8 +237,9 @@ def _kin(
 
 
 def _arrays(rows: splits.Rows, y: NDArray[Any], kept: splits.Rows, held: splits.Rows | None) -> Arrays:
-    """Divide the rows that have a target. Only a resumed run may leave some of them unused."""
-    arrays, used = {"rows_train": rows[kept], "y_train": y[kept]}, kept
+    """Return the rows and the targets of each split. Only a resumed run may leave rows unused."""
+    arrays = {"rows_train": rows[kept], "y_train": y[kept]}
+    used = kept
     if held is not None:
         arrays |= {"rows_test": rows[held], "y_test": y[held]}
         used = np.concatenate([kept, held])
@@ -233,15 +251,17 @@ def _weights(
 ) -> NDArray[np.float64]:
     """Return the training rows' weights. A bad one is refused wherever the split has put it."""
     column = parser.table.column(str(reading.weights), f"for {setting('weights')}")
-    given, subject = parser.numbers(column).checked(), f"the column {column.name!r}"
-    weights.normalised(given[rows], subject, rows)
+    given = parser.numbers(column).checked()
+    subject = f"the column {column.name!r}"
+    weights.normalised(given[rows], subject, rows)  # only for its checks
     return weights.normalised(given[rows[kept]], subject)
 
 
 def remarks_on(table: Table, used: int) -> list[str]:
-    """Return what the log says of a table of which so many rows have a target."""
+    """Return the log's remarks on a table, of whose rows `used` have a target."""
     unused = table.rows - used
-    return [f"{counted(unused, 'row')} without a target left out"] * (unused > 0) + table.notes
+    remarks = [f"{counted(unused, 'row')} without a target left out"] if unused > 0 else []
+    return remarks + table.notes
 
 
 def _what_was_read(table: Table, used: int) -> str:

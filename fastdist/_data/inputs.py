@@ -1,4 +1,4 @@
-"""From examples in the user's units to what a network takes. It is learned from the training rows alone."""
+"""The encoding of arrays, from the user's units to a network's inputs, learned from the training rows."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -18,6 +18,8 @@ _MOST_CHANNELS = 24  # a longer last axis is a picture's width
 
 @dataclass(frozen=True)
 class ArrayInputs:
+    """The shape and the scaling with which a network takes arrays."""
+
     shape: tuple[int, ...]  # of an example, as the network takes it
     stored_shape: tuple[int, ...]  # as training was given it
     scaling: Scaling
@@ -55,11 +57,14 @@ class ArrayInputs:
         return {"kind": "array", **asdict(self)}
 
     def examples(self, x: Any, name: str) -> Examples:
+        """Return the examples of `x` in the shape that the model takes, or refuse them."""
         owner = "the model takes"
         if self.dtype is None:
             return Examples.as_given(x, name).exactly(self.shape, owner)
         examples = Examples.of(x, name, self.shape if self.shape == self.stored_shape else None)
-        return (examples.as_signals() if len(self.shape) == 2 else examples).shaped_as(self.shape, owner)
+        if len(self.shape) == 2:
+            examples = examples.as_signals()
+        return examples.shaped_as(self.shape, owner)
 
     def batch(self, examples: Examples, indices: NDArray[np.int64] | slice) -> NDArray[Any]:
         return examples.batch(indices, self.scaling, self.dtype)
@@ -67,9 +72,11 @@ class ArrayInputs:
     def units_warning(self, examples: Examples, survey: Survey) -> str | None:
         """Return a warning if these examples seem to be in other units than training's."""
         low, high = self.scaling.low, self.scaling.high
-        span, own = high - low, survey.high - survey.low
-        far = survey.low < low - 10 * span or survey.high > high + 10 * span
-        if span > 0 and (far or (0 < own < span / 50 and len(examples) * math.prod(self.shape) >= 16)):
+        span = high - low
+        own_span = survey.high - survey.low
+        is_far_outside = survey.low < low - 10 * span or survey.high > high + 10 * span
+        is_much_narrower = 0 < own_span < span / 50 and len(examples) * math.prod(self.shape) >= 16
+        if span > 0 and (is_far_outside or is_much_narrower):
             return (
                 f"{examples.name} runs from {survey.low:g} to {survey.high:g}, but the model was trained on "
                 f"values from {low:g} to {high:g}. Give it examples in the units of the training data."
@@ -77,7 +84,7 @@ class ArrayInputs:
         return None
 
     def is_rescaled(self, examples: Examples, survey: Survey) -> bool:
-        """Whether examples that have a `units_warning` are in other units, and not just dark or extreme."""
+        """Return whether examples with a `units_warning` are in other units, not just dark or extreme."""
         if self.scaling.means is None:
             are_within = self.scaling.low <= survey.low and survey.high <= self.scaling.high
             return examples.stored.dtype.kind == "f" or not are_within
@@ -99,25 +106,40 @@ def _columns_with_units(examples: Examples, form: str | None) -> int:
 
 
 def _by_column_if_needed(examples: Examples, shared: Scaling, columns: int) -> Scaling:
-    """Values in one unit each span much of the range, or are nearly always background, as pixels are."""
-    size = math.prod(examples.shape)
-    rows = examples.sample(max(32, _SAMPLED_VALUES // size))
-    count, found = len(rows) * size // columns, []
-    first = examples.batch(rows[:1], shared, "float64").reshape(-1, columns)[0]
-    for block in np.array_split(rows, min(len(rows), _BLOCKS)):
-        # From 0 to 1, so nothing overflows.
-        values = examples.batch(block, shared, "float64").reshape(-1, columns) - first
-        found.append((total(values), total(np.square(values)), values.min(axis=0), values.max(axis=0)))
-    sums, squares, lows, highs = zip(*found, strict=True)
-    shift, spans = sum(sums) / count, np.max(highs, axis=0) - np.min(lows, axis=0)
-    means, deviations = first + shift, np.sqrt(sum(squares) / count - shift * shift)
-    are_channels = size > columns
+    """Return the `shared` scaling if the columns seem to have one unit, and otherwise standardise each.
+
+    Columns in one unit each span much of the whole range, or are nearly always background, as pixels are.
+    """
+    means, deviations, spans = _column_statistics(examples, shared, columns)
+    are_channels = math.prod(examples.shape) > columns
     are_alike = (spans >= 1 / 8) | (spans == 0)
     if not are_channels:
-        are_alike |= np.minimum(means, 1 - means) <= spans / 20
+        are_background = np.minimum(means, 1 - means) <= spans / 20
+        are_alike |= are_background
     if (are_channels or columns >= _FEWEST_PIXELS) and are_alike.all():
         return shared
+
+    # Go back to the user's units.
     whole = (shared.high - shared.low) or 1
     means = shared.low + means * whole
-    deviations = np.where(equal_but_for_rounding(means, means + spans * whole), 1, deviations) * whole
+    are_constant = equal_but_for_rounding(means, means + spans * whole)
+    deviations = np.where(are_constant, 1, deviations) * whole
     return replace(shared, means=means.tolist(), deviations=deviations.tolist())
+
+
+def _column_statistics(examples: Examples, shared: Scaling, columns: int) -> tuple[Any, Any, Any]:
+    """Return each column's mean, deviation and span in a sample, scaled to 0..1 so that nothing overflows."""
+    size = math.prod(examples.shape)
+    rows = examples.sample(max(32, _SAMPLED_VALUES // size))
+    first = examples.batch(rows[:1], shared, "float64").reshape(-1, columns)[0]
+    sums, squares, lows, highs = [], [], [], []
+    for block in np.array_split(rows, min(len(rows), _BLOCKS)):
+        values = examples.batch(block, shared, "float64").reshape(-1, columns) - first
+        sums.append(total(values))
+        squares.append(total(np.square(values)))
+        lows.append(values.min(axis=0))
+        highs.append(values.max(axis=0))
+    count = len(rows) * size // columns
+    shift = sum(sums) / count
+    deviations = np.sqrt(sum(squares) / count - shift * shift)
+    return first + shift, deviations, np.max(highs, axis=0) - np.min(lows, axis=0)

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 
-# What is in memory already shows one of these: an array or a tensor, a DataFrame or a Series, or a Variable.
+# Arrays, tensors, DataFrames, Series and Variables are in memory, and each has one of these attributes.
 _IN_MEMORY = ("__array_interface__", "__dlpack__", "__cuda_array_interface__", "columns", "iloc", "numpy")
 
 
 def is_lazy(x: Any) -> bool:
+    """Return whether `x` is a sequence of examples that is not already in memory."""
     if isinstance(x, list | tuple | range | str | bytes | memoryview | Mapping):
         return False
     is_sequence = hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
@@ -21,7 +22,7 @@ def is_lazy(x: Any) -> bool:
 
 
 class LazyRows:
-    """Gives an object with `__len__` and `__getitem__` as much of an array's manners as `Examples` needs."""
+    """Wraps an object with `__len__` and `__getitem__`, so that `Examples` can use it as an array."""
 
     base = None
 
@@ -41,8 +42,10 @@ class LazyRows:
 
     def __getitem__(self, rows: NDArray[np.int64] | slice) -> NDArray[Any]:
         if isinstance(rows, slice) and self._takes_slices:
-            return self._as_array(self._source[slice(*rows.indices(len(self))[:2])], self._name)
-        items = list(map(self._item, range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()))
+            start, stop, _ = rows.indices(len(self))
+            return self._as_array(self._source[start:stop], self._name)
+        places = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        items = list(map(self._item, places))
         return np.stack(items) if items else np.empty((0, *self.shape[1:]), self.dtype)
 
     def _item(self, row: int) -> NDArray[Any]:

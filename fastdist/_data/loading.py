@@ -50,7 +50,8 @@ def load_dataset(
 
 def _whole(data: Dataset) -> Examples:
     """Return the training examples, with the test ones if those were held out from them."""
-    train, test = data.train.examples, (data.test or data.train).examples
+    train = data.train.examples
+    test = (data.test or data.train).examples
     whole = replace(train, shape=Examples.of(train.stored, "", train.known_shape).shape)
     if test.stored is not train.stored or train.rows is None or test.rows is None:
         return whole
@@ -64,22 +65,24 @@ def read_once(
     log = Log()
 
     def read_with_log() -> tuple[Arrays, Any]:
-        arrays, facts = read(log)
-        return arrays, (facts, asdict(log))
+        arrays, fields = read(log)
+        return arrays, (fields, asdict(log))
 
     if is_path(source):
         with host_reading(Path(source), group) as host:
-            arrays, (facts, lines) = host.once(read_with_log)
+            arrays, (fields, lines) = host.once(read_with_log)
         log = Log(**lines)
     else:  # each rank holds its own
         with failing_together(group, *READ_ERRORS):
-            arrays, facts = read(log)
-    for warning in log.warnings if group.rank == 0 else ():
-        warn(warning, stacklevel=5)
-    return arrays, facts, log.notes
+            arrays, fields = read(log)
+    if group.rank == 0:
+        for warning in log.warnings:
+            warn(warning, stacklevel=5)
+    return arrays, fields, log.notes
 
 
 def _check(source: Any, name: str, reading: Reading, form: str | None, are_tables: dict[str, bool]) -> None:
+    """Refuse a source of the wrong type, and options that do not apply to it."""
     for argument, value in {"source": source, "test": reading.test}.items():
         if not (value is None or is_path(value) or are_tables[argument]):
             raise TypeError(
@@ -87,7 +90,8 @@ def _check(source: Any, name: str, reading: Reading, form: str | None, are_table
                 "DataFrame. Give arrays to fd.fit as (x, y)."
             )
     if not are_tables["source"]:
-        reading.require_no_table_flags(name, *["ignore"] * os.path.isdir(source))
+        allowed = ["ignore"] if os.path.isdir(source) else []  # it also names folders of pictures
+        reading.require_no_table_flags(name, *allowed)
     elif reading.image_size:
         raise DataError(
             f"{setting('image_size')} is for a folder of pictures, which {name} is not. Leave it out."

@@ -22,7 +22,7 @@ _FOR_TABLES = (*_LISTS, *_FOR_FILES, "groups", "first_year", "totals")
 
 @dataclass
 class Reading:
-    """The arguments of `load_data`. Creating it checks them."""
+    """The options of `load_data`, which are checked as the object is created."""
 
     target: Sequence[str] = ()
     test: Any = None
@@ -98,6 +98,7 @@ class Reading:
         return options | {"test": self.test is not None}
 
     def require_no_table_flags(self, name: str, *but: str) -> None:
+        """Refuse the options that only a table takes, except those named in `but`."""
         for each in fields(self):
             value = getattr(self, each.name)
             is_given = value != each.default and (each.name, value) != ("header", True)
@@ -107,7 +108,7 @@ class Reading:
 
 
 def reading_for_model(as_is: bool, file_options: dict[str, Any]) -> Reading:
-    """Return the reading of examples for a trained model, which knows all but how a file is written."""
+    """Return the options for a trained model's examples. Only those about the file itself may be given."""
     for name in file_options:
         if name not in _FOR_FILES:
             raise TypeError(f"{name} is no option for a table's file. Those are {', '.join(_FOR_FILES)}.")
@@ -115,7 +116,7 @@ def reading_for_model(as_is: bool, file_options: dict[str, Any]) -> Reading:
 
 
 def is_date_format(form: str) -> bool:
-    """Whether `strptime` reads what `strftime` writes in this format."""
+    """Return whether `strptime` reads what `strftime` writes in this format."""
     if "%" not in form or len(form) > 100:
         return False
     try:
@@ -126,7 +127,7 @@ def is_date_format(form: str) -> bool:
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
-    """One name stands for a list of one, and a number for its text."""
+    """Return an option as a tuple of texts. It may be given as one item, and an item as a number."""
     if value is None:
         return ()
     items = [value] if isinstance(value, str | int | float) else value

@@ -26,10 +26,9 @@ def parts_of(x: Any) -> dict[str, Any] | None:
 
 
 def records(parts: dict[str, NDArray[Any]], name: str) -> NDArray[Any]:
-    """Join arrays whose first axes are the examples."""
-    if len({array.shape[:1] for array in parts.values()} | {()}) != 2 or not all(
-        a.ndim for a in parts.values()
-    ):
+    """Join arrays, whose first axes are the examples, into one array with a field for each."""
+    lengths = {array.shape[:1] for array in parts.values()}
+    if len(lengths) != 1 or () in lengths:
         shapes = {part: array.shape for part, array in parts.items()}
         raise DataError(f"{name} has inputs of the shapes {shapes}, but each needs a row for every example.")
     layout = [(part, array.dtype, array.shape[1:]) for part, array in parts.items()]
@@ -50,7 +49,7 @@ class Part:
 
 @dataclass(frozen=True)
 class TensorInputs(ArrayInputs):
-    """They reach the module as they are. The `shape` of a record is the number of its values."""
+    """Inputs that reach a module unscaled. The `shape` of a record is the number of its values."""
 
     parts: tuple[Part, ...] = ()
     are_records: bool = False
@@ -87,7 +86,8 @@ class TensorInputs(ArrayInputs):
         if parts is None:
             raise DataError(f"{name} is a {type(x).__name__}, but the model takes {_listing(self.parts)}.")
         axes = {part.name: len(part.shape) for part in self.parts}
-        parts = {key: part for key, part in parts.items() if key != "labels" or key in axes}  # a collator's
+        # A collator adds the labels to its batches, but they are no input.
+        parts = {key: part for key, part in parts.items() if key != "labels" or key in axes}
         arrays = {part: Examples.as_given(host_array(a, name), name).stored for part, a in parts.items()}
         joined = records(arrays, name)
         found = _parts(joined)
@@ -96,13 +96,13 @@ class TensorInputs(ArrayInputs):
         return Examples(name, joined, shape_of(joined))
 
     def units_warning(self, examples: Examples, survey: Survey) -> str | None:
-        """Several inputs have no one unit, and the numbers of tokens have none."""
+        """Warn only of one input of floats or bytes. Records mix units, and token numbers have none."""
         has_unit = not self.are_records and self.parts[0].dtype.startswith(("float", "uint8"))
         return super().units_warning(examples, survey) if has_unit else None
 
 
 def shape_of(stored: Any) -> tuple[int, ...]:
-    """Return that of one example."""
+    """Return the shape of one example. A record counts as one row of all its values."""
     if stored.dtype.names is None:
         return stored.shape[1:]
     return (sum(math.prod(part.shape) for part in _parts(stored)),)
@@ -117,4 +117,5 @@ def _parts(stored: Any) -> tuple[Part, ...]:
 
 def _listing(parts: tuple[Part, ...]) -> str:
     shapes = {part.name: part.shape for part in parts}
-    return f"inputs whose examples have the shapes {tuple(shapes.values()) if '0' in shapes else shapes}"
+    are_positional = "0" in shapes
+    return f"inputs whose examples have the shapes {tuple(shapes.values()) if are_positional else shapes}"

@@ -13,14 +13,14 @@ from fastdist._util.wording import warn
 
 
 def load_as_stored(origin: Origin, state: dict[str, Any], group: Group) -> Dataset:
-    """Load the data by a data set's `state_dict`. A collective.
+    """Load the data as the run's `state` describes it. A collective.
 
-    Under other options than the run's it is read afresh, and its fingerprint shows whether they matter.
+    If the options differ from the run's, the data is read afresh. Its fingerprint then shows whether the
+    difference matters.
     """
     stored = _stored(origin, state)
-    return adopting(
-        load_dataset(origin.source, group, form=origin.form, stored=stored, **origin.options), state
-    )
+    data = load_dataset(origin.source, group, form=origin.form, stored=stored, **origin.options)
+    return adopting(data, state)
 
 
 def as_stored(data: Dataset, state: dict[str, Any], group: Group) -> Dataset:
@@ -46,7 +46,9 @@ def adopting(data: Dataset, state: dict[str, Any]) -> Dataset:
 
 
 def _stored(origin: Origin, state: dict[str, Any]) -> Stored | None:
+    """Return what the run stored of its data, or None if it stored nothing or had other options."""
     if state["decisions"] is None or state["decisions"]["options"] != Reading(**origin.options).state_dict():
         return None
-    encodings = inputs_from_json(state["inputs"]), targets_from_json(state["targets"])
-    return Stored(*encodings, Decisions(**state["decisions"]))
+    inputs = inputs_from_json(state["inputs"])
+    targets = targets_from_json(state["targets"])
+    return Stored(inputs, targets, Decisions(**state["decisions"]))

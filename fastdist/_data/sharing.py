@@ -41,22 +41,25 @@ class Host:
     """The ranks that read one file on one machine. Its methods are collectives of the whole group."""
 
     def __init__(self, group: Group, file: SharedFile | None, ranks: list[int]) -> None:
-        self._group, self._file, self._ranks, self._used = group, file, ranks, 0
+        self._group = group
+        self._file = file
+        self._ranks = ranks
+        self._used = 0  # bytes of the shared file
 
     def decode(self, planned: dict[str, NDArray[Any] | Pending]) -> Arrays:
-        """The ranks share the work."""
+        """Return the arrays, with the pending ones decoded. The host's ranks share the work."""
         place, size = self._ranks.index(self._group.rank), len(self._ranks)
         pending = {key: item for key, item in planned.items() if isinstance(item, Pending)}
         with failing_together(self._group, *READ_ERRORS):
             _check_memory(list(pending.values()))
             arrays = {key: self._allocate(item) for key, item in pending.items()}
-            # What cannot be divided is part 0's, and falls to another rank for each array.
+            # Part 0 does all of an array that cannot be divided, so the ranks take turns to be part 0.
             for turn, (key, item) in enumerate(pending.items()):
                 item.fill(arrays[key], (place - turn) % size, size)
         return {key: arrays[key] if isinstance(item, Pending) else item for key, item in planned.items()}
 
     def first(self, find: Callable[[], Any]) -> Any:
-        """Let the first rank call `find`, and give all its JSON."""
+        """Call `find` on the host's first rank, and return its result, which must be JSON, on every rank."""
         found = None
         with failing_together(self._group, *READ_ERRORS):
             if self._group.rank == self._ranks[0]:
@@ -64,24 +67,27 @@ class Host:
         return gather_json(self._group, found)[self._ranks[0]]
 
     def once(self, read: Callable[[], tuple[Arrays, Any]]) -> tuple[Arrays, Any]:
-        """For what cannot be divided: the first rank reads, and all get its arrays and its JSON."""
-        arrays: Arrays = {}
+        """Call `read` on the host's first rank, and return its arrays and its JSON on every rank."""
+        arrays: Arrays = {}  # stays empty on the other ranks
 
-        def forms_and_facts() -> Any:
-            found, facts = read()
+        def read_and_describe() -> Any:
+            found, fields = read()
             arrays.update(found)
-            return {key: (array.shape, array.dtype.str) for key, array in arrays.items()}, facts
-
-        forms, facts = self.first(forms_and_facts)
+            return {key: (array.shape, array.dtype.str) for key, array in arrays.items()}, fields
 
         def planned(key: str, shape: list[int], dtype: str) -> NDArray[Any] | Pending:
-            def fill(array: NDArray[Any], *_: int) -> None:
+            if len(self._ranks) == 1:
+                return arrays[key]
+
+            def fill(array: NDArray[Any], part: int, parts: int) -> None:
                 if key in arrays:
                     array[...] = arrays.pop(key)
 
-            return Pending(key, tuple(shape), np.dtype(dtype), fill) if len(self._ranks) > 1 else arrays[key]
+            return Pending(key, tuple(shape), np.dtype(dtype), fill)
 
-        return self.decode({key: planned(key, *form) for key, form in forms.items()}), facts
+        descriptions, fields = self.first(read_and_describe)
+        plan = {key: planned(key, shape, dtype) for key, (shape, dtype) in descriptions.items()}
+        return self.decode(plan), fields
 
     def _allocate(self, item: Pending) -> NDArray[Any]:
         size = max(1, math.prod(item.shape) * item.dtype.itemsize)
@@ -90,7 +96,8 @@ class Host:
                 memory: Any = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             else:
                 memory = self._file.map(size, self._used)
-                self._used += -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+                padding = -size % mmap.ALLOCATIONGRANULARITY
+                self._used += size + padding
         except OSError as error:
             raise DataError(
                 f"{item.name} does not fit in memory: it takes {size / 1e9:,.1f} GB ({reason(error)}). "
@@ -104,20 +111,26 @@ class Host:
 
 @contextlib.contextmanager
 def host_reading(path: Path, group: Group) -> Iterator[Host]:
-    """Find the ranks that read this very file. A collective. One that cannot share reads for itself."""
+    """Find the ranks that read this same file on this host. A collective.
+
+    A rank that cannot open their shared memory reads the file for itself.
+    """
     source = file = None
     with contextlib.suppress(OSError):
         status = path.stat()
         source = [socket.gethostname(), status.st_dev, status.st_ino]
     gather = functools.partial(gather_json, group)
-    first = gather(source or group.rank).index(source or group.rank)
+    identity = source or group.rank  # a rank that cannot find the file matches no other
+    first = gather(identity).index(identity)
     if group.size > 1:
         file = open_shared(_ADDRESSES, group.rank, first, gather)
     leaders = gather(group.rank if file is None else first)
-    yield Host(group, file, [rank for rank, leader in enumerate(leaders) if leader == leaders[group.rank]])
+    ranks = [rank for rank, leader in enumerate(leaders) if leader == leaders[group.rank]]
+    yield Host(group, file, ranks)
 
 
 def _check_memory(pending: list[Pending]) -> None:
+    """Refuse arrays that together exceed the available memory, and name the largest."""
     sizes = [math.prod(item.shape) * item.dtype.itemsize for item in pending]
     available = min(memory_limits().values())
     if sum(sizes) > available:

@@ -1,4 +1,4 @@
-"""Which examples are held out. Kin, which are copies or the rows of one group, stay on one side."""
+"""Choosing the examples to hold out. Related rows form a group, which stays on one side of a split."""
 
 import math
 from collections.abc import Iterable
@@ -12,13 +12,11 @@ from fastdist._data.examples import Examples, numbers_in
 from fastdist._data.readers.npy import release_pages
 
 Rows: TypeAlias = NDArray[np.int64]
-Kin: TypeAlias = NDArray[np.intp]  # a number for each row, which its kin share
+Kin: TypeAlias = NDArray[np.intp]  # a number for each row, which related rows share
 
 _COMBINATIONS_FOR_A_ROW = 100  # with fewer, rows are equal by chance
-_COMMON_SHARE, _COMMON_COUNT = (
-    0.01,
-    10,
-)  # a row with more copies than both is a usual value, such as all zeros
+# A row with more copies than both of these is a usual value, such as all zeros.
+_COMMON_SHARE, _COMMON_COUNT = 0.01, 10
 _BLOCK_VALUES, _SAMPLED_VALUES = 1 << 18, 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -26,35 +24,45 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def held_out_rows(
     count: int, classes: NDArray[np.int64] | None = None, parts: int = 5, kin: Kin | None = None
 ) -> tuple[Rows, Rows]:
-    """Return the rows to train on, and one of so many parts to hold out. Every seed has the same part.
+    """Return the rows to train on, and about `count // parts` rows to hold out. No seed changes the choice.
 
-    If the part takes all of a class, it gives an example back with its kin, unless that would leave it none.
+    If all of a class is held out, one of its groups goes back to training, unless that leaves nothing held.
     """
-    kin = np.arange(count) if kin is None else kin
-    # Each family draws the lot of its first row, so that a few copies leave the others' sides as they are.
-    _, firsts, families, sizes = np.unique(kin, return_index=True, return_inverse=True, return_counts=True)
+    if kin is None:
+        kin = np.arange(count)
+    _, first_rows, groups, sizes = np.unique(kin, return_index=True, return_inverse=True, return_counts=True)
+
+    # Each group is drawn where its first row is, so that a few copies leave the other rows' sides unchanged.
     order = permutation(count, 0, 0)
     is_first = np.zeros(count, bool)
-    is_first[firsts] = True
-    drawn = families[order[is_first[order]]]
-    misses = np.abs(np.cumsum(sizes[drawn]) - max(1, count // parts))
+    is_first[first_rows] = True
+    drawn_groups = groups[order[is_first[order]]]
+
+    # Hold out as many of the drawn groups as come closest to the wanted number of rows.
+    wanted_rows = max(1, count // parts)
+    misses = np.abs(np.cumsum(sizes[drawn_groups]) - wanted_rows)
     is_held = np.zeros(len(sizes), bool)
-    is_held[drawn[: misses.argmin() + 1]] = True
+    is_held[drawn_groups[: misses.argmin() + 1]] = True
+
     if classes is not None:
-        held = order[is_held[families[order]]]
-        present, examples = np.unique(classes[held], return_index=True)
-        lost = ~np.isin(present, classes[~is_held[families]])
-        returned = np.unique(families[held[examples[lost]]])
-        if len(returned) < np.count_nonzero(is_held):
-            is_held[returned] = False
-    return np.flatnonzero(~is_held[families]), np.flatnonzero(is_held[families])
+        held_rows = order[is_held[groups[order]]]
+        held_classes, first_examples = np.unique(classes[held_rows], return_index=True)
+        is_lost = ~np.isin(held_classes, classes[~is_held[groups]])
+        returned_groups = np.unique(groups[held_rows[first_examples[is_lost]]])
+        if len(returned_groups) < np.count_nonzero(is_held):
+            is_held[returned_groups] = False
+    return np.flatnonzero(~is_held[groups]), np.flatnonzero(is_held[groups])
 
 
 def joined(*relations: Kin | None) -> Kin | None:
-    """Return the kin that the relations make, through any chain of rows. A negative number has none."""
+    """Merge several groupings, so that rows which any chain of them links are in one group.
+
+    A row with a negative number is in no group of that grouping.
+    """
     given = [_numbered(relation) for relation in relations if relation is not None]
     if len(given) < 2:
         return given[0] if given else None
+    # Each row takes the least number of any row that it is linked to, until nothing changes.
     kin = np.arange(len(given[0]))
     while True:
         before = kin.copy()
@@ -69,11 +77,12 @@ def joined(*relations: Kin | None) -> Kin | None:
 
 
 def _numbered(codes: Kin) -> Kin:
+    """Give each row that has a negative number a group of its own."""
     return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
 
 
 def copies_among(digests: NDArray[np.uint64], columns: Iterable[NDArray[Any]]) -> Kin | None:
-    """Return the kin that copies make, or None if there are none that chance does not explain."""
+    """Return groups of the rows with equal digests, or None if chance explains all equal rows."""
     ordered = np.sort(digests)
     if (ordered[1:] != ordered[:-1]).all():
         return None
@@ -85,6 +94,7 @@ def copies_among(digests: NDArray[np.uint64], columns: Iterable[NDArray[Any]]) -
 
 
 def _allow_many_rows(columns: Iterable[NDArray[Any]], rows: int) -> bool:
+    """Return whether the columns' values allow so many combinations that equal rows are no chance."""
     combinations = 1
     for column in columns:
         combinations *= len(np.unique(column))
@@ -105,11 +115,12 @@ def digests_of_columns(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np
 
 
 def copies_of_examples(examples: Examples) -> Kin | None:
-    """Find the copies in an array. Examples that are read only on demand are left alone."""
+    """Return groups of the equal examples. Examples that are read on demand are not searched."""
     if not isinstance(examples.stored, np.ndarray):
         return None
     size = math.prod(examples.shape)
-    step, digests = max(1, _BLOCK_VALUES // size), []
+    step = max(1, _BLOCK_VALUES // size)
+    digests = []
     for start in range(0, len(examples), step):
         digests.append(digests_of_rows(numbers_in(examples.take(slice(start, start + step)))))
         release_pages(examples.stored)
@@ -123,7 +134,8 @@ def copies_of_examples(examples: Examples) -> Kin | None:
 
 def digests_of_rows(array: NDArray[Any]) -> NDArray[np.uint64]:
     """Return a digest of each row's bytes."""
-    step, digests = max(1, _BLOCK_VALUES // math.prod(array.shape[1:])), [np.empty(0, np.uint64)]
+    step = max(1, _BLOCK_VALUES // math.prod(array.shape[1:]))
+    digests = [np.empty(0, np.uint64)]
     for start in range(0, len(array), step):
         block = array[start : start + step]
         content = block.reshape(len(block), -1).view(np.uint8)
@@ -136,6 +148,7 @@ def digests_of_rows(array: NDArray[Any]) -> NDArray[np.uint64]:
 
 
 def _stir(words: NDArray[np.uint64]) -> None:
+    """Mix the bits of each word, in place."""
     words ^= words >> np.uint64(32)
     words *= _ODD
     words ^= words >> np.uint64(29)

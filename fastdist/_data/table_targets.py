@@ -13,7 +13,8 @@ from fastdist._data.columns.numbers import numbers_in, placeholder_in
 from fastdist._data.columns.parsing import NumberParser, Numbers
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import MISSING, Cells, Column
-from fastdist._data.targets import FEW_NUMBERS, Classes, Targets, whole_numbers_are_classes
+from fastdist._data.targets import Classes, Targets
+from fastdist._data.task import FEW_NUMBERS, whole_numbers_are_classes
 from fastdist._util.wording import counted, setting
 
 _LONGEST_LABEL = 1000
@@ -30,7 +31,7 @@ class TargetCells(NamedTuple):
 
 
 def read_targets(candidates: list[Candidate]) -> TargetCells:
-    """Decide between labels and values, or ask."""
+    """Read the target's columns as labels or as values. Raise a DataError if they may be either."""
     task = candidates[0].reading.task
     if len(candidates) > 1 and task == "classification":
         raise DataError(
@@ -56,6 +57,7 @@ def read_targets(candidates: list[Candidate]) -> TargetCells:
 
 
 def _required_numbers(candidate: Candidate) -> Numbers:
+    """Read a target's column as numbers, as if the user had named it in `numbers`."""
     named, candidate.named = candidate.named, "numbers"
     numbers = numbers_in(candidate, setting("task", "classification"))
     candidate.named = named
@@ -70,8 +72,12 @@ def _values(found: list[tuple[Candidate, Numbers]]) -> TargetCells:
 
 
 def _stacked(columns: list[NDArray[np.float64]]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Return the targets' values side by side, and whether each row has all of them."""
     values = np.stack(columns, axis=1)
-    return values if len(columns) > 1 else columns[0], np.isfinite(values.sum(axis=1))
+    known = np.isfinite(values.sum(axis=1))
+    if len(columns) == 1:
+        return columns[0], known
+    return values, known
 
 
 def _are_whole(values: NDArray[np.float64]) -> bool:
@@ -79,6 +85,7 @@ def _are_whole(values: NDArray[np.float64]) -> bool:
 
 
 def _are_measurements(candidate: Candidate, numbers: Numbers) -> bool:
+    """Return whether a target's numbers are values to regress on, and not labels."""
     values = numbers.values[np.isfinite(numbers.values)]
     distinct = np.unique(values)
     # A file with types stores a few codes, such as the versions 4.1 and 4.10, as text.
@@ -93,15 +100,17 @@ def _are_measurements(candidate: Candidate, numbers: Numbers) -> bool:
 
 
 def _has_none(candidate: Candidate) -> bool:
-    """Among numbers the word stands for a missing one, but among classes it may be one."""
+    """Return whether the column has the word "None", which may be a missing number or a class."""
     words = {"None", "none"}.difference(candidate.parser.missing)
     return candidate.column.kind == "text" and not words.isdisjoint(candidate.all_cells().texts)
 
 
 def _refuse_placeholder(candidate: Candidate, numbers: Numbers) -> None:
+    """Ask about a target such as -999, which may stand for a missing one."""
     placeholder = None if candidate.named == "numbers" else placeholder_in(numbers.values)
     if placeholder is not None:
-        rows, text = np.flatnonzero(numbers.values == placeholder), f"{placeholder:.0f}"
+        rows = np.flatnonzero(numbers.values == placeholder)
+        text = f"{placeholder:.0f}"
         raise DataError(
             f"{numbers.subject} has {text} in {counted(len(rows), 'row')}, such as row {rows[0] + 1}, apart "
             f"from its other values. Pass {setting('missing', [text])} if that stands for no value, or "
@@ -113,7 +122,8 @@ def _refuse_word_among_numbers(candidate: Candidate) -> None:
     """Ask about labels such as `None`, `1` and `2`, or `0`, `1` and `tbc`."""
     cells = without_missing(candidate.all_cells(), (*MISSING, *candidate.parser.missing))
     words = np.array([bool(text) and not any(map(str.isdigit, text)) for text in cells.texts], bool)
-    if 0 < np.count_nonzero(words) <= 2 <= sum(map(is_number, cells.texts)):
+    has_few_words = 0 < np.count_nonzero(words) <= 2
+    if has_few_words and sum(map(is_number, cells.texts)) >= 2:
         row, text = cells.first(words)
         raise DataError(
             f"{candidate.parser.table.subject(candidate.column)} holds numbers, but row {row} has {text!r}. "
@@ -123,7 +133,7 @@ def _refuse_word_among_numbers(candidate: Candidate) -> None:
 
 
 def _number_labels(candidate: Candidate, numbers: Numbers) -> TargetCells:
-    """Plain numbers come back as numbers, and those such as `01` as they were written."""
+    """Read labels that are numbers. Plain ones become numbers, and those such as `01` stay as written."""
     values, known = numbers.values, np.isfinite(numbers.values)
     is_whole = _are_whole(values[known])
     labels: NDArray[Any] = np.where(known, values, 0).astype(np.int64) if is_whole else values
@@ -139,6 +149,7 @@ def _number_labels(candidate: Candidate, numbers: Numbers) -> TargetCells:
 
 
 def _text_labels(candidate: Candidate) -> TargetCells:
+    """Read labels that are text. Ask about a word such as NA, which may be a class or a missing label."""
     table, column, missing = candidate.parser.table, candidate.column, candidate.parser.missing
     cells = without_missing(candidate.all_cells(), missing)
     longest = max(map(len, cells.texts), default=0)
@@ -174,7 +185,8 @@ def encode_targets(
     """Return a later table's rows that have a target, and their targets as the model's loss takes them."""
     table, names = parser.table, target_names(targets)
     columns = [table.column(name, "with the targets") for name in names]
-    notations = notations if len(notations) == len(names) else [Notation()] * len(names)
+    if len(notations) != len(names):
+        notations = [Notation()] * len(names)
     if isinstance(targets, Classes):
         y = class_numbers(parser, columns[0], targets, notations[0])
         known = y >= 0
@@ -191,13 +203,16 @@ def class_numbers(
     parser: NumberParser, column: Column, classes: Classes, notation: Notation
 ) -> NDArray[np.int64]:
     """Return each row's class, or -1 where it has no label."""
-    cells, missing, labels = column.cells(), parser.missing, classes.texts()
+    cells = column.cells()
+    missing = parser.missing
+    labels = classes.texts()
     if classes.labels.dtype.kind in "if" and column.kind == "text":
         numbers = parser.numbers(column, notation)
         if not numbers.strays().any():
             cells = Cells.of(numbers.checked().tolist())
     if all(map(is_number, labels)):
         missing = (*missing, *NO_NUMBER)
+    # Place 0 stands for a missing label.
     places = places_among(["", *labels], cells.texts, missing, ignores_case=True)
     if (places < 0).any():
         row, _ = cells.first(places < 0)

@@ -10,26 +10,23 @@ from numpy.typing import NDArray
 from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, host_array, require_shape
-from fastdist._data.moments import mean_and_deviation, require_moments
+from fastdist._data.moments import distinct_among, mean_and_deviation, require_moments
 from fastdist._util.from_json import require, typed
-from fastdist._util.wording import listed, setting
+from fastdist._util.wording import counted, listed, setting
 
 MOST_CLASSES = 100_000  # in data that is read from a file or a table
 _BLOCK_VALUES = 1 << 20
 _LONGEST_PADDED = 100  # an array of strings gives each the room of the longest
-_LABELS = {
-    "b": list[bool],
-    "i": list[int],
-    "u": list[int],
-    "f": list[float],
-}  # in JSON, by their dtype's kind
-FEW_NUMBERS = 20  # so many different whole numbers are classes
-_MOST_CODES = 100  # in a table, more whole numbers with gaps are measurements
+# The type of the labels in JSON, by their dtype's kind.
+_LABELS = {"b": list[bool], "i": list[int], "u": list[int], "f": list[float]}
+_TEXT_TYPES = {"S": bytes, "U": str, "O": str}
 _REGRESSION = " For values, use --task regression, or in Python loss=nn.mean_squared_error."
 
 
 @dataclass(frozen=True)
 class Classes:
+    """The targets of a classification. A class's number is the place of its label in `labels`."""
+
     labels: NDArray[Any]  # Python's own strings, if one is long
     name: str = "label"
 
@@ -46,7 +43,7 @@ class Classes:
         return {"kind": "classes", "name": self.name, "labels": labels, "dtype": self.labels.dtype.str}
 
     def texts(self) -> list[str]:
-        """Latin-1 gives every byte a character of its own."""
+        """Return the labels as text. Bytes are decoded as Latin-1, which has a character for each."""
         return [c.decode("latin-1") if isinstance(c, bytes) else str(c) for c in self.labels.tolist()]
 
     def encode(self, y: Any, name: str, examples: Examples) -> NDArray[np.int64]:
@@ -56,8 +53,9 @@ class Classes:
         return self.labels[numbers]
 
     def numbers(self, labels: NDArray[Any], name: str) -> NDArray[np.int64]:
+        """Return each label's class number. Refuse a label that training never had."""
         classes = self.labels
-        if len({{"S": bytes, "U": str, "O": str}.get(array.dtype.kind) for array in (labels, classes)}) > 1:
+        if _TEXT_TYPES.get(labels.dtype.kind) is not _TEXT_TYPES.get(classes.dtype.kind):
             kinds = ["text" if array.dtype.kind == "O" else array.dtype for array in (labels, classes)]
             raise DataError(f"{name} holds {kinds[0]}, but training had {kinds[1]}. Use one kind of label.")
         if classes.dtype.kind in "SUO":
@@ -81,7 +79,10 @@ class Classes:
 
 @dataclass(frozen=True)
 class Values:
-    """With `means`, the network learns them standardised. Without, they reach the loss as they are."""
+    """The targets of a regression.
+
+    With `means`, the network learns them standardised. Without, they reach the loss as they are.
+    """
 
     shape: tuple[int, ...]  # of one example's
     names: list[str]
@@ -106,11 +107,9 @@ class Values:
 
     @property
     def summary(self) -> str:
-        return (
-            f"targets of shape {self.shape}"
-            if self.means is None
-            else f"{len(self.means):,} value{'s' * (len(self.means) > 1)}"
-        )
+        if self.means is None:
+            return f"targets of shape {self.shape}"
+        return counted(len(self.means), "value")
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": "values", **asdict(self)}
@@ -174,63 +173,15 @@ def _labels_from_json(fields: dict[str, Any]) -> NDArray[Any]:
 
 
 def _text_array(texts: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Keep the labels' dtype, unless every prediction would then take the room of a long text."""
+    """Return text labels as an array of `dtype`, unless every prediction would then take much room."""
     if dtype.kind == "U" and dtype.itemsize <= 4 * _LONGEST_PADDED:
         return np.array(texts, dtype)
     fits = all(len(text) <= _LONGEST_PADDED and text[-1:] != "\0" for text in texts)  # NumPy pads with nulls
     return np.array(texts, str if fits else object)
 
 
-def are_measurements(y: NDArray[Any], name: str) -> bool:
-    """Whether an array's targets are values. Those that are not must be labels. If both may be, ask."""
-    if y.dtype.kind not in "iuf" or y.ndim not in (1, 2) or y.size == 0:
-        return False
-    some = y[:: max(1, y.size // _BLOCK_VALUES)]
-    is_one_each = y.size == max(y.shape)
-    if y.dtype.kind == "f" and (np.floor(some) < some).any():
-        with np.errstate(all="ignore"):
-            are_soft_labels = (
-                not is_one_each and (some >= 0).all() and np.allclose(some.sum(axis=1), 1, 0, 1e-2)
-            )
-        return not are_soft_labels and len(np.unique(some)) > min(FEW_NUMBERS, len(y) / 2)
-    if not is_one_each:
-        return len(np.unique(some)) > FEW_NUMBERS  # which one-hot rows have not
-    ordered = np.sort(y, axis=None)
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    return bool(np.isfinite(distinct).all()) and not whole_numbers_are_classes(distinct, y.size, name)
-
-
-def whole_numbers_are_classes(
-    distinct: NDArray[Any], examples: int, name: str, in_table: bool = False
-) -> bool:
-    """Decide by their distinct values, in order. If they may be classes or measurements, ask."""
-    if len(distinct) <= FEW_NUMBERS:
-        return True
-    low, high = int(distinct[0]), int(distinct[-1])
-    count_without_gaps = low in (0, 1) and high - low + 1 == len(distinct)
-    if count_without_gaps and not in_table:
-        return True
-    if examples < 10 * len(distinct) or (in_table and not count_without_gaps and len(distinct) > _MOST_CODES):
-        return False
-    raise DataError(
-        f"{name} has {len(distinct):,} whole numbers from {low} to {high}. Pass "
-        f"{setting('task', 'classification')} if they are codes for classes, or "
-        f"{setting('task', 'regression')} if they are measurements."
-    )
-
-
-def require_repeats(classes: Classes, examples: int, name: str) -> None:
-    """Ask about labels of which none occurs twice."""
-    if len(classes.labels) == examples > 4:
-        are_numbers = classes.labels.dtype.kind in "iuf"
-        other = f"{setting('task', 'regression')} if they are measurements" if are_numbers else ""
-        raise DataError(
-            f"the labels of {name} are all different, like identifiers, so none can be learned. Pass "
-            f"{other or 'another target'}, or {setting('task', 'classification')} to train all the same."
-        )
-
-
 def as_values(y: Any, name: str, examples: Examples) -> NDArray[Any]:
+    """Return a regression's targets as an array, with a finite value or row for each example."""
     array = host_array(y, name)
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name} has dtype {array.dtype}; targets that are no classes must be real numbers.")
@@ -248,7 +199,7 @@ def _require_one_each(array: NDArray[Any], name: str, examples: Examples) -> Non
 
 
 def as_labels(y: Any, name: str, examples: Examples, *, fractions: bool = False) -> NDArray[Any]:
-    """One label per example, from a vector, a column, a row or one-hot rows."""
+    """Return one label for each example, from a vector, a column, a row or one-hot rows."""
     is_list = isinstance(y, list | tuple) and len(y) > 0 and all(isinstance(label, str) for label in y)
     array = np.array(y, object) if is_list else host_array(y, name)
     if array.dtype.kind in "OT" and all(isinstance(label, str) for label in array.flat):  # as in pandas
@@ -261,9 +212,14 @@ def as_labels(y: Any, name: str, examples: Examples, *, fractions: bool = False)
     if array.ndim > 1:
         return _from_one_hot(array, name)
     if array.dtype.kind == "f":
-        bad = np.flatnonzero(~np.isfinite(array) | ((array != np.floor(array)) & (not fractions)))
+        is_bad = ~np.isfinite(array)
+        if not fractions:
+            is_bad |= array != np.floor(array)
+        bad = np.flatnonzero(is_bad)
         if bad.size:
-            value, hint = ("NaN", "") if np.isnan(array[bad[0]]) else (array[bad[0]], _REGRESSION)
+            is_nan = np.isnan(array[bad[0]])
+            value = "NaN" if is_nan else array[bad[0]]
+            hint = "" if is_nan else _REGRESSION
             raise DataError(f"{name}[{bad[0]}] is {value}; labels must be whole numbers or strings.{hint}")
         if array.dtype.itemsize > 8:
             return array.astype(np.float64)
@@ -277,7 +233,9 @@ def _from_one_hot(array: NDArray[Any], name: str) -> NDArray[Any]:
     step = max(1, _BLOCK_VALUES // array.shape[1])
     for start in range(0, len(array), step):
         block = array[start : start + step]
-        bad = np.flatnonzero(((block == 1).sum(axis=1) != 1) | ((block != 0).sum(axis=1) != 1))
+        ones = (block == 1).sum(axis=1)
+        non_zeros = (block != 0).sum(axis=1)
+        bad = np.flatnonzero((ones != 1) | (non_zeros != 1))
         if bad.size:
             raise DataError(
                 f"{name} has shape {array.shape}, but row {start + bad[0]} is not one-hot: "
@@ -291,8 +249,7 @@ def _from_one_hot(array: NDArray[Any], name: str) -> NDArray[Any]:
 def classes_of(labels: NDArray[Any], name: str, *, limited: bool = False) -> NDArray[Any]:
     """Return the distinct labels, in order. Digits in strings count by value: "9" comes before "10"."""
     is_text = labels.dtype.kind in "SUO"
-    classes: Any = set(labels.tolist()) if is_text else np.sort(labels)
-    classes = classes if is_text else classes[np.append(True, classes[1:] != classes[:-1])]
+    classes: Any = set(labels.tolist()) if is_text else distinct_among(np.sort(labels))
     if len(classes) < 2:
         raise DataError(f"every label in {name} is {labels[:1].item()!r}; training needs two classes.")
     if limited and len(classes) > MOST_CLASSES:

@@ -24,7 +24,7 @@ def balanced(targets: Targets, y: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def given(weights: Any, count: int) -> NDArray[np.float64]:
-    """Check `fit`'s argument."""
+    """Check and normalise the weights that were given to `fit`."""
     if isinstance(weights, str):
         raise DataError(f"weights is {weights!r}, but must be {BALANCED!r}, or a number for each example.")
     array = host_array(weights, "weights")
@@ -39,9 +39,9 @@ def given(weights: Any, count: int) -> NDArray[np.float64]:
 def normalised(
     weights: NDArray[np.float64], name: str, rows: NDArray[np.int64] | None = None
 ) -> NDArray[np.float64]:
-    """Scale them to a mean of 1, so that their unit does not act as a learning rate.
+    """Check the weights, and scale them to a mean of 1 so that their unit is no learning rate.
 
-    `rows` are their places in a table, for a message.
+    `rows` are the weights' places in a table, for a message.
     """
     bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
     if bad.size:

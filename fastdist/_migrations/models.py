@@ -21,10 +21,14 @@ def input_fields(fields: Fields) -> Fields:
 
 
 def _columns(features: list[Fields]) -> list[Fields]:
-    """Before format 4, all kinds of column had the same fields, and each part of a date stood alone."""
+    """Upgrade a table's features to columns.
+
+    Before format 4, all kinds of column had the same fields, and each part of a date stood alone.
+    """
     columns: list[Fields] = []
     for feature in map(dict, features):
-        name, scale = feature["name"], {key: feature[key] for key in _SCALE if key in feature}
+        name = feature["name"]
+        scale = {key: feature[key] for key in _SCALE if key in feature}
         if feature.get("categories") is not None:
             share = _USUAL_RARE_SHARE if feature.get("rare") else 0.0
             columns.append(
@@ -43,12 +47,13 @@ def _columns(features: list[Fields]) -> list[Fields]:
 
 def model_fields(fields: Fields, weights: Mapping[str, Any]) -> Fields:
     """Upgrade the fields of a model's file or pickle."""
-    fields = _from_format_1(fields, weights) if "architecture" in fields else fields
+    if "architecture" in fields:
+        fields = _from_format_1(fields, weights)
     return {"trained_on": None} | fields | {"inputs": input_fields(fields["inputs"])}
 
 
 def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:
-    """Format 1 named one of two networks, whose sizes the weights give."""
+    """Upgrade format 1, which named one of two networks. The weights give the layers' sizes."""
     dtype, shape = fields["architecture"]["dtype"], fields["architecture"]["example_shape"]
     hidden = ["Conv2D", "BatchNorm", "MaxPool2D"] * 2 + ["Flatten", "Dense", "BatchNorm"]
     if fields["architecture"]["name"] == "mlp":
@@ -56,7 +61,8 @@ def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:
     shapes = {name: array.shape for name, array in weights.items()}
     layers: list[dict[str, Any]] = []
     for place, kind in enumerate([*hidden, "Dense"]):
-        sizes = shapes.get(f"layers.{place}.{'gamma' if kind == 'BatchNorm' else 'weight'}", ())
+        variable = "gamma" if kind == "BatchNorm" else "weight"
+        sizes = shapes.get(f"layers.{place}.{variable}", ())
         arguments: dict[str, Any] = {"size": 2} if kind == "MaxPool2D" else {}
         if kind == "BatchNorm":
             arguments = {"channels": sizes[0], "activation": "relu"}
@@ -64,7 +70,8 @@ def _from_format_1(fields: Fields, weights: Mapping[str, Any]) -> Fields:
             arguments = {"in_features": sizes[0], "out_features": sizes[1], "bias": place == len(hidden)}
         elif kind == "Conv2D":
             arguments = {"in_channels": sizes[2], "out_channels": sizes[3], "kernel_size": 3, "bias": False}
-        arguments |= {"dtype": dtype} if sizes else {}
+        if sizes:
+            arguments["dtype"] = dtype
         layers.append({"layer": kind, **arguments})
     return {
         "network": {"layer": "Sequential", "layers": layers},

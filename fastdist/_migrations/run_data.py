@@ -1,8 +1,10 @@
-"""What an older run's data was, worked out once from the data itself. It stands above `_data`.
+"""Recovering an older run's targets and splits from the data itself, at the run's first resume.
 
 Before model format 4, a checkpoint held only the encoding of the inputs and a fingerprint. The rules of its
 release give the targets and the splits again, and the fingerprint shows that they are right. A run that was
 begun before format 3 is marked `former_rules`.
+
+Unlike the other migrations, this module and `run_tables` import `_data`.
 """
 
 import contextlib
@@ -25,8 +27,9 @@ from fastdist._data.examples import Examples, Scaling
 from fastdist._data.from_arrays import prediction_names
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.loading import DIGITS, load_dataset, read_once
-from fastdist._data.readers.arrays import Wanted, read_arrays
+from fastdist._data.readers.arrays import read_arrays
 from fastdist._data.readers.pictures import Format
+from fastdist._data.readers.request import Wanted
 from fastdist._data.readers.tables import is_table
 from fastdist._data.reading import Log, Reading, name_of
 from fastdist._data.splits import held_out_rows
@@ -53,7 +56,10 @@ def state_of_arrays(state: State, data: Dataset) -> State:
 
 
 def state_of_source(state: State, origin: Origin, group: Group) -> State:
-    """Upgrade the state of data that was loaded. Other data than the run's leaves it unread. A collective."""
+    """Upgrade the state of data that was loaded. A collective.
+
+    If the data is not the run's, the state gets no decisions, and its fingerprint will refuse the data.
+    """
     if "decisions" in state:
         return state
     with failing_together(group, DataError, ValueError, TypeError):
@@ -61,9 +67,10 @@ def state_of_source(state: State, origin: Origin, group: Group) -> State:
     source = DIGITS if origin.source is None else origin.source
     was_table = bool(state["inputs"]) and state["inputs"]["kind"] == "table"
     if is_table(source, group) == was_table and _options_fit(state, reading):
-        for layout in run_tables.layouts(source) if was_table else _array_layouts(state):
+        layouts = run_tables.layouts(source) if was_table else _array_layouts(state)
+        upgrade = _of_table if was_table else _of_arrays
+        for layout in layouts:
             with contextlib.suppress(DataError):
-                upgrade = _of_table if was_table else _of_arrays
                 data = upgrade(state, origin._replace(source=source), reading, layout, group)
                 if data is not None:
                     return _completed(state, data) | {"fingerprint": data.fingerprint}
@@ -72,7 +79,7 @@ def state_of_source(state: State, origin: Origin, group: Group) -> State:
 
 
 def _options_fit(state: State, reading: Reading) -> bool:
-    """Compare the options that the fingerprint cannot show, since the stored encoding takes their place."""
+    """Return whether the options that the fingerprint cannot show are those of the run."""
     inputs = state["inputs"] or {"kind": "array"}
     if inputs["kind"] == "table":
         used = {feature["name"].casefold() for feature in inputs["features"]}
@@ -81,8 +88,8 @@ def _options_fit(state: State, reading: Reading) -> bool:
 
 
 def _array_layouts(state: State) -> Iterator[State]:
-    """Give the ways in which the run's release may have found the splits."""
-    layout: State = {"suffixes": _PICTURES + [".avif"] * (not state["former_rules"])}
+    """Yield each way in which the run's release may have found the splits."""
+    layout: State = {"suffixes": list(_PICTURES) if state["former_rules"] else [*_PICTURES, ".avif"]}
     yield layout
     if state["former_rules"]:  # which followed no link in an HDF5 file, and knew no folder such as seg_train
         yield layout | {"splits": ["train"]}
@@ -90,6 +97,7 @@ def _array_layouts(state: State) -> Iterator[State]:
 
 
 def _completed(state: State, data: Dataset) -> State:
+    """Return today's state of the run's data, with the run's own encoding and held-out rows."""
     inputs = data.inputs
     if state["inputs"] is None:  # format 1 had one scale for all
         assert isinstance(inputs, ArrayInputs)
@@ -97,7 +105,7 @@ def _completed(state: State, data: Dataset) -> State:
     held = None
     if state["is_auto"] and len(data.train) >= 3:
         classes = np.asarray(data.train.targets) if isinstance(data.targets, Classes) else None
-        held = held_out_rows(len(data.train), classes, 10)[1]
+        held = held_out_rows(len(data.train), classes, parts=10)[1]
     fields = inputs.as_json() if state["inputs"] is None or data.is_table else input_fields(state["inputs"])
     return data.state_dict() | {"fingerprint": state["fingerprint"], "inputs": fields, "held_out_rows": held}
 
@@ -107,6 +115,7 @@ def _load(origin: Origin, stored: Stored, group: Group) -> Dataset:
 
 
 def _of_table(state: State, origin: Origin, reading: Reading, layout: State, group: Group) -> Dataset | None:
+    """Load a table by the old rules. Return None unless that gives the run's fingerprint."""
     former = state["former_rules"]
 
     def read(log: Log) -> tuple[dict[str, NDArray[Any]], State]:
@@ -138,6 +147,7 @@ def _of_table(state: State, origin: Origin, reading: Reading, layout: State, gro
 
 
 def _of_arrays(state: State, origin: Origin, reading: Reading, layout: State, group: Group) -> Dataset | None:
+    """Load arrays or pictures by the old rules. Return None unless that gives the run's fingerprint."""
     inputs = inputs_from_json(input_fields(state["inputs"])) if state["inputs"] else None
     picture = Format(inputs.stored_shape, inputs.depth) if isinstance(inputs, ArrayInputs) else None
     found = read_arrays(Path(origin.source), group, Wanted("train", picture, (), layout))
@@ -160,18 +170,22 @@ def _of_arrays(state: State, origin: Origin, reading: Reading, layout: State, gr
 
 
 def _were_measurements(y: NDArray[Any]) -> bool:
-    """Only fractions were. An array of few of them began no run, unless its task was named."""
+    """Return whether the old rules took these targets for values, as they did only with fractions."""
     return y.dtype.kind == "f" and bool((np.floor(y) < y).any())
 
 
 def _targets_and_split(
     y: NDArray[Any], names: str | list[str], hold_out: bool, former_rules: bool
 ) -> tuple[Targets, NDArray[np.int64]]:
-    """Return the encoding, and the examples that are held out. Labels have one name, and values a list."""
+    """Return the targets' encoding, and the examples that are held out.
+
+    `names` is one name for labels, and a list for values.
+    """
     classes = Classes(classes_of(y, names), names) if isinstance(names, str) else None
     kept, held = np.arange(len(y)), np.empty(0, np.int64)
     if hold_out:  # under the former rules, the fifth could take all of a class
-        kept, held = held_out_rows(len(y), classes.numbers(y, "") if classes and not former_rules else None)
+        numbers = classes.numbers(y, "") if classes and not former_rules else None
+        kept, held = held_out_rows(len(y), numbers)
     if classes:
         return classes, held
     values = Values.learned(y[kept], list(names))

@@ -1,4 +1,4 @@
-"""How the releases before model format 4 found a table's targets. It stands above `_data`."""
+"""How the releases before model format 4 found a table's targets. `run_data` uses these rules."""
 
 import re
 import tempfile
@@ -28,7 +28,7 @@ _POINT = Notation(".")  # what a number such as 1.340 had, unless other numbers 
 
 
 def layouts(source: Any) -> Iterator[dict[str, Any]]:
-    """Give the options for each way in which the table may have been read."""
+    """Yield the options for each way in which the table may have been read."""
     if is_path(source) and Path(source).suffix.lower() in workbook.SUFFIXES and Path(source).is_file():
         calamine = needed("python_calamine", "python-calamine", f"Reading {source}")
         try:
@@ -60,18 +60,22 @@ def targets_in(
     if len(columns) > 1:
         values = np.stack([numbers.values for numbers in found], axis=1)
         return values, np.isfinite(values.sum(axis=1)), names
-    (column,), values = columns, found[0].values
-    known, is_named = np.isfinite(values), any(column in table.find(each) for each in reading.categories)
+    (column,) = columns
+    values = found[0].values
+    known = np.isfinite(values)
+    is_named = any(column in table.find(each) for each in reading.categories)
     if reading.task == "regression":
         return values, known, names
     is_forced = reading.task == "classification" and column.kind != "number"
     if found[0].strays().any() or column.kind == "boolean" or (is_named and not is_forced):
-        return *_text_labels(source, parser, column, reading, former_rules), column.name
+        texts, has_text = _text_labels(source, parser, column, reading, former_rules)
+        return texts, has_text, column.name
 
     distinct = np.unique(values[known])
     is_whole = not np.mod(distinct, 1).any() and np.abs(distinct).max(initial=0) <= 2**53
-    holds_codes = column.kind == "text" and not table.separator and not former_rules and len(distinct) <= 20
-    holds_codes &= not any(column in table.find(each) for each in reading.numbers)
+    is_stored_as_text = column.kind == "text" and not table.separator
+    is_named_numbers = any(column in table.find(each) for each in reading.numbers)
+    holds_codes = is_stored_as_text and not former_rules and len(distinct) <= 20 and not is_named_numbers
     if reading.task is None and not holds_codes and (not is_whole or _were_measured(distinct, known.sum())):
         return values, known, names
     labels = np.where(known, values, 0).astype(np.int64) if is_whole else values
@@ -82,10 +86,13 @@ def targets_in(
     if table.separator and all(repr(meaning(text)) == text for text in written):
         return values, known, column.name
     are_plain = table.separator and is_whole and all(map(_WHOLE.fullmatch, written))
-    return labels if are_plain else cells.by_row(), known, column.name
+    if not are_plain:
+        labels = cells.by_row()
+    return labels, known, column.name
 
 
 def _were_measured(distinct: NDArray[np.float64], rows: int) -> bool:
+    """Return whether the old rules took these whole numbers for values, and not for classes."""
     count = len(distinct)
     return count > 20 and bool(rows < 10 * count or distinct[0] not in (0, 1) or distinct[-1] > 1.1 * count)
 
@@ -93,6 +100,7 @@ def _were_measured(distinct: NDArray[np.float64], rows: int) -> bool:
 def _text_labels(
     source: Any, parser: NumberParser, column: Column, reading: Reading, former_rules: bool
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Return each row's label as the old rules read it, and whether the row has one."""
     cells = column.cells()
     if former_rules:
         labels = cells.respelled(lambda t: t.lower() if t.lower() in ("true", "false") else t).by_row()
@@ -107,7 +115,10 @@ def _text_labels(
 
 
 def _bare_words(path: Path, column: Column, reading: Reading) -> NDArray[np.bool_]:
-    """Find the rows whose cell is a word such as NA. In quotes it was a label, so those get another text."""
+    """Return which rows have a word such as NA without quotes, which was a missing label.
+
+    `csv` does not say which cells were quoted, so this reads a copy in which the quoted words are replaced.
+    """
     quoted = re.compile(f"([\"'])({'|'.join(map(re.escape, MISSING[1:]))})\\1")
     with opened_text(path, reading.encoding) as file, tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "table.csv")

@@ -19,21 +19,26 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     decay = 0.01 if state["settings"].get("optimizer") == "adamw" else 0.0
     defaults = {"schedule": "constant", "weight-decay": decay, "epochs": "a number", "weights": None}
     settings = defaults | state["settings"]
-    model, augment, decay = settings.pop("model"), settings.pop("augment", None), settings.pop("weight-decay")
+    model = settings.pop("model")
+    augment = settings.pop("augment", None)
+    decay = settings.pop("weight-decay")
     del settings["data"]
-    if "torch" in state["optimizer"]:
+    is_module = "torch" in state["optimizer"]
+    if is_module:
         attributes = _module_attributes(state["optimizer"])
     else:
-        asked = {"weight_decay": decay} | ({"learning_rate": state["rate"]} if "rate" in state else {})
+        asked = {"weight_decay": decay}
+        if "rate" in state:
+            asked["learning_rate"] = state["rate"]
         optimizer = {"asked": asked, "changed": {"learning_rate": state["optimizer"]["learning_rate"]}}
         attributes = {"network": {"asked": {}, "changed": {}}, "optimizer": optimizer}
     return {
         **{name: state[name] for name in ("model", "average", "step", "tally", "history")},
-        "optimizer": state["optimizer"] | ({"groups": None} if "torch" in state["optimizer"] else {}),
+        "optimizer": state["optimizer"] | ({"groups": None} if is_module else {}),
         "command": None if model is None else {"model": model, "augment": augment},
         "settings": settings,
         "data": data_state(state),
-        "knew_only_labels": "torch" in state["optimizer"],
+        "knew_only_labels": is_module,
         "structure": None,
         "attributes": attributes,
         "probe": {"outputs": None},
@@ -51,7 +56,10 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _module_attributes(stored: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 listed each group's settings, the modes and what was trained: as asked, and as reached."""
+    """Upgrade a module's attributes.
+
+    Version 1 listed each group's settings, the modes and what was trained, both as asked and as reached.
+    """
 
     def named(settings: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         *groups, modes, trained = settings
@@ -65,10 +73,11 @@ def _module_attributes(stored: dict[str, Any]) -> dict[str, Any]:
         return {"network": network, "optimizer": optimizer}
 
     asked, reached = named(stored["asked"]), named(stored["reached"])
-    return {
-        part: {"asked": first, "changed": {n: v for n, v in reached[part].items() if first.get(n) != v}}
-        for part, first in asked.items()
-    }
+    attributes = {}
+    for part, first in asked.items():
+        changed = {name: value for name, value in reached[part].items() if first.get(name) != value}
+        attributes[part] = {"asked": first, "changed": changed}
+    return attributes
 
 
 def has_same_labels(checkpoint: Mapping[str, Any], splits: list[Any]) -> bool:

@@ -13,12 +13,12 @@ from fastdist._data.reading import Reading
 
 Content: TypeAlias = Any  # a column's numbers, with NaN for the missing ones, or its Cells
 
-FEW = 12  # so many different values are categories, whatever they look like
+FEW = 12  # up to so many distinct values are categories, whatever they look like
 PLAIN_NUMBER, CATEGORY, BINNED_NUMBER, BINNED_OR_MISSING = range(4)  # as in _kernels/core/expand.pxi
 
 
 class LeftOut(Exception):
-    """A column gives no input. The message says why."""
+    """Raised for a column that gives the network no input. The message says why."""
 
 
 class Slot(NamedTuple):
@@ -30,14 +30,14 @@ class Slot(NamedTuple):
 
 @dataclass
 class Candidate:
-    """A column of the training table, which each kind in turn may take or decline."""
+    """A column of the training table, which each kind of column in turn may accept or decline."""
 
     column: Column
     parser: NumberParser
     reading: Reading
     named: str | None  # the option that names it: "numbers", "categories" or "dates"
     guesses: list[tuple[str, str]] = field(default_factory=list)  # a title of the log, and an item under it
-    cells: Cells | None = None  # once a kind has had to look at them
+    cells: Cells | None = None  # cached, once a kind of column has read them
 
     def all_cells(self) -> Cells:
         if self.cells is None:
@@ -74,7 +74,7 @@ class ColumnEncoding(abc.ABC):
 
     @abc.abstractmethod
     def learned(self, content: Content, training: NDArray[np.int64], bins: int | None) -> Self:
-        """Learn from the training rows, or raise LeftOut. Plain features have None for the `bins`."""
+        """Learn from the training rows, or raise LeftOut. `bins` is None for plain features."""
 
     @abc.abstractmethod
     def read(self, parser: NumberParser, column: Column) -> Content:
@@ -85,7 +85,8 @@ class ColumnEncoding(abc.ABC):
         """Return every row's value for each of the slots."""
 
     @abc.abstractmethod
-    def slots(self) -> list[Slot]: ...
+    def slots(self) -> list[Slot]:
+        """Return how each of the column's stored values is expanded into inputs."""
 
     @abc.abstractmethod
     def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
@@ -100,7 +101,7 @@ class ColumnEncoding(abc.ABC):
         """Return the title under which the log lists the column, and its item."""
 
     def shift(self, content: Content, missing: tuple[str, ...]) -> "Shift | None":
-        """Say how a later table's column is unlike training's, if it is."""
+        """Return how a later table's column differs from training's, or None if it does not."""
         return None
 
 

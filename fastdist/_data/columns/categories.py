@@ -31,13 +31,13 @@ _BOOLEANS = {"true": ("1",), "false": ("0",)}
 
 @dataclass(frozen=True)
 class CategoryEncoding(ColumnEncoding):
-    """One input for each category. Text that sets no input is not kept."""
+    """A column with one input for each category. The texts of rare categories are not stored."""
 
     KIND = "category"
     categories: list[str]  # "" stands for a missing value
     rare_share: float = 0.0  # of the training rows, whose category sets no input
     ignores_case: bool = False
-    spellings: list[str] | None = None  # others that training had for the categories
+    spellings: list[str] | None = None  # other spellings of the categories that training had
 
     @classmethod
     def recognise(cls, candidate: Candidate) -> tuple[Self, Cells]:
@@ -57,7 +57,7 @@ class CategoryEncoding(ColumnEncoding):
         counts = {text: count for text, count in pairs if count}
         if len(counts) < 2:
             raise LeftOut("empty" if "" in counts else "one value")
-        least = _RARE if len(counts) > FEW else 2 if len(training) >= 50 else 1
+        least = _fewest_rows_for_a_category(len(counts), len(training))
         rare_rows = sum(count for count in counts.values() if count < least)
         # Where most rows have a rare category, the column would say nothing without them.
         if bins is None or 2 * rare_rows > len(training):
@@ -78,7 +78,7 @@ class CategoryEncoding(ColumnEncoding):
         return [Slot(CATEGORY, np.zeros((3, len(self.categories))))]
 
     def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
-        """A graph cannot fold letter case, so it gets the usual spellings of each category."""
+        """Add the nodes for the column. A graph cannot fold letter case, so it lists the usual spellings."""
         texts = [*self.categories, *(self.spellings or ()), *MISSING, *missing]
         for text in self.categories:
             texts += [text.lower(), text.upper(), text.title(), text.capitalize(), f"{text}."]
@@ -107,17 +107,29 @@ class CategoryEncoding(ColumnEncoding):
 
     def shift(self, content: Cells, missing: tuple[str, ...]) -> Shift | None:
         counts = content.counts()
-        new = counts * (places_among(self.categories, content.texts, missing, self.ignores_case) < 0)
-        if new.sum() <= 3 * self.rare_share * counts.sum() and new.sum() < counts.sum():
+        is_unknown = places_among(self.categories, content.texts, missing, self.ignores_case) < 0
+        unknown_counts = np.where(is_unknown, counts, 0)
+        rows, unknown_rows = counts.sum(), unknown_counts.sum()
+        if unknown_rows == 0:
             return None
-        if not new.any() or (self.rare_share and counts.sum() < _ENOUGH_ROWS):
+        # Training's rare categories are unknown too, and may explain these rows.
+        if unknown_rows <= 3 * self.rare_share * rows and unknown_rows < rows:
             return None
-        example = content.texts[new.argmax()][:60]
+        if self.rare_share and rows < _ENOUGH_ROWS:
+            return None
+        example = content.texts[unknown_counts.argmax()][:60]
         return Shift(
-            f"has categories that training never had in {100 * new.sum() / counts.sum():.3g}% of the rows, "
+            f"has categories that training never had in {100 * unknown_rows / rows:.3g}% of the rows, "
             f"such as {example!r}, which count for nothing. If it had them, spell them as it did",
-            grave=bool(new.sum() == counts.sum() >= _ENOUGH_ROWS and example),
+            grave=bool(unknown_rows == rows and rows >= _ENOUGH_ROWS and example),
         )
+
+
+def _fewest_rows_for_a_category(categories: int, training_rows: int) -> int:
+    """Return how many training rows a category needs in order not to be rare."""
+    if categories > FEW:
+        return _RARE
+    return 2 if training_rows >= 50 else 1
 
 
 def folded(text: str) -> str:
@@ -129,9 +141,12 @@ def without_missing(cells: Cells, words: Collection[str]) -> Cells:
     """Empty the cells that have one of these words, or another spelling of such a number."""
     absent = {*words, *map(meaning, words)}
     has_numbers = any(isinstance(key, float) for key in absent)
-    return cells.respelled(
-        lambda text: "" if text in absent or (has_numbers and meaning(text) in absent) else text
-    )
+
+    def emptied(text: str) -> str:
+        is_missing = text in absent or (has_numbers and meaning(text) in absent)
+        return "" if is_missing else text
+
+    return cells.respelled(emptied)
 
 
 def in_one_case(cells: Cells, candidate: Candidate) -> Cells:
@@ -140,7 +155,8 @@ def in_one_case(cells: Cells, candidate: Candidate) -> Cells:
     A column keeps them apart if the user has named it, or if they are all as short as `Aa` and `AA`.
     """
     usual: dict[str, str] = {}
-    for _, text in sorted(zip((-cells.counts()).tolist(), cells.texts, strict=True)):
+    commonest_first = sorted(zip((-cells.counts()).tolist(), cells.texts, strict=True))
+    for _, text in commonest_first:
         usual.setdefault(folded(text), text)
     if len(usual) == len(cells.texts) or candidate.named == "categories":
         return cells
@@ -171,7 +187,7 @@ def places_among(
     if unknown:
         keys: dict[str | float, int] = {}
         for place, key in enumerate(map(key_of, known)):
-            keys[key] = -1 if key in keys else place
+            keys[key] = -1 if key in keys else place  # a key that two texts share matches neither
         absent = {*MISSING, *missing, *map(meaning, missing)}
         for text in unknown:
             is_absent = text in absent or meaning(text) in absent

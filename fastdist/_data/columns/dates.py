@@ -20,7 +20,7 @@ from fastdist._data.reading import is_date_format
 from fastdist._util.from_json import require
 from fastdist._util.wording import setting
 
-LOOKS_LIKE_ONE = re.compile(
+LOOKS_LIKE_A_DATE = re.compile(
     r"(\d{4}[-/.]\d\d?([-/.]\d\d?)|\d{4}-\d\d|\d{8}(?=T\d)|\d\d?[-/.]\d\d?[-/.]\d{2,4}"
     r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4})([T ].*)?|\d\d?:\d\d.*"
 )
@@ -46,10 +46,12 @@ class DatePart:
 
 @dataclass(frozen=True)
 class DateEncoding(ColumnEncoding):
+    """A column of dates or times, with the inputs of a number for each part that varies."""
+
     KIND = "date"
     parts: list[DatePart]
     format: str | None = None  # of the cells that are not ISO 8601
-    first_year: int = _FIRST_YEAR  # of the hundred that two digits stand for
+    first_year: int = _FIRST_YEAR  # of the hundred years that a year of two digits may stand for
 
     @classmethod
     def recognise(cls, candidate: Candidate) -> tuple[Self, NDArray[np.float64]] | None:
@@ -75,7 +77,7 @@ class DateEncoding(ColumnEncoding):
         return replace(self, parts=parts)
 
     def read(self, parser: NumberParser, column: Column) -> NDArray[np.float64]:
-        """A time with a zone is taken in UTC, and one without as it stands."""
+        """Return the seconds since 1970. A time with a zone is converted to UTC."""
         cells, absent = column.cells(), (*MISSING, *parser.missing)
         found = [math.nan if text in absent else self._seconds(text) for text in cells.texts]
         if None in found:
@@ -88,8 +90,10 @@ class DateEncoding(ColumnEncoding):
         return np.array(found, np.float64)[cells.codes]
 
     def _seconds(self, text: str) -> float | None:
-        moment = _moment(text, self.format, self.first_year)
-        return None if moment is None else moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+        moment = _parsed(text, self.format, self.first_year)
+        if moment is None:
+            return None
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
     def stored(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> list[NDArray[Any]]:
         return [part.scale.stored(_part_of(content, part.name), narrow=False) for part in self.parts]
@@ -99,9 +103,10 @@ class DateEncoding(ColumnEncoding):
 
     def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         seconds = graph.column(self.name, np.float64, "dates")
-        return [
-            x for part in self.parts for x in part.scale.onnx(graph, _onnx_part(graph, seconds, part.name))
-        ]
+        inputs = []
+        for part in self.parts:
+            inputs += part.scale.onnx(graph, _onnx_part(graph, seconds, part.name))
+        return inputs
 
     def check(self, name: str) -> None:
         known = self.parts and all(part.name in _PARTS for part in self.parts)
@@ -125,7 +130,7 @@ def _part_of(seconds: NDArray[np.float64], part: str) -> NDArray[np.float64]:
     days = np.floor(seconds / _DAY)
     if part == "hour":
         return (seconds - days * _DAY) / 3600
-    return days + 3 - np.floor((days + 3) / 7) * 7
+    return days + 3 - np.floor((days + 3) / 7) * 7  # 1970 began on a Thursday
 
 
 def _onnx_part(graph: GraphBuilder, seconds: str, part: str) -> str:
@@ -137,26 +142,29 @@ def _onnx_part(graph: GraphBuilder, seconds: str, part: str) -> str:
     if part == "hour":
         return graph("Div", graph("Sub", seconds, graph("Mul", days, np.float64(_DAY))), np.float64(3600))
     days = graph("Add", days, np.float64(3))
-    return graph("Sub", days, graph("Mul", graph("Floor", graph("Div", days, np.float64(7))), np.float64(7)))
+    weeks = graph("Floor", graph("Div", days, np.float64(7)))
+    return graph("Sub", days, graph("Mul", weeks, np.float64(7)))
 
 
 def _format_of(texts: list[str], given: Sequence[str], subject: str) -> str | None:
-    """Return the one format that the texts have. The user's come first, and in their order."""
+    """Return the format that the texts share, or None for ISO 8601. The `given` ones are tried first."""
     for form in given:
-        if any(_formatted(text, form) for text in texts) and all(_moment(text, form) for text in texts):
+        if any(_parsed_in_format(text, form) for text in texts) and all(
+            _parsed(text, form) for text in texts
+        ):
             return form
-    texts = [text for text in texts if not _moment(text, None)]
+    texts = [text for text in texts if not _parsed(text, None)]
     if not texts:
         return None
     formats = _FORMATS
     for text in texts:
-        fitting = [form for form in formats if _moment(text, form)]
+        fitting = [form for form in formats if _parsed(text, form)]
         if not fitting:  # reading the column will report it
             return formats[0]
         formats = fitting
         if len(formats) == 1:
             return formats[0]
-    if any(len({_moment(text, form) for form in formats}) > 1 for text in texts):
+    if any(len({_parsed(text, form) for form in formats}) > 1 for text in texts):
         raise DataError(
             f"{subject} has dates such as {texts[0]!r}, and none shows the order of the day, the month and "
             f"the year. Pass {' or '.join(setting('date_format', [form]) for form in formats)}."
@@ -166,7 +174,7 @@ def _format_of(texts: list[str], given: Sequence[str], subject: str) -> str | No
 
 def _first_year_of(texts: list[str], form: str | None, subject: str) -> int:
     """Return the start of the century around the years that are written with two digits."""
-    moments = {text: _formatted(text, form) for text in texts} if form and "%y" in form else {}
+    moments = {text: _parsed_in_format(text, form) for text in texts} if form and "%y" in form else {}
     years = {text: moment.year for text, moment in moments.items() if moment}
     if not years:
         return _FIRST_YEAR
@@ -180,15 +188,17 @@ def _first_year_of(texts: list[str], form: str | None, subject: str) -> int:
     return (min(years.values()) + years[latest]) // 2 - 50
 
 
-def _moment(text: str, form: str | None, first_year: int = _FIRST_YEAR) -> datetime.datetime | None:
-    """Read a text that has the format, or else ISO 8601."""
+def _parsed(text: str, form: str | None, first_year: int = _FIRST_YEAR) -> datetime.datetime | None:
+    """Return the time that a text gives in this format, or else in ISO 8601, or else None."""
+    moment = _parsed_in_format(text, form, first_year) if form else None
     try:
-        return (_formatted(text, form, first_year) if form else None) or datetime.datetime.fromisoformat(text)
+        return moment or datetime.datetime.fromisoformat(text)
     except ValueError:
         return None
 
 
-def _formatted(text: str, form: str, first_year: int = _FIRST_YEAR) -> datetime.datetime | None:
+def _parsed_in_format(text: str, form: str, first_year: int = _FIRST_YEAR) -> datetime.datetime | None:
+    """Return the time that a text gives in this format, or None."""
     try:
         moment = datetime.datetime.strptime(text, form)
         if "%y" in form:

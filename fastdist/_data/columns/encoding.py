@@ -18,14 +18,17 @@ from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.examples import Examples
 from fastdist._util.from_json import require, typed
 
-# In the order in which they are asked. The last declines nothing.
+# A column gets the first of these kinds that accepts it. The last accepts every column.
 KINDS: tuple[type[ColumnEncoding], ...] = (DateEncoding, NumberEncoding, CategoryEncoding)
 _COPIED_ROWS = 1024  # that stay in the cache while their columns are laid side by side
 
 
 @dataclass(frozen=True)
 class TableInputs:
-    """The data has one value for each row and slot. Only a batch is expanded to the network's inputs."""
+    """The encodings of a table's columns.
+
+    The data holds one value for each row and slot. Only a batch is expanded to the network's inputs.
+    """
 
     columns: list[ColumnEncoding]
     dtype: str
@@ -34,7 +37,8 @@ class TableInputs:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self._layout[2].shape[1],)
+        _, _, bins = self._layout
+        return (bins.shape[1],)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableInputs":
@@ -88,14 +92,17 @@ class TableInputs:
 
     def onnx(self, graph: GraphBuilder) -> str:
         """Add an input for each column, and return what the network takes."""
-        return graph(
-            "Concat", *(x for column in self.columns for x in column.onnx(graph, self.missing)), axis=1
-        )
+        inputs = []
+        for column in self.columns:
+            inputs += column.onnx(graph, self.missing)
+        return graph("Concat", *inputs, axis=1)
 
     @functools.cached_property
     def _layout(self) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[Any]]:
+        """Each slot's rule, the place of each slot's first input, and the bins of all inputs."""
         slots = [slot for column in self.columns for slot in column.slots()]
-        starts = np.cumsum([0, *(slot.bins.shape[1] for slot in slots)], dtype=np.intp)
+        widths = [slot.bins.shape[1] for slot in slots]
+        starts = np.cumsum([0, *widths], dtype=np.intp)
         bins = np.concatenate([slot.bins for slot in slots], axis=1).astype(self.dtype, order="C")
         return np.array([slot.rule for slot in slots], np.intp), starts, bins
 

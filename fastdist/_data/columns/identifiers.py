@@ -1,4 +1,4 @@
-"""Columns that name or count the rows, and so give no input. A key among them tells which rows are kin."""
+"""Columns that name or count the rows, and so give no input. A key among them groups related rows."""
 
 import re
 
@@ -22,7 +22,7 @@ _ROWS_FOR_A_KEY = 20  # with so many for each value, it is a category
 
 
 class Key(LeftOut):
-    """A column such as `customer_id`. `codes` is each row's value, or -1 where it is missing."""
+    """Raised for a column such as `customer_id`. `codes` numbers each row's value, with -1 for missing."""
 
     def __init__(self, codes: NDArray[np.intp]) -> None:
         super().__init__("a key")
@@ -32,7 +32,8 @@ class Key(LeftOut):
 def codes_of(cells: Cells, missing: tuple[str, ...]) -> NDArray[np.intp]:
     """Number the distinct values of a column. A missing one is -1."""
     cells = without_missing(cells, missing or MISSING)
-    return np.where(np.array([not text for text in cells.texts])[cells.codes], -1, cells.codes)
+    is_empty = np.array([not text for text in cells.texts])
+    return np.where(is_empty[cells.codes], -1, cells.codes)
 
 
 def refuse_by_name(candidate: Candidate) -> None:
@@ -47,8 +48,9 @@ def refuse_by_name(candidate: Candidate) -> None:
     if not _are_whole(np.array(numbers)):  # a measurement, such as a Reynolds number
         return
     codes = codes_of(candidate.all_cells(), candidate.parser.missing)
-    rows, values = np.count_nonzero(codes >= 0), len(np.unique(codes[codes >= 0]))
-    if rows == values > FEW:
+    present = codes[codes >= 0]
+    rows, values = len(present), len(np.unique(present))
+    if values > FEW and rows == values:
         raise LeftOut("an index" if _UNNAMED_FIRST.fullmatch(column.name) else "identifiers")
     if is_key and values > FEW and rows < _ROWS_FOR_A_KEY * values:
         raise Key(codes)
@@ -69,13 +71,16 @@ def _are_whole(values: NDArray[np.float64]) -> bool:
 
 
 def _refuse_text(cells: Cells) -> None:
+    """Raise LeftOut for text that holds dates, or that seldom repeats."""
     sample = [text for text in cells.texts[:100] if text]
-    if 2 * sum(bool(dates.LOOKS_LIKE_ONE.fullmatch(text)) for text in sample) > len(sample):
+    like_dates = [text for text in sample if dates.LOOKS_LIKE_A_DATE.fullmatch(text)]
+    if 2 * len(like_dates) > len(sample):
         raise LeftOut("dates or times")
     rows = len(cells.codes)
     counts = cells.counts()[[bool(text) for text in cells.texts]]
     has_common_words = 2 * counts[counts >= 10].sum() > counts.sum()
-    if (len(cells.texts) > max(FEW, counts.sum() / 2) and not has_common_words) or len(cells.texts) == rows:
+    seldom_repeats = len(cells.texts) > max(FEW, counts.sum() / 2) and not has_common_words
+    if seldom_repeats or len(cells.texts) == rows:
         has_sentences = sum(text.count(" ") for text in sample) > 2 * len(sample)
         raise LeftOut("free text" if has_sentences else "identifiers")
 
@@ -83,7 +88,7 @@ def _refuse_text(cells: Cells) -> None:
 def _refuse_row_numbers(
     candidate: Candidate, values: NDArray[np.float64], classes: NDArray[np.int64] | None
 ) -> None:
-    """A depth may rise by one in each row too. But a row's number gives a sorted class away."""
+    """Leave out a column that counts the rows. Ask if it may be a measurement that gives a class away."""
     column = candidate.column
     if len(values) <= FEW or not (values[1:] > values[:-1]).all() or np.ptp(values) >= 2 * len(values):
         return
@@ -91,7 +96,10 @@ def _refuse_row_numbers(
         raise LeftOut("counts the rows")
     if _YEAR.search(column.name):
         raise LeftOut("a year for each row")  # like any other date, it takes a flag
-    if classes is not None and np.count_nonzero(np.diff(classes)) < 2 * (classes.max() + 1):
+    if classes is None:
+        return
+    is_sorted_by_class = np.count_nonzero(np.diff(classes)) < 2 * (classes.max() + 1)
+    if is_sorted_by_class:
         raise DataError(
             f"{candidate.parser.table.subject(column)} rises from {values[0]:g} with the rows, which are "
             f"sorted by their class. Pass {setting('ignore', [column.name])} if it counts the rows, or "

@@ -27,7 +27,7 @@ class ColumnLearner:
     def __init__(self, parser: NumberParser, reading: Reading, log: Log) -> None:
         self._parser, self._reading, self._log = parser, reading, log
         self._name = parser.table.name
-        self.named: dict[Column, str] = {}  # by the option that names them
+        self.named: dict[Column, str] = {}  # each column that the user has named, and the option that did
         for option in ("ignore", "categories", "numbers", "dates"):
             for name in getattr(reading, option):
                 purpose = f"{'to' if option == 'ignore' else 'for'} {setting(option)}"
@@ -49,7 +49,7 @@ class ColumnLearner:
         try:
             if not candidate.named:
                 identifiers.refuse_by_name(candidate)
-            encoding, content = next(filter(None, (kind.recognise(candidate) for kind in KINDS)))
+            encoding, content = _first_kind_that_accepts(candidate)
             if not candidate.named:
                 identifiers.refuse_by_content(candidate, content, classes)
             self.recognised.append((encoding, content))
@@ -97,7 +97,7 @@ class ColumnLearner:
             )
 
     def notes(self) -> list[str]:
-        """Say what was guessed, each with the setting that overrules it."""
+        """Return the log's lines on what was guessed, each with the setting that overrules it."""
         lists = dict(self._summaries)
         if self._left_out:
             options = f"{setting('numbers')}, {setting('categories')} or {setting('dates')}"
@@ -109,3 +109,11 @@ class ColumnLearner:
             how = setting("features", "plain")
             lines.append(f"Features are rich: clipped and binned numbers, no rare categories (or pass {how})")
         return lines
+
+
+def _first_kind_that_accepts(candidate: Candidate) -> tuple[ColumnEncoding, Content]:
+    for kind in KINDS:
+        recognised = kind.recognise(candidate)
+        if recognised is not None:
+            return recognised
+    raise AssertionError("the last kind accepts every column")

@@ -38,7 +38,7 @@ _NO_UNITS = ("st", "nd", "rd", "th", "am", "pm")
 
 @dataclass(frozen=True)
 class Notation:
-    """How training's table wrote a column's numbers. None stands for what it did not show."""
+    """How the training table wrote a column's numbers. A field is None if the table did not show it."""
 
     decimal: str | None = None
     unit: str | None = None
@@ -59,9 +59,10 @@ def is_number(text: str) -> bool:
 
 
 def without_unit(text: str) -> tuple[str, str]:
-    """Split a text such as `-$1,200` or `12.5 kg` into its number and its unit. Any other has the unit ""."""
+    """Split a text such as `-$1,200` or `12.5 kg` into its number and its unit, which is "" if none."""
     text = text.translate(_FULL_WIDTH)
-    signed = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text  # as accountants write a debt
+    is_debt = text.startswith("(") and text.endswith(")")  # as accountants write one
+    signed = f"-{text[1:-1]}" if is_debt else text
     match = _WITH_UNIT.fullmatch(signed) if len(text) <= _LONGEST else None
     if match is None or (match["after"] or "").lower() in _NO_UNITS:
         return text, ""

@@ -25,6 +25,8 @@ _SAMPLED = 1000
 
 @dataclass(frozen=True)
 class NumberEncoding(ColumnEncoding):
+    """A column of numbers, with its scale and the way in which training's table wrote it."""
+
     KIND = "number"
     scale: Scale
     notation: Notation
@@ -70,7 +72,12 @@ class NumberEncoding(ColumnEncoding):
     def onnx(self, graph: GraphBuilder, missing: tuple[str, ...]) -> list[str]:
         is_wide = needs_float64(self.scale.mean, self.scale.deviation)
         dtype = np.float64 if is_wide else np.float32
-        x = graph.column(self.name, dtype, "float64" if is_wide else "units" if self.notation.unit else None)
+        remark = None
+        if is_wide:
+            remark = "float64"
+        elif self.notation.unit:
+            remark = "units"
+        x = graph.column(self.name, dtype, remark)
         for number in numbers_among(missing):
             x = graph("Where", graph("Equal", x, dtype(number)), dtype(np.nan), x)
         return self.scale.onnx(graph, graph.cast(x, np.float64))
@@ -83,8 +90,11 @@ class NumberEncoding(ColumnEncoding):
 
     def summary(self, content: NDArray[np.float64]) -> tuple[str, str]:
         missing = np.count_nonzero(np.isnan(content))
-        remarks = [f"in {self.notation.unit}"] * bool(self.notation.unit)
-        remarks += [f"{missing:,} missing"] * bool(missing)
+        remarks = []
+        if self.notation.unit:
+            remarks.append(f"in {self.notation.unit}")
+        if missing:
+            remarks.append(f"{missing:,} missing")
         title = f"Numbers (or name them in {setting('categories')})"
         return title, f"{self.name} ({', '.join(remarks)})" if remarks else self.name
 
@@ -93,11 +103,11 @@ class NumberEncoding(ColumnEncoding):
         sample = sample[~np.isnan(sample)]
         if len(sample) == 0:
             return None
-        median, mean, deviation = float(np.median(sample)), self.scale.mean, self.scale.deviation
-        # The sample's median comes closer to training's median than to its mean.
-        if abs(median - mean) <= deviation * 50 / math.sqrt(
-            min(len(sample), 250 if self.scale.edges else 100)
-        ):
+        median = float(np.median(sample))
+        mean, deviation = self.scale.mean, self.scale.deviation
+        # Rich features store training's median as their `mean`, which a sample's median comes closer to.
+        trusted_rows = min(len(sample), 250 if self.scale.edges else 100)
+        if abs(median - mean) <= deviation * 50 / math.sqrt(trusted_rows):
             return None
         # A trend may lead beyond training's values, but not by a factor of five.
         low, high = self.span or (-math.inf, math.inf)
@@ -132,17 +142,19 @@ def numbers_in(candidate: Candidate, *fixes: str) -> Numbers | None:
 
 
 def _with_its_unit(numbers: Numbers, name: str, is_named: bool, fixes: tuple[str, ...]) -> Numbers:
-    """Find the unit of measurements such as `12.5 kg`. Labels such as `4G` and `5G` have none."""
+    """Return the numbers with their unit, if they are measurements such as `12.5 kg` and not `4G`."""
     cells, units = numbers.cells, numbers.units
     assert cells is not None and units is not None
-    has_unit, counts = units.astype(bool), cells.counts()
+    has_unit = units.astype(bool)
+    counts = cells.counts()
     kinds = Counter(unit_key(unit) for unit in units[has_unit])
     values = numbers.values[~np.isnan(numbers.values)]
-    has_fractions, has_many = bool((values != np.floor(values)).any()), len(np.unique(values)) > FEW
+    has_fractions = bool((values != np.floor(values)).any())
+    has_many = len(np.unique(values)) > FEW
     are_measured = len(kinds) <= _MOST_UNITS and 10 * counts[has_unit].sum() > len(values)
     if len(kinds) > 1:
         are_names = all(map(_NAME.fullmatch, set(units[has_unit]))) and not has_fractions
-        are_measured &= has_many and not are_names
+        are_measured = are_measured and has_many and not are_names
     if not kinds or not (is_named or (are_measured and (has_many or has_fractions))):
         return numbers
 
@@ -150,14 +162,17 @@ def _with_its_unit(numbers: Numbers, name: str, is_named: bool, fixes: tuple[str
     numbers = numbers.in_unit(next(unit for unit in units[has_unit] if unit_key(unit) == usual))
     if not is_named and _is_text(replace(numbers, units=np.where(has_unit, "", units))):
         return numbers.in_unit("")
-    other, example = has_unit & numbers.strays(), cells.first(has_unit & ~numbers.strays())[1]
-    if other.any():
-        row, text = cells.first(other)
+    strays = numbers.strays()
+    _, example = cells.first(has_unit & ~strays)
+    has_other_unit = has_unit & strays
+    if has_other_unit.any():
+        row, text = cells.first(has_other_unit)
         raise DataError(
             f"{numbers.subject} mixes units: it has {example!r}, but row {row} has {text!r}. Write them in "
             f"one unit, or pass {' or '.join(fixes)}."
         )
-    bare = (units == "") & (cells.counts(np.flatnonzero(np.abs(numbers.values) > 0)) > 0)
+    is_non_zero = cells.counts(np.flatnonzero(np.abs(numbers.values) > 0)) > 0  # zero needs no unit
+    bare = (units == "") & is_non_zero
     if bare.any() and not is_named:
         row, text = cells.first(bare)
         raise DataError(
@@ -169,19 +184,23 @@ def _with_its_unit(numbers: Numbers, name: str, is_named: bool, fixes: tuple[str
 
 
 def _is_text(numbers: Numbers) -> bool:
-    """Whether the strays are the column's own values, and no slips or words for a missing number."""
+    """Return whether the words among the numbers are the column's own values, and not slips."""
     assert numbers.cells is not None
-    strays, counts = numbers.strays(), numbers.cells.counts()
+    strays = numbers.strays()
     if not strays.any():
         return False
-    number_counts = numbers.cells.counts(np.flatnonzero(~np.isnan(numbers.values))) * ~strays
-    distinct, words, rows = np.count_nonzero(number_counts), np.count_nonzero(strays), counts[strays]
-    present = number_counts.sum() + rows.sum()
-    if distinct > FEW and words <= FEW and 3 * words <= distinct:
-        return False
-    if distinct + words <= FEW and rows.min() >= max(3, present / 50):  # as in 2, 3, 4, 5more
-        return True
-    return bool(10 * rows.sum() > present)
+    counts_with_a_value = numbers.cells.counts(np.flatnonzero(~np.isnan(numbers.values)))
+    number_counts = counts_with_a_value[~strays]
+    word_counts = numbers.cells.counts()[strays]
+    distinct_numbers, distinct_words = np.count_nonzero(number_counts), len(word_counts)
+    filled_rows = number_counts.sum() + word_counts.sum()
+
+    if distinct_numbers > FEW and distinct_words <= FEW and 3 * distinct_words <= distinct_numbers:
+        return False  # a few words among many numbers
+    are_all_frequent = word_counts.min() >= max(3, filled_rows / 50)
+    if distinct_numbers + distinct_words <= FEW and are_all_frequent:
+        return True  # as in 2, 3, 4, 5more
+    return bool(10 * word_counts.sum() > filled_rows)
 
 
 def placeholder_in(values: NDArray[np.float64]) -> float | None:
@@ -193,9 +212,11 @@ def placeholder_in(values: NDArray[np.float64]) -> float | None:
         others = np.where(is_extreme, np.nan, values)
         low, high = extremes(others)
         is_nines = abs(extreme) >= 99 and set(f"{abs(extreme):.0f}") == {"9"}
-        is_repeated = extreme < 0 and np.count_nonzero(is_extreme) >= 3
-        is_far = max(low - extreme, extreme - high) > high - low > 0
-        is_repeated = is_repeated and ((low < others) & (others < high)).any()  # unlike -10, 0 and 10
-        if (is_nines or is_repeated) and (is_far or extreme < 0 <= low):
+        has_values_between = ((low < others) & (others < high)).any()  # unlike -10, 0 and 10
+        is_repeated = extreme < 0 and np.count_nonzero(is_extreme) >= 3 and has_values_between
+        gap = max(low - extreme, extreme - high)
+        is_far = high > low and gap > high - low
+        is_the_only_negative = extreme < 0 <= low
+        if (is_nines or is_repeated) and (is_far or is_the_only_negative):
             return extreme
     return None

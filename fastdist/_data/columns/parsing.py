@@ -29,7 +29,11 @@ _UNKNOWN = Notation()
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column as numbers. Only one that needed a closer look has `cells`, and an entry for each text."""
+    """A column read as numbers.
+
+    `cells` and `units` are set only if the column had to be parsed text by text. `units` then has an entry
+    for each distinct text.
+    """
 
     subject: str
     values: NDArray[np.float64]  # NaN where a cell is missing, or is a word
@@ -73,7 +77,7 @@ class Numbers:
 
 @dataclass
 class NumberParser:
-    """Reads the columns of one table.
+    """Reads the columns of one table as numbers.
 
     A column's decimal mark is the first of these: the one that the user has named, that its own cells show,
     that the table's other columns show, and that training found.
@@ -84,16 +88,18 @@ class NumberParser:
     decimal: str | None = None
 
     def numbers(self, column: Column, trained: Notation = _UNKNOWN) -> Numbers:
+        """Read a column as numbers. `trained` is how the training table wrote it, if this is a later one."""
         subject, absent = self.table.subject(column), {*NO_NUMBER, *self.missing}
         if column.tick is not None:
             return self._durations(column, trained)
         marks = self._marks_of(column)
+        own_mark = self.decimal or (marks[0] if len(marks) == 1 else None)
         values = None
         if marks or column.kind == "number":
-            values = column.plain_numbers(self.decimal or (marks[0] if len(marks) == 1 else None), absent)
+            values = column.plain_numbers(own_mark, absent)
         if values is None:
-            return self._closer_look(column, trained, absent)
-        mark = self.decimal or (marks[0] if len(marks) == 1 else self._table_mark)
+            return self._parse_each_text(column, trained, absent)
+        mark = own_mark or self._table_mark
         return Numbers(subject, self._without_missing(values), replace(trained, decimal=mark))
 
     def _durations(self, column: Column, trained: Notation) -> Numbers:
@@ -106,7 +112,8 @@ class NumberParser:
         seconds = ticks * column.tick if column.tick >= 1 else ticks / round(1 / column.tick)
         return Numbers(subject, self._without_missing(seconds), trained)
 
-    def _closer_look(self, column: Column, trained: Notation, absent: set[str]) -> Numbers:
+    def _parse_each_text(self, column: Column, trained: Notation, absent: set[str]) -> Numbers:
+        """Read a column that may hold units, thousands separators or words."""
         cells = column.cells()
         split = [("nan", "") if text in absent else without_unit(text) for text in cells.texts]
         texts = [text for text, _ in split]
@@ -123,16 +130,19 @@ class NumberParser:
     def _mark_for(
         self, column: Column, texts: list[str], counts: NDArray[np.intp], trained: Notation
     ) -> tuple[str | None, str | None]:
-        """Return the decimal mark if it is known, and otherwise a text for which it matters."""
+        """Return the column's decimal mark or None, and an ambiguous text if the user must be asked."""
         if column.kind != "text":
             return ".", None
         if self.decimal:
             return self.decimal, None
         marked = [place for place, text in enumerate(texts) if "." in text or "," in text]
         fits = {mark: [p for p in marked if number_in(texts[p], mark) is not None] for mark in MARKS}
-        with_point, with_comma = (counts[fits[mark]].sum() for mark in MARKS)
-        if with_point != with_comma:
-            return "." if with_point > with_comma else ",", None
+        rows_with_point = counts[fits["."]].sum()
+        rows_with_comma = counts[fits[","]].sum()
+        if rows_with_point > rows_with_comma:
+            return ".", None
+        if rows_with_comma > rows_with_point:
+            return ",", None
         known = self._table_mark or trained.decimal
         either = [texts[place] for place in fits["."]]
         if known or not either:
@@ -140,7 +150,7 @@ class NumberParser:
         commas = [text for text in either if "," in text]
         if commas:
             return None, commas[0]
-        # 1.340 beside 820 may be a count. If all cells have a point, the worst is a scale of their own.
+        # 1.340 beside 820 may mean 1340. If every cell has a point, a wrong guess only scales the column.
         if any(text.lstrip("-").isdecimal() and text.strip("-0") for text in texts):
             doubts = [text for text in either if self.table.separator == ";" or text.endswith("0")]
             return None, doubts[0] if doubts else None
@@ -154,7 +164,7 @@ class NumberParser:
 
     @functools.cached_property
     def _table_mark(self) -> str | None:
-        """The mark that some columns need, if none needs the other."""
+        """The decimal mark that some of the table's columns need, if none needs the other mark."""
         needed = {marks[0] for marks in map(self._marks_of, self.table.columns) if len(marks) == 1}
         if needed == {","} and self.table.separator in (",", None):
             return None  # a list such as 2,6 says nothing of the other columns

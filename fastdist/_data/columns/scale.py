@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from fastdist._core import expand_table
 from fastdist._data.columns.base import BINNED_NUMBER, BINNED_OR_MISSING, PLAIN_NUMBER, GraphBuilder, Slot
-from fastdist._data.moments import equal_but_for_rounding, mean_and_deviation, needs_float64, total
+from fastdist._data.moments import (
+    distinct_among,
+    equal_but_for_rounding,
+    mean_and_deviation,
+    needs_float64,
+    total,
+)
 from fastdist._util.from_json import require
 
 _LARGEST, _ABSENT = 1e30, 2.0**101  # of the stored numbers, which must all be finite
@@ -25,7 +31,7 @@ def bins_for(rows: int, columns: int) -> int:
 
 @dataclass(frozen=True)
 class Scale:
-    """docs/checkpoints.md gives the formulas."""
+    """How one number becomes inputs. docs/checkpoints.md gives the formulas."""
 
     mean: float = 0.0
     deviation: float = 1.0
@@ -41,11 +47,13 @@ class Scale:
             mean, deviation = mean_and_deviation(present)
             return cls(float(mean), float(deviation) or 1.0)
         ordered = np.sort(present) + 0.0  # no negative zero, whose place is not fixed
-        scale = cls(*_median_and_spread(ordered), [0.0], None, len(ordered) < len(values))
+        median, spread = _median_and_spread(ordered)
+        scale = cls(median, spread, edges=[0.0], flags_missing=len(ordered) < len(values))
         edges = np.unique(scale.stored(_edges(ordered, bins), narrow=narrow).astype(np.float32))
         edges = edges[np.append(True, np.diff(edges) > 1e-30)]
         scale = replace(scale, edges=edges.tolist(), centres=[0.0] * len(edges))
 
+        # Each input is centred on its mean over a sample.
         sample = ordered if len(ordered) <= _SAMPLED else _quantiles(ordered, _SAMPLED)
         rule, table = scale.slot()
         starts = np.array([0, table.shape[1]], np.intp)
@@ -54,12 +62,14 @@ class Scale:
         return replace(scale, centres=(total(inputs) / len(inputs)).tolist())
 
     def stored(self, numbers: NDArray[np.float64], *, narrow: bool) -> NDArray[np.float64]:
-        """Standardise numbers. `narrow` ones reach an ONNX graph as float32, where that resolves them."""
+        """Return the numbers standardised, with a finite value in place of a missing one.
+
+        `narrow` says that an ONNX graph would get these numbers as float32. They are then rounded alike
+        here, because a narrow bin would show the difference.
+        """
         with np.errstate(all="ignore"):
             if narrow and self.edges and not needs_float64(self.mean, self.deviation):
-                numbers = numbers.astype(np.float32).astype(
-                    np.float64
-                )  # a narrow bin would show the rounding
+                numbers = numbers.astype(np.float32).astype(np.float64)
             values = numbers - self.mean
             values /= self.deviation
         values.clip(-_LARGEST, _LARGEST, out=values)
@@ -69,9 +79,13 @@ class Scale:
     def slot(self) -> Slot:
         if not self.edges:
             return Slot(PLAIN_NUMBER, np.zeros((3, 1)))
-        bins = np.zeros((3, len(self.edges) + self.flags_missing))
-        bins[:2, 1 : len(self.edges)] = self.edges[:-1], 1 / np.diff(self.edges)
-        bins[2, : len(self.edges)] = self.centres
+        # The inputs are the clipped number, each bin, and perhaps the flag for a missing number.
+        count = len(self.edges)
+        bins = np.zeros((3, count + 1 if self.flags_missing else count))
+        lower_edges, slopes, centres = bins
+        lower_edges[1:count] = self.edges[:-1]
+        slopes[1:count] = 1 / np.diff(self.edges)
+        centres[:count] = self.centres
         return Slot(BINNED_OR_MISSING if self.flags_missing else BINNED_NUMBER, bins)
 
     def onnx(self, graph: GraphBuilder, x: str) -> list[str]:
@@ -102,6 +116,7 @@ class Scale:
 
 
 def _median_and_spread(ordered: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the median of sorted values, and a standard deviation that outliers do not affect."""
     low, median, high = _quantiles(ordered, 10)[[1, 5, 9]]
     if not equal_but_for_rounding(low, high):
         return float(median), float((high - low) / _NORMAL_SPAN)
@@ -113,16 +128,21 @@ def _median_and_spread(ordered: NDArray[np.float64]) -> tuple[float, float]:
 
 
 def _edges(ordered: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
-    """The rows' quantiles resolve the common values, and those of the distinct values the rare ones."""
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    """Return the bins' edges.
+
+    Quantiles of the rows resolve the common values, and those of the distinct values resolve the rare ones.
+    """
+    distinct = distinct_among(ordered)
     if len(distinct) <= 2 or bins < 2:
         return distinct[:1]
     edges = distinct
     if len(distinct) > bins + 1:
-        edges = np.unique([*_quantiles(ordered, bins - bins // 2), *_quantiles(distinct, bins // 2)])
+        of_rows = _quantiles(ordered, bins - bins // 2)
+        of_values = _quantiles(distinct, bins // 2)
+        edges = np.union1d(of_rows, of_values)
     return edges[np.append(True, ~equal_but_for_rounding(edges[:-1], edges[1:]))]
 
 
 def _quantiles(ordered: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
-    """Return the values that cut these into so many parts, with the first and the last."""
+    """Return the values that cut sorted ones into so many parts, including the first and the last."""
     return ordered[(np.arange(parts + 1) * (len(ordered) - 1) * 2 + parts) // (2 * parts)]

@@ -19,13 +19,16 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])")
 
 
 class ArrowColumn(Column):
+    """A column that Arrow holds."""
+
     def __init__(self, array: Any) -> None:
         import pyarrow as pa
 
         if pa.types.is_dictionary(array.type):
             array = array.cast(array.type.value_type)
         if pa.types.is_duration(array.type):
-            self.tick, array = _TICKS[array.type.unit], array.cast(pa.int64())
+            self.tick = _TICKS[array.type.unit]
+            array = array.cast(pa.int64())
         elif pa.types.is_timestamp(array.type):  # in UTC, as Arrow stores it
             array = array.cast(pa.timestamp("us"), safe=False)
         elif pa.types.is_decimal(array.type):  # through its digits, which gives the nearest float
@@ -81,7 +84,8 @@ def read_parquet(path: Path) -> Table:
             content, notes = _read_parts(path)
         else:
             with path.open("rb") as file:
-                content, notes = parquet.ParquetFile(file, pre_buffer=False).read(use_threads=False), []
+                content = parquet.ParquetFile(file, pre_buffer=False).read(use_threads=False)
+            notes = []
         columns: list[Column] = [ArrowColumn(array) for array in content.columns]
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise DataError(f"cannot read {path}: {reason(error).splitlines()[0][:200]}") from error
@@ -89,6 +93,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def _read_parts(folder: Path) -> tuple[Any, list[str]]:
+    """Return a folder's parts as one Arrow table, and a note for the log."""
     from pyarrow import dataset
 
     parts = parts_in(folder)
@@ -98,7 +103,8 @@ def _read_parts(folder: Path) -> tuple[Any, list[str]]:
             f"{folder} holds parts of several splits: {listed((part.name for part in parts), 4)}. Name one "
             f"file, or a folder of one split; {setting('test')} takes the other."
         )
-    files, base = [str(part.absolute()) for part in parts], str(folder.absolute())
+    files = [str(part.absolute()) for part in parts]
+    base = str(folder.absolute())
     whole = dataset.dataset(files, format="parquet", partitioning="hive", partition_base_dir=base)
     first, *others = whole.get_fragments()
     for other in others:

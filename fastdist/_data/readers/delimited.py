@@ -1,4 +1,4 @@
-"""CSV and its kin. Python's `csv` parses the file once, in strict mode."""
+"""Reading CSV and other delimited text. Python's `csv` parses the file once, in strict mode."""
 
 import contextlib
 import csv
@@ -26,7 +26,10 @@ _BLOCK_CELLS = 1 << 14  # stay in the cache between parsing and packing
 
 
 class PackedColumn(Column):
-    """Text in blocks, each of which joins its cells with NULs. A string for each cell would take 60 bytes."""
+    """A column of text in blocks, each one string of cells joined by NULs.
+
+    A string for each cell would take 60 bytes.
+    """
 
     def __init__(self, block_rows: int) -> None:
         self._blocks: list[str] = []
@@ -64,6 +67,7 @@ class PackedColumn(Column):
 
 
 def _with_nan(block: str, absent: Collection[str]) -> str:
+    """Return the block with `nan` in each cell that holds one of the `absent` texts."""
     block = f"\0{block}\0"
     for text in absent:
         if text in block:  # twice, as neighbours share a NUL
@@ -73,13 +77,15 @@ def _with_nan(block: str, absent: Collection[str]) -> str:
 
 def read_delimited(path: Path, reading: Reading) -> Table:
     with opened_text(path, reading.encoding) as file, _long_cells():
-        sample, are_all = _first_lines(file)
+        sample, is_whole_file = _first_lines(file)
         if "\0" in sample[0]:
             raise _not_text(path, reading.encoding)
-        dialect, width = dialect_of(sample, reading, are_all=are_all)
+        dialect, width = dialect_of(sample, reading, is_whole_file=is_whole_file)
         require_few_columns(width, str(path))
+        if not width and len(sample[0]) > LONGEST_CELL:
+            raise _too_long(path, 1)
         if not width:
-            raise _too_long(path, 1) if len(sample[0]) > LONGEST_CELL else DataError(f"{path} is empty.")
+            raise DataError(f"{path} is empty.")
         records = dialect.records(sample)
         titles = headers.titles_above(records, width, reading.header)
         names = headers.headers_of(records[titles], reading.header)
@@ -87,10 +93,11 @@ def read_delimited(path: Path, reading: Reading) -> Table:
 
         lines = itertools.chain(sample, file)
         above = dialect.reader(lines)
-        list(itertools.islice(above, titles + (reading.header is not False)))
+        records_above = titles if reading.header is False else titles + 1
+        list(itertools.islice(above, records_above))  # skip them
         # A program that has quoted the header knows about quotes.
         trusts_quotes = bool(reading.quoting) or '"' in "".join(sample[titles : above.line_num])
-        rows = _Rows(path, dialect, len(names), above.line_num, trusts_quotes)
+        rows = _RowReader(path, dialect, len(names), above.line_num, trusts_quotes)
         columns = rows.packed(lines)
 
     table = Table(str(path), names, columns, rows.filled, SEPARATORS[dialect.separator])
@@ -102,17 +109,21 @@ def read_delimited(path: Path, reading: Reading) -> Table:
     return table
 
 
-class _Rows:
-    """Checks and counts the rows below the header. A broken one is an error that names its line."""
+class _RowReader:
+    """Reads, checks and counts the rows below the header. A broken row is an error that names its line."""
 
     def __init__(self, path: Path, dialect: Dialect, width: int, lines_above: int, trusts_quotes: bool):
-        self._path, self._dialect, self._width, self._lines_above = path, dialect, width, lines_above
+        self._path = path
+        self._dialect = dialect
+        self._width = width
+        self._lines_above = lines_above
         self._trusts_quotes = trusts_quotes
         self._joined: tuple[int, int] | None = None  # the first lines that look like rows within one cell
         self.count = 0
         self.filled = 0  # up to the last row that is not empty
 
     def packed(self, lines: Iterator[str]) -> list[Column]:
+        """Read all the rows, and return their columns."""
         block_rows = min(1024, max(16, _BLOCK_CELLS // self._width))
         columns = [PackedColumn(block_rows) for _ in range(self._width)]
         records = self._checked(lines)
@@ -133,6 +144,7 @@ class _Rows:
         return list(columns)
 
     def _checked(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        """Yield each row with the table's number of cells, and skip empty lines."""
         reader = self._dialect.reader(lines, strict=True)
         start = 1  # the next record's first line, below the header
         try:
@@ -158,7 +170,7 @@ class _Rows:
             ) from error
 
     def _fitted(self, record: list[str], line: int) -> list[str]:
-        """Cut off empty cells beyond the last column."""
+        """Return the record without empty cells beyond the last column. Refuse any other misfit."""
         if len(record) < self._width or any(cell.strip(PADDING) for cell in record[self._width :]):
             raise DataError(
                 f"line {line} of {self._path} has {counted(len(record), 'cell')}, but the table's first "
@@ -167,17 +179,21 @@ class _Rows:
         return record[: self._width]
 
     def _note_line_breaks(self, record: list[str], line: int, lines: int) -> None:
-        """One cell whose lines are no rows shows that the file's quotes are meant."""
+        """Judge a record that spans several lines.
+
+        If each line looks like a row, a stray quote may have joined them. If not, the file's quotes are real.
+        """
         separator = SEPARATORS[self._dialect.separator]
         counts = [part.count(separator) for part in separator.join(record).splitlines() if part]
-        if len(counts) > 1 and set(counts) == {self._width - 1} != {0}:
+        lines_look_like_rows = self._width > 1 and len(counts) > 1 and set(counts) == {self._width - 1}
+        if lines_look_like_rows:
             self._joined = self._joined or (line, line + lines - 1)
         else:
             self._trusts_quotes = True
 
 
 def _first_lines(file: IO[str]) -> tuple[list[str], bool]:
-    """Return them, and whether they are all that the file has."""
+    """Return the file's first lines, and whether they are all that it has."""
     lines = [file.readline().removeprefix("\ufeff")]
     characters = len(lines[0])
     for line in file:

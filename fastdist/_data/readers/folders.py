@@ -18,7 +18,7 @@ from fastdist._util.wording import listed, setting
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
-# Of pictures that Pillow needs a plugin for.
+# The suffixes of pictures that Pillow needs a plugin for.
 _OTHER_PICTURES = (".heic", ".heif", ".jxl", ".svg", ".dcm", ".exr", ".cr2", ".nef", ".arw", ".dng", ".avif")
 
 
@@ -33,6 +33,8 @@ class Choice(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """The pictures in a folder and below it, and the other files there."""
+
     folder: Path
     files: list[str]  # relative to it
     strays: list[str]  # the other files
@@ -87,7 +89,8 @@ def splits_in(path: Path, labelled: bool, chosen: Choice, notes: list[str]) -> d
     for folder in tests:
         listing = listing_of(_unwrapped(folder), chosen)
         classes = listing.classes().keys()
-        is_sorted = len(classes) > 1 or classes & (found["train"].classes().keys() if found else classes)
+        training_classes = found["train"].classes().keys() if found else classes
+        is_sorted = len(classes) > 1 or classes & training_classes
         if listing.files and (is_sorted or not labelled):
             found["test"] = listing
             break
@@ -106,11 +109,12 @@ def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     """Return the folders whose name is one of the words, and then those such as `seg_train`."""
     exact = [folder for word in words for folder in folders if folder.name.lower() == word]
     patterns = [re.compile(rf"(^|[^a-z]){word}([^a-z]|set$|$)") for word in words]
-    return list(dict.fromkeys(exact + [f for p in patterns for f in folders if p.search(f.name.lower())]))
+    longer = [folder for pattern in patterns for folder in folders if pattern.search(folder.name.lower())]
+    return list(dict.fromkeys(exact + longer))
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Unpacking an archive often leaves `train/train/`."""
+    """Return the inner folder of a `train/train/`, which unpacking an archive often leaves."""
     return folder / folder.name if _folders_in(folder) == [folder / folder.name] else folder
 
 
@@ -122,6 +126,8 @@ def _folders_in(path: Path) -> list[Path]:
 
 
 def listing_of(folder: Path, chosen: Choice) -> Listing:
+    """List the files in a folder and below it. Links are followed, and hidden files are skipped."""
+
     def refuse(error: OSError) -> None:
         raise DataError(f"cannot read {error.filename}: {reason(error)}")
 

@@ -15,6 +15,8 @@ from fastdist._data.readers.table import Cells, Column, Table, require_few_colum
 
 
 class ArrayColumn(Column):
+    """A column that a NumPy array holds."""
+
     def __init__(self, array: NDArray[Any]) -> None:
         types = set(map(type, array)) if array.dtype.kind == "O" else {array.dtype.type}
         has_text = any(issubclass(kind, str) for kind in types)
@@ -44,12 +46,14 @@ class ArrayColumn(Column):
 
 
 def holds_columns(x: Any) -> bool:
+    """Return whether `x` is a table of a kind that `read_frame` takes."""
     return bool(_field_names(x)) or isinstance(x, Mapping) or hasattr(x, "columns") or _is_records(x)
 
 
 def read_frame(x: Any, name: str) -> Table:
     if _is_records(x):
-        x = {key: [row.get(key) for row in x] for key in dict.fromkeys(key for row in x for key in row)}
+        all_keys = dict.fromkeys(key for row in x for key in row)
+        x = {key: [row.get(key) for row in x] for key in all_keys}
     if not holds_columns(x):
         raise DataError(
             f"{name} is a {type(x).__name__}, but the model takes a table: a file's path, a DataFrame, a "

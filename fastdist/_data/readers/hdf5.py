@@ -19,25 +19,35 @@ _DEEPEST_SOURCE = 20  # virtual data sets may form a circle
 
 
 def names_in(path: Path) -> list[str]:
-    """List the data sets, and the links that lead nowhere. Two paths to one, under one name, count once."""
+    """List the data sets and the broken links. A data set with one name under two paths counts once."""
     with _opened(path) as file:
         names: list[str] = []
-        groups, seen = [("", file)], {file["/"].id}
-        for prefix, group in groups:  # which grows
+        groups = [("", file)]
+        seen = {file["/"].id}
+        for prefix, group in groups:  # the list grows as groups are found
             for name in group:
                 item = group.get(name)
                 is_group = hasattr(item, "keys")
-                key = prefix + name if item is None else item.id if is_group else (item.id, name)
-                if key not in seen:
-                    seen.add(key)
-                    if is_group:
-                        groups.append((f"{prefix}{name}/", item))
-                    else:
-                        names.append(prefix + name)
+                identity: object
+                if item is None:  # a broken link
+                    identity = prefix + name
+                elif is_group:
+                    identity = item.id
+                else:
+                    identity = (item.id, name)
+                if identity in seen:
+                    continue
+                seen.add(identity)
+                if is_group:
+                    groups.append((f"{prefix}{name}/", item))
+                else:
+                    names.append(prefix + name)
         return names
 
 
 def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
+    """Read a data set of text, or plan to read one of numbers."""
+
     def fill(array: NDArray[Any], part: int, parts: int) -> None:
         rows = rows_of(part, parts, len(array))
         if array[rows].size:
@@ -45,7 +55,7 @@ def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
                 file[name].read_direct(array, rows, rows)
 
     with _opened(path) as file:
-        dataset = _whole(file, name, path)
+        dataset = _complete_dataset(file, name, path)
         if dataset.dtype.kind in "OS":  # h5py knows their encoding, and refuses what is no text
             return np.array(dataset.asstr("utf-8")[()], object)
         if not dataset.shape:
@@ -53,14 +63,16 @@ def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
         return Pending(f"{name} in {path}", dataset.shape, dataset.dtype, fill)
 
 
-def _whole(file: Any, name: str, path: Path, depth: int = 0) -> Any:
-    """Return the data set, if all that it needs is there. HDF5 would fill in zeros for a missing source."""
+def _complete_dataset(file: Any, name: str, path: Path, depth: int = 0) -> Any:
+    """Return the data set, if all that it needs is there. HDF5 would read a missing source as zeros."""
     h5py = sys.modules["h5py"]
     dataset = file.get(name)
     if dataset is None:
         link = file.get(name, getlink=True)
-        where = f"{link.path} in {getattr(link, 'filename', path)}" if hasattr(link, "path") else None
-        raise DataError(f"{name} in {path} {f'is a link to {where}, which ' if where else ''}is missing.")
+        if hasattr(link, "path"):
+            target = f"{link.path} in {getattr(link, 'filename', path)}"
+            raise DataError(f"{name} in {path} is a link to {target}, which is missing.")
+        raise DataError(f"{name} in {path} is missing.")
     if not isinstance(dataset, h5py.Dataset) or depth > _DEEPEST_SOURCE:
         raise DataError(f"{name} in {path} is no array.")
     properties = dataset.id.get_create_plist()
@@ -70,23 +82,27 @@ def _whole(file: Any, name: str, path: Path, depth: int = 0) -> Any:
                 f"{name} in {path} needs the filter {code} {title.decode('latin-1')[:40]!r}, which h5py "
                 "lacks. Set HDF5_PLUGIN_PATH to the folder of its plugin, or save the data with gzip."
             )
+    if dataset.is_virtual:
+        _require_sources(dataset, name, path, depth)
+    return dataset
+
+
+def _require_sources(dataset: Any, name: str, path: Path, depth: int) -> None:
+    """Check that every source of a virtual data set is in a place where HDF5 looks for it."""
     holder = Path(dataset.file.filename)
-    for source, inner in (
-        {(s.file_name, s.dset_name) for s in dataset.virtual_sources()} if dataset.is_virtual else ()
-    ):
-        places = (
-            [holder]
-            if source == "."
-            else [holder.parent / source, Path(source), holder.parent / Path(source).name]
-        )
+    sources = {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}
+    for source, inner in sources:
+        if source == ".":
+            places = [holder]
+        else:
+            places = [holder.parent / source, Path(source), holder.parent / Path(source).name]
         found = next((place for place in places if place.is_file()), None)
         if found is None:
             raise DataError(
                 f"{name} in {path} is virtual, and its source {source} is missing. Put it beside {holder}."
             )
         with _opened(found) as other:
-            _whole(other, inner, found, depth + 1)
-    return dataset
+            _complete_dataset(other, inner, found, depth + 1)
 
 
 @contextlib.contextmanager

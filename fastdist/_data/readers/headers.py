@@ -5,17 +5,22 @@ from fastdist._util.wording import counted, setting
 
 
 def is_blank(record: list[str]) -> bool:
-    """Whether a record is an empty line. One of bare separators is a row of empty cells."""
+    """Return whether a record is an empty line. A line of bare separators is a row of empty cells."""
     return len(record) < 2 and not "".join(record).strip(PADDING)
 
 
 def titles_above(records: list[list[str]], width: int, header: bool | None) -> int:
-    """Count the records before the table: empty ones and, above a header, those with too little in them."""
+    """Count the records above the table: empty lines and, if there is a header, titles."""
     filled = [sum(bool(cell.strip(PADDING)) for cell in record) for record in records]
     fullest = max(filled)
     for place, record in enumerate(records):
-        is_title = len(record) <= width / 2 or not filled[place] or (filled[place] == 1 and fullest > 2)
-        if not (is_blank(record) if header is False else is_title):
+        if header is False:
+            is_skipped = is_blank(record)
+        else:
+            is_short = len(record) <= width / 2
+            has_one_cell_of_many = filled[place] == 1 and fullest > 2
+            is_skipped = is_short or filled[place] == 0 or has_one_cell_of_many
+        if not is_skipped:
             return place
     return 0
 

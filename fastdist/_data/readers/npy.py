@@ -1,4 +1,4 @@
-"""IDX, .npy and .npz files: mapped, or ready to be decoded. A header's claim alone costs no memory."""
+"""IDX, .npy and .npz files. No memory is taken for a size that only a header claims."""
 
 import gzip
 import io
@@ -29,6 +29,8 @@ _CHUNK = 1 << 18
 
 @dataclass(frozen=True)
 class _Header:
+    """What a file's header says of its array. `size` is the header's own length in bytes."""
+
     size: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -54,7 +56,7 @@ class _Header:
 
 
 def read_idx(path: Path) -> NDArray[Any] | Pending:
-    """An IDX file: mapped, or if it is gzipped (whatever its name), read."""
+    """Map an IDX file. If it is gzipped, whatever its name, plan to decode it instead."""
     with _reading(path), path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             return _map(file, _idx_header(file, path), path)
@@ -75,7 +77,7 @@ def _gunzipped(path: Path) -> Iterator[Any]:
 
 
 def read_npy(path: Path) -> NDArray[Any]:
-    """An .npy file, mapped."""
+    """Map an .npy file."""
     with _reading(path), path.open("rb") as file:
         return _map(file, _npy_header(file, path), path)
 
@@ -117,6 +119,7 @@ def release_pages(array: NDArray[Any]) -> None:
 
 @contextmanager
 def _reading(name: object) -> Iterator[None]:
+    """Turn any failure to read the file into a DataError."""
     try:
         yield
     except DataError:
@@ -131,10 +134,12 @@ def _idx_header(stream: IO[bytes] | gzip.GzipFile, name: object) -> _Header:
     magic = stream.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES:
         raise DataError(f"{name} is not an IDX file: it starts with {magic!r}.")
-    extents = stream.read(4 * magic[3])
-    if len(extents) < 4 * magic[3]:
+    dtype_code, axes = magic[2], magic[3]
+    extents = stream.read(4 * axes)
+    if len(extents) < 4 * axes:
         raise DataError(f"{name} is truncated: it ends inside its header.")
-    return _Header(4 + len(extents), struct.unpack(f">{magic[3]}I", extents), np.dtype(_IDX_DTYPES[magic[2]]))
+    shape = struct.unpack(f">{axes}I", extents)
+    return _Header(4 + len(extents), shape, np.dtype(_IDX_DTYPES[dtype_code]))
 
 
 def _npy_header(stream: IO[bytes], name: object) -> _Header:
@@ -142,9 +147,8 @@ def _npy_header(stream: IO[bytes], name: object) -> _Header:
     npy: Any = np.lib.format
     try:
         major, _ = npy.read_magic(start)
-        shape, fortran, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(
-            start
-        )
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(start)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise DataError(f"{name} is not an .npy array, or is damaged. Write it with numpy.save.") from error
     if dtype.hasobject:
@@ -163,13 +167,14 @@ def _map(file: IO[bytes], header: _Header, name: object) -> NDArray[Any]:
 
 def _pending(opened: Callable[[], AbstractContextManager[Any]], header: _Header, name: str) -> Pending:
     def fill(array: NDArray[Any], part: int, parts: int) -> None:
-        """A stream cannot be divided. Reading on to its end makes it verify its checksum."""
+        """Decode the whole stream as part 0. Reading on to its end makes it verify its checksum."""
         if part > 0:
             return
         with opened() as stream:
-            buffer, filled = array.reshape(-1, order="A").view(np.uint8), 0
+            buffer = array.reshape(-1, order="A").view(np.uint8)
+            filled = 0
             stream.read(header.size)
-            while chunk := stream.read(_CHUNK):
+            for chunk in iter(lambda: stream.read(_CHUNK), b""):
                 if filled + len(chunk) > header.nbytes:
                     raise header.mismatch(name, "more")
                 buffer[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)

@@ -47,18 +47,30 @@ def readable_suffixes() -> list[str]:
 
 
 def format_for(files: Sequence[str], side: int | None, notes: list[str]) -> Format:
-    """Take a sample's median size, made small enough to train on; its usual depth; and any colour."""
-    sizes, deep, colour, paged = [], 0, False, None
+    """Choose the size, colour and depth for all the pictures from a sample of them."""
+    sizes = []
+    deep_count = 0
+    has_colour = False
+    first_with_pages = None
     for path in files[:: len(files) // _SAMPLED + 1]:
         with _opened(path) as picture:
-            sizes.append(picture.size[::-1])
-            deep += _is_deep(picture)
-            colour |= picture.mode not in _GREYS
-            paged = paged or (path if getattr(picture, "is_animated", False) else None)
-    notes += [f"Only the first page or frame is read of pictures such as {paged}"] * bool(paged)
-    median = np.median(sizes, axis=0)
-    height, width = (side, side) if side else np.ceil(median * min(1, _LONGEST_SIDE / median.max()))
-    return Format((int(height), int(width), 3 if colour else 1), 16 if 2 * deep > len(sizes) else 8)
+            sizes.append((picture.height, picture.width))
+            if _is_deep(picture):
+                deep_count += 1
+            if picture.mode not in _GREYS:
+                has_colour = True
+            if first_with_pages is None and getattr(picture, "is_animated", False):
+                first_with_pages = path
+    if first_with_pages:
+        notes.append(f"Only the first page or frame is read of pictures such as {first_with_pages}")
+    if side:
+        height = width = side
+    else:
+        median = np.median(sizes, axis=0)
+        height, width = np.ceil(median * min(1, _LONGEST_SIDE / median.max()))
+    channels = 3 if has_colour else 1
+    depth = 16 if 2 * deep_count > len(sizes) else 8
+    return Format((int(height), int(width), channels), depth)
 
 
 def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> Pending:
@@ -73,6 +85,7 @@ def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> Pending
 
 
 def _pixels(source: Any, wanted: Format) -> NDArray[Any]:
+    """Decode one picture, turn it upright, and bring it to the wanted format."""
     height, width, channels = wanted.shape
     with _opened(source) as picture:
         from PIL import Image
@@ -94,7 +107,7 @@ def _pixels(source: Any, wanted: Format) -> NDArray[Any]:
         if deep is not None and wanted.depth != 8:
             planes = np.atleast_3d(deep).astype(np.float32).transpose(2, 0, 1)
             values = np.stack([fitted(Image.fromarray(plane)) for plane in planes], axis=2)
-            if len(planes) > channels:
+            if len(planes) > channels:  # to grey, with Pillow's own weights
                 return (values[..., :1] * 299 + values[..., 1:2] * 587 + values[..., 2:] * 114) / 1000
             return values
         if deep is not None:  # converting would clip 16 bits, not scale them
@@ -116,22 +129,26 @@ def _turn_upright(picture: Any) -> None:
 
 
 def _refuse_deep_planes(picture: Any) -> None:
-    """Pillow would take each byte of such a TIFF for a pixel."""
+    """Refuse a TIFF with deep colours in separate planes: Pillow would take each byte for a pixel."""
     tags = getattr(picture, "tag_v2", {})
     if tags.get(_PLANAR) == 2 and tags.get(_SAMPLES, 1) > 1 and np.max(tags.get(_BITS, 8)) > 8:
         raise ValueError("it has colours of over 8 bits in separate planes, which Pillow misreads")
 
 
 def _is_deep(picture: Any) -> bool:
+    """Return whether the picture has more than 8 bits for each value."""
     return picture.mode[0] in "IF" or _deep_colour_layout(picture) is not None
 
 
 def _deep_colour_layout(picture: Any) -> str | None:
     """Return Pillow's name for the stored pixels, if they are colours of 16 bits each."""
-    for *_, arguments in getattr(picture, "tile", None) or ():
-        layout = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
-        return layout if layout[:-1] in ("RGB;16", "RGBA;16") and layout[-1] in _OTHER_BYTE_ORDER else None
-    return None
+    tiles = getattr(picture, "tile", None)
+    if not tiles:
+        return None
+    arguments = tiles[0][-1]  # the decoder's, which are the layout or start with it
+    layout = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+    is_deep_colour = layout[:-1] in ("RGB;16", "RGBA;16") and layout[-1] in _OTHER_BYTE_ORDER
+    return layout if is_deep_colour else None
 
 
 def _deep_values(source: Any, picture: Any, depth: int | None) -> NDArray[Any] | None:

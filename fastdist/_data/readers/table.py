@@ -90,8 +90,10 @@ class Table:
     columns: list[Column]
     rows: int
     separator: str | None = None  # of a text file, which alone has no nulls
-    has_guessed_header: bool = False  # a file's first line was taken for it unasked
-    advice: str = ""  # for one who does not find a column
+    has_guessed_header: bool = (
+        False  # the first line was taken for the header, though the user did not say so
+    )
+    advice: str = ""  # added to the error about a column that is not found
     notes: list[str] = field(default_factory=list)
     layout: dict[str, Any] = field(default_factory=dict)  # the options that would read it so with no guess
 
@@ -109,7 +111,7 @@ class Table:
             vars(column).pop("sample", None)
 
     def close(self) -> None:
-        """Let go of the cells."""
+        """Free the cells. The columns cannot be used afterwards."""
         for column in self.columns:
             vars(column).clear()
 
@@ -165,13 +167,16 @@ def _column_names(headers: Sequence[str], table: str) -> list[str]:
             raise DataError(
                 f"{table} has two columns {name!r}, whose accents are only encoded differently. Rename one."
             )
-    names, taken, repeats = [], set(spellings), Counter[str]()
+    names = []
+    taken = set(spellings)
+    repeats = Counter[str]()
     digits = len(str(len(headers) - 1))
     for place, header in enumerate(map(normalised, headers)):
         name = base = header or f"column{place:0{digits}}"
         while name in taken and (repeats[base] or not header):
             name = f"{base}_{max(1, repeats[base])}"
-            repeats[base] += name in taken
+            if name in taken:
+                repeats[base] += 1
         repeats[base] += 1
         taken.add(name)
         names.append(name)
@@ -187,7 +192,9 @@ def text_of(value: Any) -> str:
     if isinstance(value, str):
         return normalised(value)
     if isinstance(value, float | np.floating):
-        return "" if value != value else str(int(value) if value.is_integer() else value)
+        if value != value:  # NaN
+            return ""
+        return str(int(value) if value.is_integer() else value)
     if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' own
         return ""
     return normalised(value.decode("latin-1") if isinstance(value, bytes) else str(value))

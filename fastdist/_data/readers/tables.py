@@ -14,7 +14,7 @@ _TEXT = tuple(f".{kind}{end}" for kind in ("csv", "tsv", "tab", "txt", "data", "
 
 
 def is_table(source: Any, group: Group) -> bool:
-    """Whether the source is a table. Only the first rank looks into a folder. A collective."""
+    """Return whether the source is a table. Only the first rank looks into a folder. A collective."""
     return gather_json(group, group.rank == 0 and _is_table(source))[0]
 
 

@@ -32,11 +32,13 @@ def read_workbook(path: Path, reading: Reading) -> Table:
 
     head = [list(map(text_of, row)) for row in rows[:SAMPLED_ROWS]]
     titles = headers.titles_above(head, len(rows[0]), reading.header)
-    start = titles + (reading.header is not False)
+    start = titles if reading.header is False else titles + 1
     if reading.as_shown:
         _fill_merged(rows, sheet, start)
     names = headers.headers_of(head[titles], reading.header)
-    contents = [[None if row[p] == "" else row[p] for row in rows[start:]] for p in range(len(names))]
+    contents = []
+    for place in range(len(names)):
+        contents.append([None if row[place] == "" else row[place] for row in rows[start:]])
     table = table_of(str(path), names, contents)
     table.layout = {"sheet": sheet.name, "as_shown": reading.as_shown}
     if len(book.sheet_names) > 1:
@@ -57,16 +59,16 @@ def _chosen_sheet(calamine: Any, book: Any, path: Path, name: str | None) -> Any
             names = listed(repr(each.name) for each in sheets)
             raise DataError(f"{path} has no sheet {name!r} for {setting('sheet')}. Its sheets are {names}.")
         return book.get_sheet_by_name(name)
-    title = None  # a sheet of one row is a cover, unless there is no other
+    cover = None  # a sheet of one row is a cover, unless there is no other
     for each in sheets:
         if each.visible == calamine.SheetVisibleEnum.Visible:
             sheet = book.get_sheet_by_name(each.name)
             if sheet.height > 1:
                 return sheet
-            if title is None and sheet.start is not None:
-                title = sheet
-    if title is not None:
-        return title
+            if cover is None and sheet.start is not None:
+                cover = sheet
+    if cover is not None:
+        return cover
     raise DataError(f"every visible sheet of {path} is empty. To read a hidden one, pass {setting('sheet')}.")
 
 
