@@ -54,7 +54,7 @@ def global_mean(per_example_losses: Tensor, comm: Any = "auto", *, weights: Tens
     value, scale = _mean_and_scale(mine, losses.numel() if weight is None else weight, name_of(comm))
     if weight is not None and weight.requires_grad:
         mine = mine - value * weight  # the quotient rule
-    mean = _WithValue.apply(mine, value, scale)  # type: ignore[no-untyped-call]
+    mean = _ValueWithGradient.apply(mine, value, scale)  # type: ignore[no-untyped-call]
     return mean.to(losses.dtype) if losses.is_floating_point() else mean
 
 
@@ -87,7 +87,7 @@ def _mean_and_scale(total: Tensor, weight: Any, comm: str) -> tuple[Any, Any]:
     return (total / weight, ranks / weight) if weight else (0.0, 0.0)
 
 
-class _WithValue(torch.autograd.Function):
+class _ValueWithGradient(torch.autograd.Function):
     """`value`, with the gradient of `share * scale`."""
 
     @staticmethod

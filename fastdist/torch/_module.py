@@ -131,7 +131,7 @@ class SyncBatchNorm(_BatchNorm):
         mean, variance = self.running_mean, self.running_var
         if self.training and not self.track_running_stats:
             mean = variance = None
-        settings = BatchNormOptions(
+        options = BatchNormOptions(
             mean,
             variance,
             self.num_batches_tracked,
@@ -143,7 +143,7 @@ class SyncBatchNorm(_BatchNorm):
             self._relu,
             mask,
         )
-        return self._marked(batch_norm(input, self.weight, self.bias, residual, settings))
+        return self._marked(batch_norm(input, self.weight, self.bias, residual, options))
 
     def _marked(self, y: Any) -> Tensor:
         """Tell the `FusedReLU` that follows that its work is done."""

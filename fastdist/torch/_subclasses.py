@@ -116,7 +116,7 @@ class _BatchNormRedirection(TorchFunctionMode):
             assert layer.num_batches_tracked is not None
             batches, self.counted = layer.num_batches_tracked.sub_(1), False
         self.calls += 1
-        settings = BatchNormOptions(
+        options = BatchNormOptions(
             call["running_mean"],
             call["running_var"],
             batches,
@@ -127,4 +127,4 @@ class _BatchNormRedirection(TorchFunctionMode):
             layer._layer,
             layer._relu,
         )
-        return layer._marked(batch_norm(call["input"], call.get("weight"), call.get("bias"), None, settings))
+        return layer._marked(batch_norm(call["input"], call.get("weight"), call.get("bias"), None, options))

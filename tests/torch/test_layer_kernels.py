@@ -1,5 +1,6 @@
 """The kernels of convolutions and linear layers: their values against float64, and their bits."""
 
+import functools
 import itertools
 import random
 from dataclasses import dataclass, replace
@@ -166,14 +167,14 @@ def one_torch_thread():
 
 @pytest.fixture
 def choose(monkeypatch):
-    """Replace one of the functions in `choices`."""
+    """Replace one of the functions in `choices`. The kernels that follow go to caches of the test's own."""
 
     def override(name, function):
         monkeypatch.setattr(choices, name, function)
-        lookup.forget_choices()
+        for cached in "_kernel", "_linear":
+            monkeypatch.setattr(lookup, cached, functools.cache(getattr(lookup, cached).__wrapped__))
 
-    yield override
-    lookup.forget_choices()
+    return override
 
 
 @pytest.fixture(autouse=True)

@@ -91,10 +91,10 @@ def all_gather(tensor: Tensor, comm: Any = "auto") -> Tensor:
     if wanted.any() and not rows.requires_grad:
         rows = rows.detach().requires_grad_()  # the others need this rank's gradients for their rows
     start = int(lengths[: group.rank].sum())
-    return _Gather.apply(rows, start, name, what)  # type: ignore[no-untyped-call]
+    return _AllGather.apply(rows, start, name, what)  # type: ignore[no-untyped-call]
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, start: int, comm: str, what: str) -> Tensor:
         ctx.state = slice(start, start + len(rows)), comm, what

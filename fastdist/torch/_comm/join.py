@@ -21,7 +21,7 @@ def _count(rank: int, change: int = 0) -> int:
     return dist.distributed_c10d._get_default_store().add(f"fastdist/joined/{rank}", change)
 
 
-class _Announcing(JoinHook):
+class _AnnouncingJoinHook(JoinHook):
     def __init__(self, hook: JoinHook) -> None:
         self._hook, self._joined = hook, False
 
@@ -46,7 +46,7 @@ def announce_joins() -> None:
     def join_hook(self: DistributedDataParallel, **options: Any) -> JoinHook:
         global _next_look
         _next_look = 0
-        return _Announcing(original(self, **options))  # type: ignore[no-untyped-call]
+        return _AnnouncingJoinHook(original(self, **options))  # type: ignore[no-untyped-call]
 
     DistributedDataParallel.join_hook = join_hook  # type: ignore[method-assign]
 

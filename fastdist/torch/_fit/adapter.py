@@ -56,7 +56,7 @@ def learning(
     if not isinstance(data, Dataset):
         data, labels = datasets.read(call, data, validation, objective)
     say = Progress(speaks=group.rank == 0).say
-    passes = ModuleRunner(
+    runner = ModuleRunner(
         module,
         group,
         seed=call.settings.seed,
@@ -65,26 +65,26 @@ def learning(
         loss=call.loss,
         say=say,
     )
-    with state.in_training(module), contextlib.closing(passes):
+    with state.in_training(module), contextlib.closing(runner):
         with failing_together(group, SettingError, DataError):
             move_to_device(call)
             loader = Loader(data.inputs, InputFormat.of(module, data.inputs), objective)
             batch = loader.batch(data.train, np.array([1, 0]))
-            passes.give_shapes(batch)
-            outputs = checks.first_outputs(passes, batch)
+            runner.give_shapes(batch)
+            outputs = checks.first_outputs(runner, batch)
             objective = objective.fitted_to(outputs, batch.targets())
             datasets.check_default_loss(call, batch, outputs, objective)
         data = prepare(datasets.with_classes(call, data, labels, outputs, objective))
-        loader = Loader(data.inputs, loader.feed, objective, call.transform, call.settings.seed)
+        loader = Loader(data.inputs, loader.input_format, objective, call.transform, call.settings.seed)
         with failing_together(group, SettingError, DataError):
             check_outputs(main_output(outputs), data.targets)
             checks.check_weights(data, objective)
             call = call._replace(optimizer=call.optimizer or default_optimizer(module, call.loss))
             checks.check_state(call)
-            checks.check_validation(passes, loader, data)
+            checks.check_validation(runner, loader, data)
         del batch, outputs
         require_agreement(call, data, describe(call))
-        yield ModuleLearner(call, data, loader, passes)
+        yield ModuleLearner(call, data, loader, runner)
 
 
 def structure_of(network: nn.Module) -> dict[str, str]:

@@ -13,7 +13,7 @@ from fastdist._fit.learner import transformed
 from fastdist._fit.protocols import Transform
 from fastdist._util.randomness import Draws
 from fastdist.torch._fit.objective import Losses, Objective
-from fastdist.torch._fit.sequences import Items, Pair
+from fastdist.torch._fit.sequences import ExampleSequence, Pair
 from fastdist.torch._fit.tensors import Arguments, InputFormat, viewable
 from fastdist.torch._passes import generators
 from fastdist.torch._structures import main_output
@@ -24,7 +24,7 @@ class Loader:
     """Makes the batches of a run, or of a trained model."""
 
     inputs: Inputs
-    feed: InputFormat
+    input_format: InputFormat
     objective: Objective
     transform: Transform | None = None
     seed: int = 0
@@ -54,7 +54,7 @@ class LoadedBatch:
         self._loader, self._split, self._indices, self._step = loader, split, indices, step
         self._grains = grains if loader.transform is not None else ()
         stored = split.examples.stored
-        self._items = stored if isinstance(stored, Items) else None
+        self._items = stored if isinstance(stored, ExampleSequence) else None
         self._read: list[tuple[int, Pair]] = []  # stretches of the sequence's examples, with their starts
 
     def __len__(self) -> int:
@@ -62,17 +62,19 @@ class LoadedBatch:
 
     def inputs(self, rows: slice = slice(None)) -> Arguments:
         """Return the module's positional and keyword arguments for some of the rows."""
-        (start, stop, _), feed = rows.indices(len(self)), self._loader.feed
+        (start, stop, _), input_format = rows.indices(len(self)), self._loader.input_format
         grains = [grain for grain in self._grains if grain.start < stop and start < grain.stop]
         if not grains:
-            return feed.arguments(feed.tensors(self._x(start, stop)))
+            return input_format.arguments(input_format.tensors(self._x(start, stop)))
         x = np.concatenate(list(map(self._transformed, grains)))
-        return feed.arguments(feed.tensors(x[start - grains[0].start : stop - grains[0].start]))
+        return input_format.arguments(
+            input_format.tensors(x[start - grains[0].start : stop - grains[0].start])
+        )
 
     def targets(self, rows: slice = slice(None)) -> Any:
         """Return y for some of the rows: a tensor, or a tuple or a dict of tensors."""
         y = self.target_array(rows)
-        names, device = y.dtype.names, self._loader.feed.device
+        names, device = y.dtype.names, self._loader.input_format.device
         if names is None:
             return torch.tensor(viewable(y), device=device)
         parts = {name: torch.tensor(viewable(y[name]), device=device) for name in names}
@@ -104,7 +106,7 @@ class LoadedBatch:
         with generators.kept((seed, "transform", step, grain.start)):
             return transformed(transform, x, Draws(seed, step, grain.start, len(x)))
 
-    def _examples(self, items: Items, start: int, stop: int) -> Pair:
+    def _examples(self, items: ExampleSequence, start: int, stop: int) -> Pair:
         if items.collate is not None and not self._read:
             self._read_rows(items, 0, len(self))  # it must see the whole batch
         stretches: list[Pair] = []
@@ -120,7 +122,7 @@ class LoadedBatch:
             return stretches[0]
         return np.concatenate([x for x, _ in stretches]), np.concatenate([y for _, y in stretches])
 
-    def _read_rows(self, items: Items, start: int, stop: int) -> tuple[int, Pair]:
+    def _read_rows(self, items: ExampleSequence, start: int, stop: int) -> tuple[int, Pair]:
         places = map(self._split.examples.place_of, self._indices[start:stop])
         step = None if self._step is None else (self._loader.seed, self._step)
         self._read.append((start, items.read(places, step, start)))

@@ -37,38 +37,38 @@ def check_weights(data: Dataset, objective: Objective) -> None:
         )
 
 
-def first_outputs(passes: ModuleRunner, batch: LoadedBatch) -> Any:
+def first_outputs(runner: ModuleRunner, batch: LoadedBatch) -> Any:
     """Run the module in eval() on a few examples."""
     args, kwargs = batch.inputs()
-    with passes.evaluating() as forward:
+    with runner.evaluating() as forward:
         with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"):
             outputs = forward(*args, **kwargs)
         main_output(outputs, len(batch))
     return outputs
 
 
-def check_validation(passes: ModuleRunner, loader: Loader, data: Dataset) -> None:
+def check_validation(runner: ModuleRunner, loader: Loader, data: Dataset) -> None:
     """Run the module and the loss on two of the examples to be scored, whose shapes may be new."""
     if data.test is None:
         return
     batch = loader.batch(data.test, np.arange(min(2, len(data.test))))
     (args, kwargs), y = batch.inputs(), batch.targets()
-    with passes.evaluating() as forward:
+    with runner.evaluating() as forward:
         with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"):
             outputs = forward(*args, **kwargs)
         with explained(f"loss cannot compare outputs of {_shapes(outputs)} with y of {_shapes(y)}"):
             batch.loss(outputs, y)
 
 
-def strangers(call: FitArguments) -> list[torch.Tensor]:
+def extra_parameters(call: FitArguments) -> list[torch.Tensor]:
     """Return the optimizer's parameters that are not the module's, and so should be the loss's."""
     own = set(call.network.parameters())
     return [parameter for parameter in parameters_of(call.optimizer) if parameter not in own]
 
 
-def check_strangers(call: FitArguments, reached: Collection[torch.Tensor]) -> None:
+def check_extra_parameters(call: FitArguments, reached: Collection[torch.Tensor]) -> None:
     of_loss = set(call.loss.parameters()) if isinstance(call.loss, nn.Module) else set()
-    unused = [p for p in strangers(call) if p.requires_grad and p not in reached and p not in of_loss]
+    unused = [p for p in extra_parameters(call) if p.requires_grad and p not in reached and p not in of_loss]
     if unused:
         raise SettingError(
             f"optimizer has {len(unused)} parameters that are not the network's, and that the loss does not "
@@ -87,7 +87,7 @@ def check_state(call: FitArguments) -> None:
         if not torch.is_tensor(value):
             raise SettingError(f"A model file holds only tensors, but the network's state has {name}.")
     if call.optimizer is not None and not trained_by(call.optimizer, call.network):
-        check_strangers(call, reached=set())
+        check_extra_parameters(call, reached=set())
     if call.optimizer is None or not trained_by(call.optimizer, call.network):
         raise SettingError("The network has nothing to train: it has no parameters, or all are frozen.")
 

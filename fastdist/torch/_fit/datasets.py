@@ -24,7 +24,7 @@ from fastdist._model.errors import SettingError
 from fastdist._model.losses import is_cross_entropy
 from fastdist.torch._fit.batches import LoadedBatch
 from fastdist.torch._fit.objective import Objective
-from fastdist.torch._fit.sequences import Items, UnreadTargets, as_array, sample_of, x_and_y
+from fastdist.torch._fit.sequences import ExampleSequence, UnreadTargets, as_array, sample_of, x_and_y
 from fastdist.torch._structures import main_output, tensors_in
 
 _ALL_VALUES = 2**62
@@ -94,8 +94,8 @@ def _is_pair(data: tuple[Any, ...] | list[Any], call: FitArguments) -> bool:
 
 def _read_sequences(call: FitArguments, data: Any, validation: Any) -> tuple[Dataset, NDArray[Any] | None]:
     with failing_together(call.group, DataError, SettingError):
-        both = [Items(data, "data", call.collate)]
-        both += [] if validation is None else [Items(validation, "validation", call.collate)]
+        both = [ExampleSequence(data, "data", call.collate)]
+        both += [] if validation is None else [ExampleSequence(validation, "validation", call.collate)]
         enough(both[0].examples())
     samples = [sample_of(items, call.group) for items in both]
     unread: Any = [UnreadTargets(items, np.arange(len(items))) for items in both]

@@ -18,15 +18,15 @@ _OPSET = 18  # the exporter's own
 _TRACED_ROWS = 3  # a size of 0 or 1 would be taken for a constant
 
 
-class _Fed(nn.Module):
+class _PositionalInputs(nn.Module):
     """Takes its inputs in order, as the trainer has them."""
 
-    def __init__(self, module: nn.Module, feed: InputFormat, names: list[str]) -> None:
+    def __init__(self, module: nn.Module, input_format: InputFormat, names: list[str]) -> None:
         super().__init__()
-        self.module, self.feed, self.names = module, feed, names
+        self.module, self.input_format, self.names = module, input_format, names
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
-        return self.feed.call(self.module, dict(zip(self.names, tensors, strict=True)))
+        return self.input_format.call(self.module, dict(zip(self.names, tensors, strict=True)))
 
 
 def onnx_model(network: nn.Module, inputs: Inputs) -> tuple[Any, tuple[int, ...]]:
@@ -36,14 +36,14 @@ def onnx_model(network: nn.Module, inputs: Inputs) -> tuple[Any, tuple[int, ...]
         x = x if inputs.are_records else x["x"]
     else:
         x = np.ones((_TRACED_ROWS, *inputs.shape), np.float32)
-    named = (feed := InputFormat.of(module, inputs)).tensors(x)
-    fed, tensors = _Fed(module, feed, list(named)).eval(), list(named.values())
+    named = (input_format := InputFormat.of(module, inputs)).tensors(x)
+    wrapped, tensors = _PositionalInputs(module, input_format, list(named)).eval(), list(named.values())
     try:
-        model = (_exported if torch.__version__ >= "2.9" else _traced)(fed, tensors)
+        model = (_exported if torch.__version__ >= "2.9" else _traced)(wrapped, tensors)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise SettingError(f"torch's exporter cannot turn the network into ONNX: {cause}") from error
-    return model, tuple(fed(tensors).shape[1:])
+    return model, tuple(wrapped(tensors).shape[1:])
 
 
 def _exported(module: nn.Module, tensors: list[Tensor]) -> Any:

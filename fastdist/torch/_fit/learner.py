@@ -25,7 +25,7 @@ from fastdist.torch._ema import ModelEma
 from fastdist.torch._fit import checks, hidden_state, state
 from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import Objective
-from fastdist.torch._fit.optimizer import Updater, parameters_of, settings_of, trained_by
+from fastdist.torch._fit.optimizer import ScheduledOptimizer, parameters_of, settings_of, trained_by
 from fastdist.torch._fit.scoring import Scorer
 from fastdist.torch._fit.tensors import dtype_of
 from fastdist.torch._passes import generators
@@ -38,41 +38,41 @@ _FEWEST_MEASURED = 16  # in a batch
 class ModuleLearner:
     """The `Learner` of a module, from rank 0's weights. Creating it checks it, and is a collective."""
 
-    def __init__(self, call: FitArguments, data: Dataset, loader: Loader, passes: ModuleRunner) -> None:
+    def __init__(self, call: FitArguments, data: Dataset, loader: Loader, runner: ModuleRunner) -> None:
         module, group = call.network, call.group
         self.data, self.group = data, group
         self.loss = loader.objective.for_scores(data.targets)
         self._call, self._module, self._optimizer, self._loader = call, module, call.optimizer, loader
-        self._passes, self._batch_size = passes, min(call.settings.batch_size, len(data.train))
+        self._runner, self._batch_size = runner, min(call.settings.batch_size, len(data.train))
         # Before the check, whose findings must be the same on every rank.
         broadcast_state(module, group)
-        for parameter in checks.strangers(call):
+        for parameter in checks.extra_parameters(call):
             broadcast_tensor(
                 parameter, group, f"a parameter of the loss, {parameter.dtype} {parameter.shape}"
             )
         with failing_together(group, SettingError, DataError):
-            passes.check(
+            runner.check(
                 self._first_examples(EXAMINED),
                 lambda: self._first_examples(self._batch_size),
                 self._trained(),
             )
-            checks.check_strangers(call, passes.plan.reached)
-        self._updater = Updater(module, call.optimizer, call.settings.scheduler)
+            checks.check_extra_parameters(call, runner.plan.reached)
+        self._scheduled = ScheduledOptimizer(module, call.optimizer, call.settings.scheduler)
         self._average = ModelEma(module, AVERAGE_DECAY, warmup=True)
-        self._loose = state.LooseTensors(module, passes.plan.leftovers)
+        self._loose = state.LooseTensors(module, runner.plan.leftovers)
 
     @property
     def learning_rate(self) -> float | None:
-        return self._updater.learning_rate
+        return self._scheduled.learning_rate
 
     def describe(self) -> Description:
         return describe(self._call)
 
     def step(self, batch: NDArray[np.int64], steps_done: int, rate_factor: float) -> float:
         examples = self._loader.training_batch(self.data.train, batch, steps_done, grain_rows(len(batch)))
-        loss = self._passes.differentiate(examples, steps_done, self._trained())
+        loss = self._runner.differentiate(examples, steps_done, self._trained())
         with generators.kept((self._loader.seed, "update", steps_done)):
-            self._updater.step(rate_factor)
+            self._scheduled.step(rate_factor)
         self._average.update()
         return loss
 
@@ -94,7 +94,7 @@ class ModuleLearner:
 
         with (
             self._average.swapped() if averaged else contextlib.nullcontext(),
-            self._passes.measured(batches),
+            self._runner.measured(batches),
         ):
             yield
 
@@ -127,7 +127,7 @@ class ModuleLearner:
         state.load_weights(self._module, weights)
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
-        self._updater.set_rates(settings)  # the other settings are in the optimizer's own state
+        self._scheduled.set_rates(settings)  # the other settings are in the optimizer's own state
 
     def gather_state(self) -> None:
         """Every rank has all of a module's state."""
@@ -138,8 +138,8 @@ class ModuleLearner:
             "model": state.weights_of(self._module),
             "tensors": self._loose.state_dict(),
             "average": average | {"averages": state.as_dense(average["averages"])},
-            "plan": self._passes.plan.state_dict(),
-            **self._updater.state_dict(),
+            "plan": self._runner.plan.state_dict(),
+            **self._scheduled.state_dict(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -147,14 +147,14 @@ class ModuleLearner:
         self._loose.load_state_dict(saved["tensors"])
         averages = state.from_dense(saved["average"]["averages"], self._module.state_dict())
         self._average.load_state_dict(saved["average"] | {"averages": averages})
-        self._updater.load_state_dict(saved)
-        self._passes.resume(saved["plan"])
+        self._scheduled.load_state_dict(saved)
+        self._runner.resume(saved["plan"])
 
     def notes(self) -> Iterator[str]:
         if resting := sum(not part.training for part in self._module.modules()):
             count = len(list(self._module.modules()))
             yield f"{resting:,} of the {count:,} modules are in eval() and stay so, unless you call train()"
-        yield from self._passes.notes(self._batch_size)
+        yield from self._runner.notes(self._batch_size)
 
     def _trained(self) -> list[Tensor]:
         return parameters_of(self._optimizer)
@@ -166,7 +166,7 @@ class ModuleLearner:
 
     @contextlib.contextmanager
     def _scoring(self) -> Iterator[Scorer]:
-        with self._passes.evaluating() as forward:
+        with self._runner.evaluating() as forward:
             yield Scorer(forward, self._loader, self.data.targets, self._call.settings.batch_size)
 
 

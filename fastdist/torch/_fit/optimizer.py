@@ -81,7 +81,7 @@ def _clipping(optimizer: Optimizer) -> str | None:
     return f"a hook with {[float(value) for value in values if type(value) in (int, float)]}"
 
 
-class Updater:
+class ScheduledOptimizer:
     """An optimizer with its scheduler, if it has one, as a run steps and saves them."""
 
     def __init__(self, module: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:

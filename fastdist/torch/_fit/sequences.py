@@ -72,7 +72,7 @@ def x_and_y(item: Any, name: str) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-class Items:
+class ExampleSequence:
     """Stands for the array of the examples' x. Each is read with random numbers that its key decides.
 
     With a collator, `shape` and `dtype` are only those of the first few examples.
@@ -179,7 +179,7 @@ def _kind(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
 class UnreadTargets:
     """Stands for the array of some examples' y, which are read with their x."""
 
-    items: Items
+    items: ExampleSequence
     rows: NDArray[np.int64]
 
     def __len__(self) -> int:
@@ -212,7 +212,7 @@ class Sample(NamedTuple):
     labels: NDArray[np.int64]  # those that occur in it, if each example's y is one whole number
 
 
-def sample_of(items: Items, group: Group) -> Sample:
+def sample_of(items: ExampleSequence, group: Group) -> Sample:
     """Read the sample, with each rank taking a share. A collective."""
     rows = items.examples().sample(_SAMPLED)
     blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
@@ -239,7 +239,7 @@ def _labels(y: NDArray[Any]) -> list[int]:
     return y.tolist() if y.ndim == 1 and y.dtype.kind in "iu" else []
 
 
-def _is_repeatable(items: Items, rows: NDArray[np.int64], group: Group) -> bool:
+def _is_repeatable(items: ExampleSequence, rows: NDArray[np.int64], group: Group) -> bool:
     """Have every rank read a few examples twice, to find copies that differ and generators of their own."""
     with failing_together(group, DataError, SettingError):
         readings = [items.read(rows) for _ in range(2)]

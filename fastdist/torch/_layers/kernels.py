@@ -88,7 +88,7 @@ class ConvolutionKernel(Kernel):
         return _from_pictures(with_adjacent_channels(_pictures(tensor)), tensor.ndim)
 
 
-class TransposedConvolution(ConvolutionKernel):
+class TransposedConvolutionKernel(ConvolutionKernel):
     """`F.conv_transpose1d` or `F.conv_transpose2d`. The geometry is that of the convolution from y to x."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_last: bool) -> Tensor:

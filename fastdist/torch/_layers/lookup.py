@@ -18,7 +18,7 @@ from fastdist.torch._layers.kernels import (
     ConvolutionKernel,
     Kernel,
     LinearKernel,
-    TransposedConvolution,
+    TransposedConvolutionKernel,
 )
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -72,12 +72,19 @@ def transposed_convolution_for(
         return None
     if x.shape[1] != weight.shape[0] or extra[0] >= stride[0] or extra[1] >= stride[1]:
         return None
-    of_output = [groups * weight.shape[1]]
+    output_shape = [groups * weight.shape[1]]
     for axis in range(-axes, 0):
         reach = (x.shape[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis]
-        of_output.append(reach + 1 + extra[axis] - 2 * padding[axis])
+        output_shape.append(reach + 1 + extra[axis] - 2 * padding[axis])
     return _kernel(
-        TransposedConvolution, tuple(of_output), weight.shape, stride, padding, dilation, groups, in_grains
+        TransposedConvolutionKernel,
+        tuple(of_output),
+        weight.shape,
+        stride,
+        padding,
+        dilation,
+        groups,
+        in_grains,
     )
 
 
@@ -88,11 +95,6 @@ def linear_for(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Kernel 
     if x.shape[-1] != weight.shape[1] or not _has_length(bias, weight.shape[0]):
         return None
     return _linear(weight.shape)
-
-
-def forget_choices() -> None:
-    _kernel.cache_clear()
-    _linear.cache_clear()
 
 
 def _can_compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

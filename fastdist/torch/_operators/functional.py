@@ -40,35 +40,35 @@ def is_traced(x: Tensor) -> bool:
 
 
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: BatchNormOptions
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: BatchNormOptions
 ) -> Tensor:
     if not isinstance(x, Tensor):
         fix = " Trace a module that holds the layer." if isinstance(x, torch.fx.Proxy) else ""
         raise TypeError(f"input is a {type(x).__name__}, but must be a tensor.{fix}")
     if not torch.compiler.is_compiling() and torch._C._is_torch_function_mode_enabled():
         # A mode, such as that of `fit`, sees this as one function. Any other just calls it again.
-        return torch.overrides.handle_torch_function(batch_norm, (x,), x, weight, bias, residual, settings)
-    if residual is not None or settings.mask is not None:
-        check_extras(x, residual, settings.mask)
-    if is_traced(x) or not (settings.training or x.is_cpu):
-        return _by_operators(x, weight, bias, residual, settings)
+        return torch.overrides.handle_torch_function(batch_norm, (x,), x, weight, bias, residual, options)
+    if residual is not None or options.mask is not None:
+        check_extras(x, residual, options.mask)
+    if is_traced(x) or not (options.training or x.is_cpu):
+        return _by_operators(x, weight, bias, residual, options)
     if torch._C._are_functorch_transforms_active() or (
         forward_ad._current_level >= 0 and _has_tangent(x, weight, bias, residual)
     ):
-        if not settings.training:
-            return _by_operators(x, weight, bias, residual, settings)
+        if not options.training:
+            return _by_operators(x, weight, bias, residual, options)
         raise NotImplementedError(
             "SyncBatchNorm cannot use batch statistics under torch.func's transforms or forward-mode "
             "differentiation. Call model.eval() first, or use torch.autograd.grad."
         )
     x = torch._C._functorch.unwrap_if_dead(x)  # one that has outlived its transform
     check_input(x)
-    group = sending(group_named(settings.comm), x) if settings.training else ALONE
+    group = sending(group_named(options.comm), x) if options.training else ALONE
     recording = torch.is_grad_enabled()
     wants_dx = recording and x.requires_grad
     if recording and not wants_dx and group.size > 1:
         x = x.detach().requires_grad_()  # another rank's dx may depend on this one's backward pass
-    return _apply(dense(x), weight, bias, residual, (settings, group, wants_dx))
+    return _apply(dense(x), weight, bias, residual, (options, group, wants_dx))
 
 
 def _has_tangent(*tensors: Tensor | None) -> bool:
@@ -76,9 +76,9 @@ def _has_tangent(*tensors: Tensor | None) -> bool:
 
 
 def _by_operators(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: BatchNormOptions
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: BatchNormOptions
 ) -> Tensor:
-    mean, variance, batches, training, momentum, eps, comm, layer, relu, mask = settings
+    mean, variance, batches, training, momentum, eps, comm, layer, relu, mask = options
     if training:
         wants_dx = x.requires_grad and torch.is_grad_enabled()
         y, statistics = library.forward(x, weight, bias, eps, comm, layer, mask, wants_dx)
@@ -89,7 +89,7 @@ def _by_operators(
     return formulas.finish(y, residual, relu, mask)
 
 
-class _Eager(torch.autograd.Function):
+class _EagerBatchNorm(torch.autograd.Function):
     """An operator's dispatch would take longer than the kernels do on a small batch."""
 
     @staticmethod
@@ -158,4 +158,4 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply's own Python serves only torch.func's transforms, which never get this far.
-_apply: Any = super(torch.autograd.Function, _Eager).apply
+_apply: Any = super(torch.autograd.Function, _EagerBatchNorm).apply

@@ -74,7 +74,7 @@ class NormCall(NamedTuple):
         )
 
 
-class _Checked(NamedTuple):
+class _CheckedOperands(NamedTuple):
     """Stands for the `Batch` of `_ops`, whose checks suit arrays of any layout."""
 
     backend: Backend
@@ -84,7 +84,7 @@ class _Checked(NamedTuple):
 def _checked(*arguments: Any, ceiling: float = 0.0) -> Any:
     operands = kernels.operands_of(*arguments)
     operands.ceiling = ceiling
-    return _Checked(backend_for(operands.x), operands)
+    return _CheckedOperands(backend_for(operands.x), operands)
 
 
 def _computing_on(x: Tensor) -> Any:

@@ -34,7 +34,7 @@ from fastdist.torch._passes.shares import share_of
 from fastdist.torch._passes.sites import Pattern, Site
 from fastdist.torch._passes.snapshot import ALL_VALUES
 from fastdist.torch._passes.tracker import Tracker
-from fastdist.torch._passes.watcher import Rehearsal, Setting, Watcher, spans_batch
+from fastdist.torch._passes.watcher import PassContext, Rehearsal, Watcher, spans_batch
 
 _LOSS_VALUES = 1 << 16  # the largest tensor in which a loss is seen to keep state
 _BOOLS = {"True": True, "False": False}
@@ -45,43 +45,43 @@ class BatchSizeError(Exception):
 
 
 def examine(
-    setting: Setting,
+    context: PassContext,
     batch: GlobalBatch,
     parts: tuple[slice, slice],
     key: generators.Key,
     parameters: dict[str, Tensor],
 ) -> dict[Site, bool]:
-    """Add what the module does with two parts of a batch to its plan. The setting's snapshot is eager.
+    """Add what the module does with two parts of a batch to its plan. The context's snapshot is eager.
 
     Return which way the two parts together went at each of the module's branches on values.
     """
-    examination = _Examination(replace(setting, rehearsal=Rehearsal()), batch, parts, key, parameters)
+    examination = _Examination(replace(context, rehearsal=Rehearsal()), batch, parts, key, parameters)
     with generators.kept(), gradients.hooks_hidden(list(parameters.values())):
         try:
             examination.examine()
             return examination.answers
         finally:
-            setting.snapshot.restore()
+            context.snapshot.restore()
             gradients.take_gradients(list(parameters.values()))
 
 
 class _Examination:
     def __init__(
         self,
-        setting: Setting,
+        context: PassContext,
         batch: GlobalBatch,
         parts: tuple[slice, slice],
         key: generators.Key,
         parameters: dict[str, Tensor],
     ) -> None:
-        self._setting, self._plan, self._snapshot = setting, setting.plan, setting.snapshot
+        self._context, self._plan, self._snapshot = context, context.plan, context.snapshot
         self._batch, (self._first, self._second), self._key = batch, parts, key
         self._parameters = parameters
         self._trains = torch.is_grad_enabled()
         self.answers: dict[Site, bool] = {}
 
     def examine(self) -> None:
-        plan, rehearsal = self._plan, self._setting.rehearsal
+        plan, rehearsal = self._plan, self._context.rehearsal
         assert rehearsal is not None
         # The whole lies in memory as under torch, so that the comparison also tries our layouts.
         whole = self._run([self._first, self._second], channels_last=False)
@@ -139,7 +139,7 @@ class _Examination:
             self._snapshot.restore()
         examples = sum(part.stop - part.start for part in rows)
         wanted = self._plan.channels_last if channels_last is None else channels_last
-        mode = Watcher(replace(self._setting, channels_last=wanted), share_of(examples, 1, 0, 1))
+        mode = Watcher(replace(self._context, channels_last=wanted), share_of(examples, 1, 0, 1))
         inputs = pytree.tree_map(_concatenated, *map(self._batch.inputs, rows))
         try:
             call = ModuleCall(mode, inputs, self._key)
@@ -316,7 +316,7 @@ class _Examination:
         plan, examples = self._plan, expected.examples
         self._snapshot.restore()
         share = share_of(examples, min(2, examples // 2), 0, 1)
-        tracker = steps.tracker_for(replace(self._setting, channels_last=plan.channels_last), share, ALONE)
+        tracker = steps.tracker_for(replace(self._context, channels_last=plan.channels_last), share, ALONE)
         try:
             call = ModuleCall(tracker, self._batch.inputs(self._first), self._key)
             outputs = [sketch(tensor, examples) for tensor in call.tensors]
@@ -352,7 +352,7 @@ class _Examination:
     def _track_loss(self, call: ModuleCall, tracker: Tracker) -> None:
         """Find out whether the loss reads more of the examples than the outputs."""
         plan, lost_before = self._plan, tracker.lost
-        loss = losses.TrackedLoss(call, _Shifted(self._batch, self._first.start), ALONE)
+        loss = losses.TrackedLoss(call, _BatchTail(self._batch, self._first.start), ALONE)
         loss.of_whole_batch()
         if not loss.reads_beside:
             return
@@ -380,7 +380,7 @@ class _Examination:
 
     def _likely_cause(self) -> str:
         """Name what may mix examples, where no function was seen to."""
-        for path, layer in self._setting.module.named_modules():
+        for path, layer in self._context.module.named_modules():
             if layer._backward_hooks or layer._backward_pre_hooks:
                 return f"a backward hook of the layer {path!r} may combine their gradients"
         if self._plan.has_backward_code:
@@ -389,7 +389,7 @@ class _Examination:
 
 
 @dataclass(frozen=True)
-class _Shifted:
+class _BatchTail:
     """The rows of a batch from `start` on."""
 
     batch: GlobalBatch

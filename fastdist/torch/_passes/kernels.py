@@ -87,11 +87,9 @@ class OnKernels(TorchFunctionMode):
             return self.other(function, traits, args, kwargs)
         if function is not batch_norm:
             return y
-        residual, settings = args[3:]
+        residual, options = args[3:]
         with self:
-            return formulas.finish(
-                y, residual, settings.relu, settings.mask if residual is not None else None
-            )
+            return formulas.finish(y, residual, options.relu, options.mask if residual is not None else None)
 
 
 def _is_quicker_in_float32(args: Any) -> bool:

@@ -43,7 +43,7 @@ class ModuleCall:
         args, kwargs = inputs
         mode.adopt(inputs)
         with self._seeing_autograd_functions(), mode:
-            outputs = mode.setting.module(*args, **kwargs)
+            outputs = mode.context.module(*args, **kwargs)
         mode.finish()
         leaves, self._structure = pytree.tree_flatten(outputs)
         self.leaves = leaves.copy()

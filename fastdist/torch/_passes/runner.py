@@ -24,7 +24,7 @@ from fastdist.torch._passes.shares import count_grains, grain_rows
 from fastdist.torch._passes.sites import Site
 from fastdist.torch._passes.snapshot import ALL_VALUES, Snapshot
 from fastdist.torch._passes.steps import Attempt, Doubt
-from fastdist.torch._passes.watcher import Setting
+from fastdist.torch._passes.watcher import PassContext
 from fastdist.torch._state import layers_of, members_of
 
 _Result = TypeVar("_Result")
@@ -252,7 +252,7 @@ class ModuleRunner:
             snapshot = self._snapshot = self._snapshot.renewed()
             with self._running(snapshot) as has_hooks, generators.kept():
                 in_grains = self.plan.holds_bits(has_hooks=has_hooks)
-                own = Setting(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)
+                own = PassContext(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)
                 attempt = Attempt(
                     own, batch, self._group if is_divisible else ALONE, key, parameters, is_divisible
                 )
@@ -285,7 +285,7 @@ class ModuleRunner:
         parameters: dict[str, Tensor],
     ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
-        own = Setting(self._module, self.plan, snapshot, self.plan.reproducible)
+        own = PassContext(self._module, self.plan, snapshot, self.plan.reproducible)
         with gpu.examining() if self.plan.on_gpu else contextlib.nullcontext():
             return examine(own, batch, parts, key, parameters)
 
@@ -325,7 +325,7 @@ class ModuleRunner:
                 generators.kept(),
                 gradients.hooks_hidden(listed),
             ):
-                own = Setting(self._module, self.plan, snapshot)
+                own = PassContext(self._module, self.plan, snapshot)
                 steps.plain(Attempt(own, batch, ALONE, key, parameters, has_doubts=False))
         finally:
             gradients.take_gradients(listed)

@@ -20,9 +20,9 @@ Chain: TypeAlias = tuple[Hashable, ...]
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
-_PASSES_FILE = os.path.join(os.path.dirname(__file__), "module_call.py")
+_MODULE_CALL_FILE = os.path.join(os.path.dirname(__file__), "module_call.py")
 # A checkpoint's function runs a second time under other callers.
-_ENDS_OF_CHAINS = (_PASSES_FILE, checkpoint.__file__)
+_ENDS_OF_CHAINS = (_MODULE_CALL_FILE, checkpoint.__file__)
 
 
 def site_of(frame: FrameType) -> Site:
@@ -32,7 +32,7 @@ def site_of(frame: FrameType) -> Site:
 def _frames() -> Iterator[FrameType]:
     """Give the frames of the module's code that is running, from the innermost."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename != _PASSES_FILE:
+    while frame is not None and frame.f_code.co_filename != _MODULE_CALL_FILE:
         if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
             yield frame
         frame = frame.f_back

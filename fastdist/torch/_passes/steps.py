@@ -17,7 +17,7 @@ from fastdist.torch._passes.axes import Axis, Lost
 from fastdist.torch._passes.module_call import GlobalBatch, ModuleCall
 from fastdist.torch._passes.shares import Share, count_grains, share_of
 from fastdist.torch._passes.tracker import Tracker
-from fastdist.torch._passes.watcher import Observations, Setting, Watcher
+from fastdist.torch._passes.watcher import Observations, PassContext, Watcher
 
 _SHAPES = "the shapes of the outputs"  # compared between the parts of a batch, as a branch is
 Gradients = list[tuple[Tensor, Tensor]]
@@ -37,7 +37,7 @@ class Doubt(Exception):
 class Attempt:
     """One attempt at a pass."""
 
-    setting: Setting
+    context: PassContext
     batch: GlobalBatch
     group: Group
     key: generators.Key
@@ -68,7 +68,7 @@ class Attempt:
         """
         if not self.has_doubts:
             return
-        checked = self.setting.plan.branches
+        checked = self.context.plan.branches
         traces = [[item for item in mode.seen.escaped if item[0] not in checked] for mode in modes]
         doubting = [mode for mode in modes if findings or mode.seen.new_sites or mode.seen.new_chains]
         is_calm = not doubting and all(trace == traces[0] for trace in traces)
@@ -99,9 +99,9 @@ class Attempt:
     def output_axes(self, call: ModuleCall) -> list[Axis | None]:
         """Return where the outputs have their examples, and note their shapes for `agree`."""
         ndims = tuple(tensor.ndim for tensor in call.tensors)
-        found = self.setting.plan.output_axes.get(ndims)
+        found = self.context.plan.output_axes.get(ndims)
         if found is None:
-            call.mode.seen.new_sites |= {f"outputs of {ndims}"} - self.setting.plan.sites
+            call.mode.seen.new_sites |= {f"outputs of {ndims}"} - self.context.plan.sites
             found = [axes.FIRST if ndim else None for ndim in ndims]
         shapes = [
             [size for index, size in enumerate(tensor.shape) if axis is None or index != axis.index]
@@ -144,7 +144,7 @@ def _scale(found: Gradients, factor: float) -> None:
 
 def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     """Call a module that has no batch norm and no state on one grain at a time."""
-    plan, batch, group = attempt.setting.plan, attempt.batch, attempt.group
+    plan, batch, group = attempt.context.plan, attempt.batch, attempt.group
     share = attempt.share(count_grains(len(batch), plan.output_bytes or 0))
     subtrees = tree.Subtrees(gradients.added)
     calls: list[ModuleCall] = []
@@ -162,11 +162,11 @@ def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     # The whole weight is not known until the last grain, so the gradients are scaled at the end.
     accumulates = plan.loss_by_parts and not plan.has_backward_code
     # Each call has one grain on any number of ranks, so its size may choose between the kernels and torch.
-    setting = replace(attempt.setting, in_grains=False)
+    context = replace(attempt.context, in_grains=False)
     for grain in share.split():
         if calls:  # as another rank would, each grain finds the module as the last step left it
-            attempt.setting.snapshot.restore()
-        calls.append(call := attempt.call(Watcher(setting, grain)))
+            attempt.context.snapshot.restore()
+        calls.append(call := attempt.call(Watcher(context, grain)))
         output_axes = attempt.output_axes(call)
         if plan.loss_by_parts:
             attempt.seed_loss(grain.grains.start)
@@ -226,9 +226,9 @@ def _upstream_of_grain(call: ModuleCall, wholes: list[Tensor], output_axes: list
     return upstream
 
 
-def tracker_for(setting: Setting, share: Share, group: Group) -> Tracker:
+def tracker_for(context: PassContext, share: Share, group: Group) -> Tracker:
     grains = tree.grains_of(share.examples, group.rank, group.size, share.batch_grains)
-    return Tracker(setting, share, Sums(group, grains))
+    return Tracker(context, share, Sums(group, grains))
 
 
 def check_outputs(call: ModuleCall, output_axes: list[Axis | None]) -> None:
@@ -260,7 +260,7 @@ def _findings_of(tracker: Tracker) -> dict[str, Any]:
 
 def tracked_forward(attempt: Attempt) -> ModuleCall:
     share = attempt.share(count_grains(len(attempt.batch)))
-    call = attempt.call(tracker := tracker_for(attempt.setting, share, attempt.group))
+    call = attempt.call(tracker := tracker_for(attempt.context, share, attempt.group))
     if torch.is_grad_enabled():
         check_outputs(call, attempt.output_axes(call))
     attempt.agree([tracker], _findings_of(tracker))
@@ -269,7 +269,7 @@ def tracked_forward(attempt: Attempt) -> ModuleCall:
 
 def tracked(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     """Call a module once on this rank's grains, and follow its examples."""
-    call, plan, group = tracked_forward(attempt), attempt.setting.plan, attempt.group
+    call, plan, group = tracked_forward(attempt), attempt.context.plan, attempt.group
     tracker, share = call.mode, call.share
     assert isinstance(tracker, Tracker)
 
@@ -318,7 +318,7 @@ def unwatched(module: nn.Module, batch: GlobalBatch, key: generators.Key, traine
 
 def plain_forward(attempt: Attempt) -> ModuleCall:
     share = attempt.share(max(1, min(attempt.group.size, len(attempt.batch) // 2)))
-    return attempt.call(Watcher(attempt.setting, share, Sums(attempt.group)))
+    return attempt.call(Watcher(attempt.context, share, Sums(attempt.group)))
 
 
 def plain(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
@@ -327,7 +327,7 @@ def plain(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     share, output_axes, factor = call.share, attempt.output_axes(call), 1.0
     attempt.agree([call.mode])
 
-    if attempt.setting.plan.loss_by_parts or group.size == 1:
+    if attempt.context.plan.loss_by_parts or group.size == 1:
         attempt.seed_loss(share.grains.start)
         total, own = losses.as_sum(batch.loss(call.outputs(), batch.targets(share.rows), share.rows))
         loss, weight = losses.mean_over_batch([(total.item(), own)], share, group)

@@ -30,7 +30,7 @@ from fastdist.torch._passes.probe import Count, Rule, probe
 from fastdist.torch._passes.shared import SharedTensors, collect_gradients
 from fastdist.torch._passes.shares import Share
 from fastdist.torch._passes.sites import Site
-from fastdist.torch._passes.watcher import Setting, Watcher
+from fastdist.torch._passes.watcher import PassContext, Watcher
 
 _MOST_RULES = 1 << 14
 _KEEPING_VALUES = {"getitem", "to", "long", "int", "clone", "contiguous", "detach", "expand", "expand_as"}
@@ -41,8 +41,8 @@ _owners = itertools.count()
 class Tracker(Watcher):
     """After a call, `lost` says why its gradients cannot be trusted, if so."""
 
-    def __init__(self, setting: Setting, share: Share, sums: Sums = LOCAL) -> None:
-        super().__init__(setting, share, sums)
+    def __init__(self, context: PassContext, share: Share, sums: Sums = LOCAL) -> None:
+        super().__init__(context, share, sums)
         self.shared = SharedTensors(share)
         self.lost: Lost | None = None
         self.has_backward_code = False

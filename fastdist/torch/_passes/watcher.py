@@ -64,7 +64,7 @@ class Observations:
 
 
 @dataclass(frozen=True)
-class Setting:
+class PassContext:
     """What all the calls of one attempt at a pass have in common."""
 
     module: nn.Module
@@ -78,10 +78,10 @@ class Setting:
 class Watcher(OnKernels):
     """`sums` joins the batch norms of all the calls that share the batch."""
 
-    def __init__(self, setting: Setting, share: Share, sums: Sums = LOCAL) -> None:
-        super().__init__(channels_last=setting.channels_last, in_grains=setting.in_grains)
-        self.setting, self.plan, self.share, self.sums = setting, setting.plan, share, sums
-        self.rehearsal, self.seen = setting.rehearsal, Observations()
+    def __init__(self, context: PassContext, share: Share, sums: Sums = LOCAL) -> None:
+        super().__init__(channels_last=context.channels_last, in_grains=context.in_grains)
+        self.context, self.plan, self.share, self.sums = context, context.plan, share, sums
+        self.rehearsal, self.seen = context.rehearsal, Observations()
         self.is_backward = False
         self.is_half = False  # whether a rehearsal has computed in half precision, as under autocast
         self._has_whole_batch = share.batch_grains == 1 and self.rehearsal is None
@@ -127,7 +127,7 @@ class Watcher(OnKernels):
             return self.normalize(call)
         for buffer in call.mean, call.variance, call.batches:
             if buffer is not None and self.rehearsal is None:
-                self.setting.snapshot.before_write(buffer)
+                self.context.snapshot.before_write(buffer)
         if self.rehearsal is not None:
             self.pattern("batch_norm", [call.x])
             return self.normalize(self._with_fixed_statistics(call, self.rehearsal))
@@ -185,13 +185,13 @@ class Watcher(OnKernels):
         return pattern
 
     def describe(self, action: str) -> str:
-        return describe_caller(self.setting.module, action)
+        return describe_caller(self.context.module, action)
 
     def _note_site(self, frame: Any) -> None:
         layer = 0
         if frame.f_code.co_filename.startswith(_TORCHS_LAYERS):  # whose lines serve many of the module's
             layer = id(frame.f_locals.get("self"))
-            layer = layer if self.setting.snapshot.has_seen(layer) else 0
+            layer = layer if self.context.snapshot.has_seen(layer) else 0
         instruction = frame.f_code, frame.f_lasti, layer
         if instruction not in self.plan.instructions:
             site = f"{site_of(frame)} {layer}"
@@ -217,7 +217,7 @@ class Watcher(OnKernels):
             return
         for target in targets:
             if target.grad_fn is None:
-                self.setting.snapshot.before_write(target)
+                self.context.snapshot.before_write(target)
 
     def _with_fixed_statistics(self, call: NormCall, rehearsal: Rehearsal) -> NormCall:
         layer = call.x.shape[1], id(call.mean)
