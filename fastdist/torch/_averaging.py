@@ -13,7 +13,7 @@ _ORDINARY = (Tensor, nn.Parameter)
 
 
 def move_towards(average: Tensor, remainder: Tensor | None, value: Tensor, rate: float) -> None:
-    """average += (value - average) * rate. `remainder` carries what rounding loses into the next step."""
+    """Add `(value - average) * rate` to the average. `remainder` carries rounding errors to the next step."""
     if remainder is None:
         average.lerp_(value, rate)
         return
@@ -49,6 +49,7 @@ def copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _by_kind(pairs: list[tuple[Tensor, Tensor]]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    """Return the averages and the values as two lists for each dtype and device."""
     groups: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], list[Tensor]]] = {}
     for average, value in pairs:
         averages, values = groups.setdefault((average.dtype, average.device), ([], []))
@@ -58,7 +59,10 @@ def _by_kind(pairs: list[tuple[Tensor, Tensor]]) -> Iterable[tuple[list[Tensor],
 
 
 def move_with_infinities(average: Tensor, remainder: Tensor | None, value: Tensor, rate: float) -> None:
-    """Slower, for tensors such as masks, where the difference of two infinities would be NaN."""
+    """Do as `move_towards`, more slowly, for a tensor such as a mask that may hold infinities.
+
+    The difference of two infinities would be NaN.
+    """
     weighted = torch.add(average * (1 - rate), value, alpha=rate)
     move_towards(average, remainder, value, rate)
     finite = average.isfinite()
@@ -68,13 +72,16 @@ def move_with_infinities(average: Tensor, remainder: Tensor | None, value: Tenso
 
 
 def has_infinity(tensor: Tensor) -> bool:
-    """Of a sharded tensor, in this rank's part: asking about the whole would communicate."""
+    """Return whether the tensor holds an infinity.
+
+    Of a sharded tensor, only this rank's part counts, since asking about the whole would communicate.
+    """
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return not local.is_meta and bool(local.isinf().any())
 
 
 def singular_vectors(model: nn.Module) -> set[Tensor]:
-    """The buffers of spectral norms. A mean of unit vectors is none, so they cannot be averaged."""
+    """Return the buffers of spectral norms. They cannot be averaged, since each must be a unit vector."""
     vectors: set[Tensor] = set()
     for module in model.modules():
         if isinstance(module, _SpectralNorm):
@@ -94,11 +101,13 @@ def fit_singular_vectors(model: nn.Module) -> None:
             for _ in range(_POWER_ITERATIONS):
                 hook.compute_weight(module, do_power_iteration=True)
         if isinstance(module, ParametrizationList):
-            for norm in (step for step in module if isinstance(step, _SpectralNorm)):
-                training, norm.training = norm.training, True
+            norms = [step for step in module if isinstance(step, _SpectralNorm)]
+            for norm in norms:
+                was_training = norm.training
+                norm.training = True  # only then does a call iterate
                 for _ in range(_POWER_ITERATIONS):
                     module()
-                norm.training = training
+                norm.training = was_training
 
 
 def _spectral_hooks(module: nn.Module) -> list[SpectralNorm]:

@@ -60,25 +60,20 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
     True
     """
     check_model(model)
-    name, fuse = name_of(comm), flag("fuse", fuse)
+    comm_name = name_of(comm)
+    fuse = flag("fuse", fuse)
     strict = None if strict is None else flag("strict", strict)
     if type(model) in TORCH_CLASSES:
         model = copy.copy(model)
-    left: dict[str, list[str]] = {}
-    chosen: list[tuple[str, Any]] = []
-    for path, module in model.named_modules():
-        if obstacle := _obstacle(module, bool(strict)):
-            left.setdefault(f"{type(module).__name__} {obstacle}", []).append(path)
-        elif isinstance(module, _BatchNorm):
-            chosen.append((path, module))
-    complaints = [f"Not synchronized: {_listing(paths)}. {reason}." for reason, paths in left.items()]
+    chosen, left_out = _find_batch_norms(model, bool(strict))
+    complaints = [f"Not synchronized: {_listing(paths)}. {reason}." for reason, paths in left_out.items()]
     if strict and complaints:
         raise ValueError(
             " ".join(["strict is True, but model has layers that would be left out.", *complaints])
         )
-    if strict is None and complaints and has_several_ranks(name):
+    if strict is None and complaints and has_several_ranks(comm_name):
         raise ValueError(" ".join(["model has layers that would be left out.", *complaints, ALLOWING]))
-    if not chosen and not left:
+    if not chosen and not left_out:
         complaints.append(
             f"convert found no batch norm in this {type(model).__name__}, so nothing is synchronized. "
             "It knows the modules that derive from torch.nn's batch norms."
@@ -86,8 +81,8 @@ def convert(model: _Model, comm: Any = "auto", *, fuse: bool = False, strict: bo
     for complaint in complaints:
         warnings.warn(complaint, stacklevel=2)
 
-    for path, module in chosen:
-        _synchronize(module, name)
+    for path, module in chosen.items():
+        _synchronize(module, comm_name)
         module._layer = f"SyncBatchNorm {path!r}" if path else "SyncBatchNorm"
         module._may_stay_apart = strict is False
     if fuse:
@@ -118,13 +113,15 @@ def revert(model: _Model) -> _Model:
     """
     check_model(model)
     layers = {path: module for path, module in model.named_modules() if isinstance(module, SyncBatchNorm)}
-    stand_ins = sum("_fused_relu" in vars(module) for module in model.modules())
-    if stand_ins < sum(bool(layer._fused) for layer in layers.values()):
+    stand_ins = [module for module in model.modules() if "_fused_relu" in vars(module)]
+    fused = [layer for layer in layers.values() if layer._fused]
+    if len(stand_ins) < len(fused):
         raise ValueError(
             "model holds a fused batch norm without the place of its ReLU. Pass the whole model that was "
             "converted."
         )
-    if unknown := [path for path, layer in layers.items() if not _can_restore(layer)]:
+    unknown = [path for path, layer in layers.items() if not _can_restore(layer)]
+    if unknown:
         warnings.warn(
             f"Not reverted: {_listing(unknown)}. It was made by hand, or its class has changed since; build "
             "the model with torch's layers, and load this one's state dict into it.",
@@ -138,20 +135,40 @@ def revert(model: _Model) -> _Model:
     return model
 
 
+def _find_batch_norms(model: nn.Module, strict: bool) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Return the batch norms that can be synchronized, by path, and the paths of the others, by reason."""
+    chosen: dict[str, Any] = {}
+    left_out: dict[str, list[str]] = {}
+    for path, module in model.named_modules():
+        obstacle = _obstacle(module, strict)
+        if obstacle:
+            left_out.setdefault(f"{type(module).__name__} {obstacle}", []).append(path)
+        elif isinstance(module, _BatchNorm):
+            chosen[path] = module
+    return chosen, left_out
+
+
 def _synchronize(module: Any, comm: str) -> None:
+    """Give a batch norm its synchronized class, and the name of its group."""
     kind: Any = type(module)
     if issubclass(kind, nn.SyncBatchNorm) and module.process_group is not None:
         # By name, since a process group cannot be copied or saved.
-        module._own_comm, module.process_group = name_of(module.process_group), None
-        comm = module._own_comm if comm == "auto" else comm
+        module._own_comm = name_of(module.process_group)
+        module.process_group = None
+        if comm == "auto":
+            comm = module._own_comm
     if not issubclass(kind, SyncBatchNorm):
-        module._original, module.__class__ = kind, synchronized(kind)
+        module.__class__ = synchronized(kind)
+        module._original = kind
         make_fx_leaf(module)
     module._comm = comm
 
 
 def _can_restore(layer: Any) -> bool:
-    """Not if something else, such as a parametrization or FSDP, has changed its class since."""
+    """Return whether the layer still has the class that `convert` gave it.
+
+    A parametrization or FSDP, for example, may have changed the class since.
+    """
     return hasattr(layer, "_original") and type(layer) in (SyncBatchNorm, synchronized(layer._original))
 
 
@@ -168,11 +185,11 @@ def _listing(paths: list[str]) -> str:
 
 
 def _obstacle(module: nn.Module, strict: bool) -> str | None:
-    """Why this batch norm has to stay as it is, and what to do about it."""
+    """Return why a batch norm cannot be synchronized and what to do about it, or None if it can be."""
     if isinstance(module, SyncBatchNorm):
         return None
     if not isinstance(module, _BatchNorm):
-        return _foreign(module)
+        return _obstacle_of_lookalike(module)
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "is lazy; run one forward pass, then convert"
     if nn.utils.parametrize.is_parametrized(module):
@@ -180,13 +197,15 @@ def _obstacle(module: nn.Module, strict: bool) -> str | None:
     if "forward" in vars(module):
         return "has its own forward, set on the instance; convert first, then wrap it"
     # Otherwise the first training step tells. Only `strict` is worth running the user's code ahead of it.
-    if strict and has_own_forward(type(module)) and (graph := trace(module, True)) is not None:
-        return None if any(node.target in BATCH_NORMS for node in graph.nodes) else NO_CALL
+    if strict and has_own_forward(type(module)):
+        graph = trace(module, True)
+        if graph is not None and not any(node.target in BATCH_NORMS for node in graph.nodes):
+            return NO_CALL
     return None
 
 
-def _foreign(module: nn.Module) -> str | None:
-    """The obstacle of a module that is not one of torch's batch norms, but seems to do the same."""
+def _obstacle_of_lookalike(module: nn.Module) -> str | None:
+    """Return the obstacle of a module that is not one of torch's batch norms, but seems to act as one."""
     if isinstance(module, torch.jit.ScriptModule):
         scripted = "BatchNorm" in getattr(module, "original_name", "")
         return "is TorchScript; convert the model that it was made from" if scripted else None

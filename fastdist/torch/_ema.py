@@ -94,10 +94,11 @@ class ModelEma:
         >>> fdt.ModelEma(torch.nn.Linear(2, 2), 0.99).update()
         """
         tensors = self._model_tensors("update()")
-        self._start({name: t for name, t in tensors.items() if _shape(self._averages, name) != t.shape})
+        self._start(self._with_new_shapes(tensors))
         decay = self._decay
         if self._updates is not None:
-            decay, self._updates = warmed_up(decay, self._updates), self._updates + 1
+            decay = warmed_up(decay, self._updates)
+            self._updates += 1
         rate = 1 - decay
         if self._zero_debias:
             self._weight, rate = debias(self._weight, decay)
@@ -182,26 +183,31 @@ class ModelEma:
         weight = real("state['weight']", state.get("weight"), 1)
         updates = integer("state['updates']", state["updates"]) if "updates" in state else None
         names = _renaming(state["averages"], {*self._averages, *_buffer_names(self._model)})
-        averages, remainders = (
-            {names.get(name, name): torch.as_tensor(value) for name, value in state.get(part, {}).items()}
-            for part in ("averages", "remainders")
-        )
+        averages = _renamed(state["averages"], names)
+        remainders = _renamed(state.get("remainders", {}), names)
         self._check_fit("state", averages, complete=True)
         for name, remainder in remainders.items():
             if remainder.shape != _shape(averages, name):
                 raise ValueError(f"state's remainder of {name!r} does not have the shape of its average.")
 
-        self._start({name: t for name, t in averages.items() if _shape(self._averages, name) != t.shape})
+        self._start(self._with_new_shapes(averages))
         _put(self._averages, averages)
         self._remainders = {
             name: _copy_of(self._averages[name]).copy_(remainders[name])
             for name in remainders.keys() & self._averaged
         }
         self._infinite |= {name for name in self._averaged if _averaging.has_infinity(self._averages[name])}
-        self._weight, self._updates = weight, updates if self._warmup else None
+        self._weight = weight
+        self._updates = updates if self._warmup else None
+
+    def _with_new_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the tensors that have no average of their shape."""
+        return {
+            name: tensor for name, tensor in tensors.items() if _shape(self._averages, name) != tensor.shape
+        }
 
     def _start(self, tensors: Mapping[str, Tensor]) -> None:
-        """Let these averages start as copies: at first, and whenever a buffer has got another shape."""
+        """Start the averages of these tensors as copies: at first, and when a buffer changes its shape."""
         if not tensors:
             return
         vectors = _averaging.singular_vectors(self._model)
@@ -209,8 +215,9 @@ class ModelEma:
         for name, tensor in tensors.items():
             self._remainders.pop(name, None)
             self._averaged.discard(name)
-            floats = tensor.is_floating_point() or tensor.is_complex()
-            if floats and (name not in buffers or (self._average_buffers and tensor not in vectors)):
+            is_float = tensor.is_floating_point() or tensor.is_complex()
+            is_wanted = name not in buffers or (self._average_buffers and tensor not in vectors)
+            if is_float and is_wanted:
                 self._averaged.add(name)
                 tensor = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
                 # A parameter that becomes infinite later has diverged, and may as well give NaN.
@@ -229,11 +236,14 @@ class ModelEma:
             raise RuntimeError(f"{call} was called inside swapped(). Call it after the with block.")
 
     def _check_fit(self, source: str, tensors: Mapping[str, Tensor], *, complete: bool) -> None:
-        """A buffer may have any shape. Unless `tensors` must be complete, it may also be None."""
+        """Raise unless the tensors have the names and shapes of the averages.
+
+        A buffer may have any shape. Unless `tensors` must be `complete`, a buffer may also be absent.
+        """
         for name in {**self._averages, **tensors}:
             found, wanted = _shape(tensors, name), _shape(self._averages, name)
             if found != wanted and (name not in _buffer_names(self._model) or (complete and found is None)):
-                there, here = ("absent" if s is None else f"shaped {tuple(s)}" for s in (found, wanted))
+                there, here = _shape_in_words(found), _shape_in_words(wanted)
                 raise ValueError(
                     f"{source} does not fit this ModelEma: {name!r} is {there} there, but {here} here. "
                     "Create the ModelEma from a model with the same tensors."
@@ -244,8 +254,16 @@ def _shape(tensors: Mapping[str, Tensor], name: str) -> torch.Size | None:
     return tensors[name].shape if name in tensors else None
 
 
+def _shape_in_words(shape: torch.Size | None) -> str:
+    return "absent" if shape is None else f"shaped {tuple(shape)}"
+
+
+def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Tensor]:
+    return {names.get(name, name): torch.as_tensor(value) for name, value in values.items()}
+
+
 def _renaming(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
-    """Our names for those of theirs that differ only by wrappers, where that is not ambiguous."""
+    """Map each saved name to our name that differs from it only by wrappers, unless any is ambiguous."""
 
     def bare(name: str) -> tuple[str, ...]:
         return tuple(part for part in str(name).split(".") if part not in _WRAPPERS)
@@ -257,7 +275,7 @@ def _renaming(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
 
 
 def _buffer_names(model: nn.Module) -> set[str]:
-    """Of the persistent ones, including those that are still None."""
+    """Return the names of the persistent buffers, including those that are still None."""
     return {
         f"{path}.{name}" if path else name
         for path, module in model.named_modules()
@@ -275,6 +293,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _put(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    """Give each target the values, and if need be the shape, of the source with its name."""
     with torch.no_grad():
         for name in sources.keys() & targets.keys():
             target, source = targets[name], sources[name]

@@ -26,7 +26,8 @@ class FusedReLU(nn.Identity):
     def __init__(self, relu: nn.Module, norm: str) -> None:
         super().__init__()
         vars(self)["_fused_relu"] = relu  # not as a child, which others might find
-        self._norm, self._idle = norm, False
+        self._norm = norm  # the mark that the batch norm leaves on its output
+        self._idle = False  # whether the latest input had that mark
         make_fx_leaf(self)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -41,20 +42,25 @@ class FusedReLU(nn.Identity):
 
 
 def fuse_relus(model: nn.Module) -> None:
+    """Move each ReLU that can be fused into its batch norm, and leave a `FusedReLU` in its place."""
     uses = collections.Counter(child for module in model.modules() for child in module._modules.values())
     pairs: list[tuple[Any, _Place]] = []
     for module in model.modules():
         if _runs_as(module, nn.Sequential):
             pairs += _neighbours(module, uses)
-        elif isinstance(module, SyncBatchNorm) and (name := _own_relu(module)):
-            pairs.append((module, (module, name)))
+        elif isinstance(module, SyncBatchNorm):
+            name = _own_relu(module)
+            if name:
+                pairs.append((module, (module, name)))
     for layer, (parent, name) in pairs:
         if not layer._relu:
-            layer._relu, layer._fused = True, layer._layer
+            layer._relu = True
+            layer._fused = layer._layer
             parent._modules[name] = FusedReLU(getattr(parent, name), layer._fused).train(parent.training)
 
 
 def restore_relus(model: nn.Module) -> None:
+    """Undo `fuse_relus`."""
     for module in list(model.modules()):
         if vars(module).pop("_fused", False):
             del module._relu
@@ -64,15 +70,20 @@ def restore_relus(model: nn.Module) -> None:
 
 
 def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
-    """Whether calling it does what `kind` does, with nothing watching."""
+    """Return whether the module runs the `forward` of `kind`, and has no hooks."""
     return _runs_as(module, kind) and not any(getattr(module, hooks) for hooks in _HOOKS)
 
 
 def _runs_as(module: Any, kind: type[nn.Module]) -> bool:
+    """Return whether the module runs the `forward` of `kind`."""
     return isinstance(module, kind) and type(module).forward is kind.forward and "forward" not in vars(module)
 
 
 def _neighbours(sequence: nn.Module, uses: dict[Any, int]) -> Iterator[tuple[Any, _Place]]:
+    """Yield each batch norm that a ReLU follows in the sequence, with that ReLU's place.
+
+    `uses` counts the places at which each module is registered.
+    """
     steps = [item for item in sequence._modules.items() if not _is_plain(item[1], nn.Identity)]
     for (_, before), (name, after) in itertools.pairwise(steps):
         last: Any = before
@@ -83,16 +94,18 @@ def _neighbours(sequence: nn.Module, uses: dict[Any, int]) -> Iterator[tuple[Any
 
 
 def _own_relu(layer: SyncBatchNorm) -> str | None:
-    """The child ReLU that alone receives the result of a subclass's batch norm, in both modes."""
+    """Return the name of the child ReLU that alone gets a subclass's normalised values, in both modes."""
     if not (has_own_forward(type(layer)) and hasattr(type(layer), "_original")):
         return None
     if sum(isinstance(part, _BatchNorm) for part in layer.modules()) > 1:
         return None  # a child's call of batch_norm could be taken for the layer's
-    first, second = (_relu_in(trace(layer, training), layer) for training in (True, False))
-    return first if first == second else None
+    in_training = _relu_in(trace(layer, True), layer)
+    in_eval = _relu_in(trace(layer, False), layer)
+    return in_training if in_training == in_eval else None
 
 
 def _relu_in(graph: fx.Graph | None, layer: nn.Module) -> str | None:
+    """Return the name of the child ReLU that alone gets the result of the graph's only batch norm."""
     nodes = [] if graph is None else list(graph.nodes)
     norms = [node for node in nodes if node.target in BATCH_NORMS]
     node = norms[0] if len(norms) == 1 else None
@@ -117,7 +130,7 @@ class _Tracer(fx.Tracer):
 
 
 def trace(layer: nn.Module, training: bool) -> fx.Graph | None:
-    """What a subclass's own forward does for any input, or None if that depends on the input."""
+    """Return the graph of a subclass's own `forward`, or None if what it does depends on the input."""
     try:
         twin = copy.deepcopy(layer).train(training)  # its forward may change it
         original = getattr(type(layer), "_original", type(layer))

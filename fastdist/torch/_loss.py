@@ -47,14 +47,16 @@ def global_mean(per_example_losses: Tensor, comm: Any = "auto", *, weights: Tens
             "Compute the loss with reduction='none'."
         )
     if weights is None:
-        mine, weight = losses.sum(dtype=torch.float64), None
+        own_total = losses.sum(dtype=torch.float64)
+        own_weight: Any = losses.numel()
     else:
         _check_weights(weights, losses)
-        mine, weight = (losses.double() * weights).sum(), weights.sum(dtype=torch.float64)
-    value, scale = _mean_and_scale(mine, losses.numel() if weight is None else weight, name_of(comm))
-    if weight is not None and weight.requires_grad:
-        mine = mine - value * weight  # the quotient rule
-    mean = _ValueWithGradient.apply(mine, value, scale)  # type: ignore[no-untyped-call]
+        own_total = (losses.double() * weights).sum()
+        own_weight = weights.sum(dtype=torch.float64)
+    value, scale = _mean_and_scale(own_total, own_weight, name_of(comm))
+    if weights is not None and own_weight.requires_grad:
+        own_total = own_total - value * own_weight  # the quotient rule
+    mean = _ValueWithGradient.apply(own_total, value, scale)  # type: ignore[no-untyped-call]
     return mean.to(losses.dtype) if losses.is_floating_point() else mean
 
 
@@ -74,7 +76,10 @@ def _check_weights(weights: Tensor, losses: Tensor) -> None:
 
 
 def _mean_and_scale(total: Tensor, weight: Any, comm: str) -> tuple[Any, Any]:
-    """The global mean, and the factor on the gradient of this rank's total. Both are 0 without any weight."""
+    """Return the global mean, and the factor on the gradient of this rank's total. A collective.
+
+    Both are 0 if the ranks' weights add up to 0.
+    """
     if is_traced(total):
         one = torch.ones_like(total)
         total, weight, ranks = sum_over_ranks(torch.stack([total, one * weight, one]).detach(), comm)
@@ -88,7 +93,7 @@ def _mean_and_scale(total: Tensor, weight: Any, comm: str) -> tuple[Any, Any]:
 
 
 class _ValueWithGradient(torch.autograd.Function):
-    """`value`, with the gradient of `share * scale`."""
+    """Returns `value`, but has the gradient of `share * scale`."""
 
     @staticmethod
     def forward(ctx: Any, share: Tensor, value: Any, scale: Any) -> Tensor:

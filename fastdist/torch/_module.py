@@ -15,12 +15,15 @@ _COMPILER_CAN_MARK = torch.__version__ >= "2.13"  # 2.6's cannot, and those betw
 
 
 def can_mark() -> bool:
-    """Whether a tensor can be given an attribute here."""
+    """Return whether a tensor can be given an attribute here, which older compilers do not allow."""
     return _COMPILER_CAN_MARK or not torch.compiler.is_dynamo_compiling()
 
 
 def make_fx_leaf(layer: nn.Module) -> None:
-    """torch.fx calls a module that says it is from torch.nn. It traces any other, which fixes its mode."""
+    """Make torch.fx keep the layer as one call, by saying that it comes from torch.nn.
+
+    torch.fx traces through any other module, which fixes its mode.
+    """
     vars(layer)["__module__"] = "torch.nn"
 
 
@@ -106,7 +109,8 @@ class SyncBatchNorm(_BatchNorm):
         >>> fdt.SyncBatchNorm(3, activation="relu").extra_repr().split(", ")[-1]
         "activation='relu'"
         """
-        return super().extra_repr() + ", activation='relu'" * self._relu  # type: ignore[no-untyped-call]
+        description = super().extra_repr()  # type: ignore[no-untyped-call]
+        return f"{description}, activation='relu'" if self._relu else description
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Compute ``activation(batch_norm(input) + residual)``, with `input`'s dtype and memory format.
@@ -152,4 +156,4 @@ class SyncBatchNorm(_BatchNorm):
         return y
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """Any number of axes from two up will do, which the kernels check. A subclass may be stricter."""
+        """Accept any input, since the kernels check that it has two axes or more. A subclass may not."""

@@ -91,9 +91,11 @@ class _LayerRedirection(TorchFunctionMode):
     """Sends the calls in one of torch's own `forward` methods to our kernels."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in LOOKUPS and (call := LayerCall.find(func, args, kwargs or {}, in_grains=False)):
-            with computing_on(call.x):
-                return call.run()
+        if func in LOOKUPS:
+            call = LayerCall.find(func, args, kwargs or {}, in_grains=False)
+            if call is not None:
+                with computing_on(call.x):
+                    return call.run()
         if func is nn.functional.multi_head_attention_forward and set(types) <= {torch.Tensor}:
             with self:
                 return attention_body(*args, **(kwargs or {}))
@@ -101,6 +103,7 @@ class _LayerRedirection(TorchFunctionMode):
 
 
 def _may_redirect(layer: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Return whether this call of a layer may go to our kernels."""
     if autograd.is_observed() or torch.is_autocast_enabled("cpu"):
         return False
     if args and not (type(args[0]) is torch.Tensor and args[0].is_cpu):
@@ -112,13 +115,18 @@ def _may_redirect(layer: nn.Module, args: tuple[Any, ...]) -> bool:
 
 
 def _may_be_fused(attention: nn.MultiheadAttention) -> bool:
-    """Whether torch may run it as one operator. A mode would prevent that, and change its output's layout."""
+    """Return whether torch may run the attention as one operator.
+
+    A mode would prevent that, and so change the layout of the output.
+    """
     if attention.training or not attention.batch_first or not torch.backends.mha.get_fastpath_enabled():
         return False
     return not (torch.is_grad_enabled() and any(weight.requires_grad for weight in attention.parameters()))
 
 
 def _redirected(own: Callable[..., Any]) -> Any:
+    """Return a `forward` that runs torch's own, with its products on our kernels where they may be."""
+
     @functools.wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not _may_redirect(self, args):

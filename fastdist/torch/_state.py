@@ -12,7 +12,10 @@ def check_model(model: Any) -> None:
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Return `named_modules` in a third of its time, which a small step notices. The names end in a dot."""
+    """Return the model's layers by their paths, each of which ends in a dot unless it is empty.
+
+    This takes a third of the time of `named_modules`, which a small step notices.
+    """
     layers: dict[str, nn.Module] = {}
     seen: set[int] = set()
 
@@ -46,7 +49,8 @@ def tensors_of(model: nn.Module, *, only_persistent: bool = False) -> dict[str, 
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"model's {name} is lazy and has no shape yet. Run one forward pass first.")
-    for prefix, layer in layers.items() if only_persistent else ():
-        for name in layer._non_persistent_buffers_set:
-            tensors.pop(prefix + name, None)
+    if only_persistent:
+        for prefix, layer in layers.items():
+            for name in layer._non_persistent_buffers_set:
+                tensors.pop(prefix + name, None)
     return tensors

@@ -11,7 +11,7 @@ from fastdist._model.errors import SettingError
 
 
 def mapped(function: Callable[[Tensor], Any], structure: Any) -> Any:
-    """Return a like structure with the function's result for each tensor. Other entries are passed on."""
+    """Return a copy of the structure in which each tensor is replaced by the function's result for it."""
     if isinstance(structure, Tensor):
         return function(structure)
     entries = _entries(structure)
@@ -41,6 +41,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
 
 
 def _entries(structure: Any) -> Mapping[Any, Any]:
+    """Return a container's entries by key, position or field name. Anything else has none."""
     if isinstance(structure, Mapping):
         return structure
     if isinstance(structure, tuple | list):
@@ -57,7 +58,7 @@ def logits_in(outputs: Any) -> Tensor | None:
 
 
 def main_output(outputs: Any, examples: int | None = None) -> Tensor:
-    """Return `logits`, or else the first tensor. It must have a row for each example."""
+    """Return the outputs' `logits`, or else their first tensor. It must have a row for each example."""
     main = logits_in(outputs)
     if main is None:
         main = next(iter(tensors_in(outputs)), None)

@@ -41,6 +41,7 @@ def has_own_forward(kind: type[nn.Module]) -> bool:
 
 @functools.cache
 def synchronized(subclass: Any) -> type[nn.Module]:
+    """Return the class that a batch norm of this class gets in `convert`."""
     if subclass is nn.SyncBatchNorm:
         return SyncBatchNorm
 
@@ -57,15 +58,18 @@ def synchronized(subclass: Any) -> type[nn.Module]:
         # super().forward then leads to the same call as a forward that is written out.
         base = type("SyncBatchNorm", (base,), {"forward": _BatchNorm.forward})
         members["forward"] = _redirecting(subclass.forward)
-    return type(f"Sync{subclass.__name__}", (base,) if subclass is _BatchNorm else (subclass, base), members)
+    bases = (base,) if subclass is _BatchNorm else (subclass, base)
+    return type(f"Sync{subclass.__name__}", bases, members)
 
 
 def _blank(subclass: type) -> Any:
-    """Saved models refer to this function by name, as the class itself cannot be imported."""
+    """Return an empty synchronized layer. Pickles name this function, as they cannot import the class."""
     return object.__new__(synchronized(subclass))
 
 
 def _redirecting(own: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `forward` that runs the subclass's own, with its call of `batch_norm` synchronized."""
+
     @functools.wraps(own)
     def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
         if not (self.training or self._relu):
@@ -84,11 +88,13 @@ def _redirecting(own: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _BatchNormRedirection(TorchFunctionMode):
-    """Sees every torch function that one forward pass of the layer calls."""
+    """Replaces the layer's call of `batch_norm` by ours, during one forward pass of that layer."""
 
     def __init__(self, layer: SyncBatchNorm) -> None:
         super().__init__()
-        self.layer, self.calls, self.counted = layer, 0, False
+        self.layer = layer
+        self.calls = 0  # that were redirected
+        self.counted = False  # whether the layer's own code has just raised num_batches_tracked
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,16 +111,22 @@ class _BatchNormRedirection(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_the_layers(self, call: dict[str, Any]) -> bool:
-        """The same function also makes instance norms and ghost batches, out of reshaped input."""
+        """Return whether a call of `batch_norm` normalises the layer's own channels.
+
+        The same function also makes instance norms and ghost batches, out of reshaped input.
+        """
         channels_match = call["input"].shape[1:2] == (self.layer.num_features,)
         return channels_match and (call["running_mean"] is not None or not self.calls)
 
     def _batch_norm(self, call: dict[str, Any]) -> Tensor:
-        layer, batches, training = self.layer, None, call.get("training", False)
+        layer = self.layer
+        training = call.get("training", False)
+        batches = None
         if self.counted and training and call["running_mean"] is not None:
             # We count instead, and leave out a batch that is empty, not finite or recomputed.
             assert layer.num_batches_tracked is not None
-            batches, self.counted = layer.num_batches_tracked.sub_(1), False
+            batches = layer.num_batches_tracked.sub_(1)
+            self.counted = False
         self.calls += 1
         options = BatchNormOptions(
             call["running_mean"],

@@ -18,9 +18,10 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 def to_array(tensor: Tensor, resizable: bool = False) -> Array:
-    """Call it with gradients off, and inside `computing_on`.
+    """Return an array over the tensor's memory. Call it with gradients off, inside `computing_on`.
 
-    torch fixes the size of a storage that NumPy has seen, but FSDP frees a parameter by resizing it.
+    torch fixes the size of a storage that NumPy has seen, but FSDP frees a parameter by resizing it. With
+    `resizable`, the tensor's own storage stays free to change.
     """
     if not tensor.is_cpu:
         return _borrowed(tensor)
@@ -34,6 +35,7 @@ def to_array(tensor: Tensor, resizable: bool = False) -> Array:
 
 
 def _check_values(tensor: Tensor, address: int) -> None:
+    """Raise unless the tensor's values lie in memory at `address`."""
     if (address == 0 and tensor.numel() > 0) or tensor.is_neg():
         raise ValueError(
             f"A tensor of shape {tuple(tensor.shape)} does not hold its values: its storage was freed, or it "
@@ -54,19 +56,19 @@ def _dtype_and_strides(dtype: torch.dtype, steps: tuple[int, ...]) -> tuple[np.d
 
 
 def to_tensor(array: Array) -> Tensor:
-    """For any dtype but bfloat16."""
+    """Return a tensor over the array's memory. The dtype must not be bfloat16."""
     if type(array) is cuda.Borrowed:
         return array.owner
     return torch.from_numpy(array) if type(array) is np.ndarray else from_dlpack(array)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Make half precision float32, which NumPy has and in which losses and sums are taken."""
+    """Return half precision as float32, which NumPy has and in which losses and sums are taken."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def empty_like(tensor: Tensor, array: Array) -> tuple[Tensor, Array]:
-    """New memory that lies as the dense `tensor` and its `array` do, in both forms."""
+    """Return new memory, as a tensor and as an array, laid out like the dense `tensor` and its `array`."""
     if not tensor.is_cpu or tensor.dtype is torch.bfloat16 or array.size == 0:
         result = torch.empty_like(tensor)
         return result, to_array(result)
@@ -95,7 +97,7 @@ def computing_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 @dataclass(frozen=True)
 class _Stream:
-    """Older versions of torch's streams lack the protocol by which CuPy borrows one."""
+    """A CUDA stream that CuPy can borrow. Older versions of torch's streams lack that protocol."""
 
     handle: int
 
@@ -105,13 +107,15 @@ class _Stream:
 
 @contextlib.contextmanager
 def _on_side_stream(gpu: cuda.Gpu, tensor: Tensor, handle: int) -> Iterator[None]:
-    """A CUDA graph may be recording it, and only torch's allocator keeps memory for a graph's replays."""
+    """Make CuPy use one of torch's streams, and torch's allocator, for a block.
+
+    A CUDA graph may be recording the stream, and only torch's allocator keeps memory for a graph's replays.
+    """
 
     def allocate(size: int) -> Any:
         block = tensor.new_empty(size, dtype=torch.uint8)
-        return runtime.MemoryPointer(
-            runtime.UnownedMemory(block.data_ptr(), size, block, block.get_device()), 0
-        )
+        memory = runtime.UnownedMemory(block.data_ptr(), size, block, block.get_device())
+        return runtime.MemoryPointer(memory, 0)
 
     runtime = gpu.xp.cuda
     with gpu.activate(), runtime.Stream.from_external(_Stream(handle)), runtime.using_allocator(allocate):

@@ -13,7 +13,7 @@ from fastdist.torch._comm.groups import group_named, name_of, sending
 
 
 def sum_in_place(tensor: Tensor, group: Group, what: str) -> None:
-    """For a contiguous tensor with no gradient. Half precision is summed in float32."""
+    """Sum a contiguous tensor that has no gradient over the group. Half precision is summed in float32."""
     summed = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
     array = summed.numpy().reshape(-1)
     sending(group, tensor)._reduce(array, array, "sum", what)
@@ -34,6 +34,7 @@ def gather_rows(rows: Tensor, group: Group, what: str) -> Tensor:
 
 @torch.library.custom_op("fastdist::sum_over_ranks", mutates_args=())
 def sum_over_ranks(values: Tensor, comm: str, what: str = "global_mean") -> Tensor:
+    """Return the sum of the ranks' values, under autograd. A collective."""
     total = values.detach().clone(memory_format=torch.contiguous_format)
     sum_in_place(total, group_named(comm), what)
     return total
@@ -84,8 +85,10 @@ def all_gather(tensor: Tensor, comm: Any = "auto") -> Tensor:
         raise TypeError(f"tensor is a {type(tensor).__name__}, but must be a torch.Tensor.")
     if tensor.layout is not torch.strided:
         raise TypeError(f"tensor has layout {tensor.layout}, but must be dense. Pass tensor.to_dense().")
-    name, rows = name_of(comm), torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
-    group, what = group_named(name), f"all_gather with rows of {rows.dtype} {tuple(rows.shape[1:])}"
+    name = name_of(comm)
+    rows = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+    group = group_named(name)
+    what = f"all_gather with rows of {rows.dtype} {tuple(rows.shape[1:])}"
     mine = np.array([[len(rows), rows.requires_grad and torch.is_grad_enabled()]], np.int64)
     lengths, wanted = sending(group, rows)._gather(mine, what).T
     if wanted.any() and not rows.requires_grad:
@@ -107,4 +110,5 @@ class _AllGather(torch.autograd.Function):
 
 
 def bytes_of(tensor: Tensor) -> Any:
+    """Return a NumPy view of the bytes of a contiguous tensor on the CPU."""
     return tensor.view(-1).view(torch.uint8).numpy()

@@ -12,13 +12,19 @@ _ordered: list[str] = []  # the operators' names
 
 
 def keep_out_of_cuda_graphs(operator: Any) -> None:
-    """A capture cannot wait for the GPU, and a replay would leave out the host's part."""
+    """Mark an operator that a CUDA graph must not capture.
+
+    A capture cannot wait for the GPU, and a replay would leave out the host's part.
+    """
     if hasattr(torch.Tag, "cudagraph_unsafe"):  # older versions lack it, and custom_op's `tags`
         operator._opoverload.tags.append(torch.Tag.cudagraph_unsafe)
 
 
 def keep_in_order(operator: Any) -> None:
-    """Ranks compile for different shapes, so each might otherwise drop or reorder other collectives."""
+    """Forbid the compiler to drop or reorder an operator that communicates.
+
+    Ranks compile for different shapes, so each might otherwise end up with other collectives.
+    """
     keep_out_of_cuda_graphs(operator)
     if hasattr(operator, "register_effect"):  # older versions have only the ranks' agreement check
         operator.register_effect(torch._library.effects.EffectType.ORDERED)
@@ -36,7 +42,7 @@ def _while_tracing(shapes: Callable[..., Any], *args: Any) -> Any:
 
 
 def _keep_the_result(mode: Any, *call: Any) -> Any:
-    """Inside a compiled checkpoint, where torch fails on an ordered operator that is to be recomputed."""
+    """Make a compiled checkpoint save an ordered operator's result, as torch fails to recompute one."""
     policy = mode.policy_fn
     mode.policy_fn = lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE
     try:

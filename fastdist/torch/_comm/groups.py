@@ -45,6 +45,7 @@ def communicator(group: Any = None) -> Group:
 
 
 def group_of(comm: Any, argument: str = "comm") -> Group:
+    """Return the group that a user's `comm` means. `argument` is its name in an error."""
     if isinstance(comm, str) and comm == "auto":
         return _default_group()
     if _HAS_PROCESS_GROUPS and isinstance(comm, dist.ProcessGroup):
@@ -61,7 +62,10 @@ def group_of(comm: Any, argument: str = "comm") -> Group:
 
 
 def name_of(comm: Any) -> str:
-    """Unlike a group, its name can be copied, saved with a module, and passed to a compiled operator."""
+    """Return a name for the group of `comm`, which `group_named` turns back into it.
+
+    Unlike a group, its name can be copied, saved with a module, and passed to a compiled operator.
+    """
     if comm is None:
         return "alone"
     if isinstance(comm, str) and comm == "auto":
@@ -125,7 +129,7 @@ def launch_group(has_environment: bool) -> Group:
 
 
 def has_several_ranks(name: str) -> bool:
-    """Return whether the group of this name has, or will have. That neither starts MPI nor communicates."""
+    """Return whether the named group has or will have several ranks, without starting MPI or a message."""
     if name != "auto":
         return name in _named and _named[name].size > 1
     if _HAS_PROCESS_GROUPS and dist.group.WORLD is not None:
@@ -134,7 +138,7 @@ def has_several_ranks(name: str) -> bool:
 
 
 def process_group_named(name: str) -> Any:
-    """None, which means the default to torch, unless it names a process group that still exists."""
+    """Return the torch process group of this name if it still exists, or else None: torch's default."""
     group = _named.get(name)
     return group.process_group() if isinstance(group, TorchGroup) else None
 
@@ -148,6 +152,5 @@ def _wrapper(group: Any) -> TorchGroup:
 
 
 def _default_group() -> Group:
-    if _HAS_PROCESS_GROUPS and (default := dist.group.WORLD) is not None:
-        return _wrapper(default)
-    return world()
+    default = dist.group.WORLD if _HAS_PROCESS_GROUPS else None
+    return world() if default is None else _wrapper(default)

@@ -31,7 +31,8 @@ def all_reduce_hook(state: Any, bucket) -> torch.futures.Future[Tensor]:  # type
     ...     ddp.register_comm_hook(None, fdt.all_reduce_hook)
     ...     return ddp
     """
-    group, gradients = group_of("auto" if state is None else state, "state"), bucket.buffer()
+    group = group_of("auto" if state is None else state, "state")
+    gradients = bucket.buffer()
     if gradients.layout is not torch.strided:
         raise TypeError("all_reduce_hook met a sparse gradient. Create its module with sparse=False.")
     what = f"{HOOK} on bucket {bucket.index()}, {gradients.dtype} {tuple(gradients.shape)}"

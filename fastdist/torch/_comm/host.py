@@ -9,11 +9,11 @@ from fastdist._comm.memory import SharedFile
 
 
 class RankLeftError(Exception):
-    """Its text names the ranks."""
+    """Some ranks of this host have left. The error's text names them."""
 
 
 def host_name() -> str | None:
-    """The same for processes that can open each other's files through /proc. None off Linux."""
+    """Return a name shared by the processes that can open each other's files in /proc. None off Linux."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
@@ -22,18 +22,25 @@ def host_name() -> str | None:
 
 
 class Presence:
-    """Which ranks of a host are still there. Each locks a byte of their file, until it ends in any way."""
+    """Detects the ranks of a host that have left.
+
+    Each rank locks one byte of a shared file. The system releases that lock however the process ends.
+    """
 
     def __init__(self, ranks: list[int], me: int, poll: Callable[[], None]) -> None:
-        self._ranks, self._place, self._poll = ranks, ranks.index(me), poll
+        self._ranks = ranks
+        self._place = ranks.index(me)
+        self._poll = poll
         self._file: SharedFile | None = None
         self._gone: list[int] = []
 
     def enter(self, file: SharedFile) -> None:
+        """Take this rank's lock in the shared file."""
         self._file = file
         self._lock(self._place, os.F_TLOCK)
 
     def poll(self) -> None:
+        """Raise `RankLeftError` if the previous call found a rank gone."""
         # One call late: a rank may have come to the meeting and then left, since the caller last looked.
         if self._gone:
             raise RankLeftError(naming("rank", self._gone))

@@ -18,10 +18,13 @@ _next_look = float("inf")  # never, in a program that has no join
 
 
 def _count(rank: int, change: int = 0) -> int:
+    """Add `change` to a rank's number of joins in the store, and return that number."""
     return dist.distributed_c10d._get_default_store().add(f"fastdist/joined/{rank}", change)
 
 
 class _AnnouncingJoinHook(JoinHook):
+    """Wraps DDP's own hook, and says in the store for how long this rank is out of inputs."""
+
     def __init__(self, hook: JoinHook) -> None:
         self._hook, self._joined = hook, False
 
@@ -39,7 +42,7 @@ class _AnnouncingJoinHook(JoinHook):
 
 
 def announce_joins() -> None:
-    """torch has no way to add a hook to a join but to wrap this method."""
+    """Wrap `DistributedDataParallel.join_hook`, which is the only way to add a hook to every join."""
     original = DistributedDataParallel.join_hook
 
     @functools.wraps(original)
@@ -52,11 +55,13 @@ def announce_joins() -> None:
 
 
 def check_none_joined(group: Any, what: str) -> None:
+    """Raise if a rank of the group is out of inputs. It looks in the store at most twice a second."""
     global _next_look
     if time.monotonic() < _next_look:
         return
     _next_look = time.monotonic() + 0.5
-    if joined := [rank for rank in dist.get_process_group_ranks(group) if _count(rank)]:
+    joined = [rank for rank in dist.get_process_group_ranks(group) if _count(rank)]
+    if joined:
         raise CollectiveError(
             f"{what} cannot finish, because {naming('rank', joined)} ran out of inputs inside "
             "DistributedDataParallel's join(), which stands in only for DDP's own collectives. Give every "

@@ -29,11 +29,20 @@ class C10d(Transport):
     def __init__(
         self, backend: Any, device: str, me: int, members: list[int], timeout: float, poll: Callable[[], None]
     ) -> None:
-        """`members` has, for each rank, the member that speaks for it. `poll` is called while one is late."""
-        self.rank, self.size = members[me], max(members) + 1
+        """Wrap a back end for rank `me`.
+
+        `members` has, for each rank, the member of the back end that speaks for it. `poll` is called while a
+        member is late.
+        """
+        self.rank = members[me]
+        self.size = max(members) + 1
         self.division = Division(self.rank, self.size)
-        self._backend, self._device, self._me, self._members = backend, device, me, members
-        self._timeout, self._poll = timeout, poll
+        self._backend = backend
+        self._device = device
+        self._me = me
+        self._members = members
+        self._timeout = timeout
+        self._poll = poll
 
     def send_from(self, gpu: int) -> None:
         """Choose the GPU for a back end such as NCCL, which takes no host tensors."""
@@ -41,7 +50,10 @@ class C10d(Transport):
             self._device = f"cuda:{gpu}"
 
     def over_new_connection(self, store: Any, members: list[int], what: str) -> "C10d | None":
-        """A collective, after which the first rank of each of `members` has a gloo connection to the rest."""
+        """Connect the first rank of each of `members` to the others over gloo. A collective.
+
+        Return the new transport on those ranks, and None on the rest.
+        """
         name = np.frombuffer(uuid.uuid4().bytes, np.uint8)
         # Over the old connection, so that a rank that has left is noticed, and all connect at the same time.
         name = self._exchange(what, name, len(name))[0]
@@ -69,8 +81,10 @@ class C10d(Transport):
                 target[...] = UFUNCS[op].reduce(parts, dtype=source.dtype)
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
-        data, width = as_bytes(rows), rows.shape[1] * rows.itemsize
-        counts, parts = self._agree(what, data if len(data) <= _INLINE_BYTES else _NOTHING, len(rows))
+        data = as_bytes(rows)
+        width = rows.shape[1] * rows.itemsize
+        inline = data if len(data) <= _INLINE_BYTES else _NOTHING
+        counts, parts = self._agree(what, inline, len(rows))
         if max(counts) * width > _INLINE_BYTES:
             parts = self._exchange(what, data, max(counts) * width)
         joined = np.concatenate([part[: count * width] for part, count in zip(parts, counts, strict=True)])
@@ -81,21 +95,27 @@ class C10d(Transport):
             data[...] = self._agree(what, data)[1][root, : len(data)]
             return
         self._agree(what)
-        shared, options = torch.tensor(data, device=self._device), dist.BroadcastOptions()
+        shared = torch.tensor(data, device=self._device)
+        options = dist.BroadcastOptions()
         options.rootRank = root
         self._run(what, options, lambda how: self._backend.broadcast([shared], how))
         data[...] = shared.cpu().numpy()
 
     def _agree(self, what: str, inline: Buffer = _NOTHING, rows: int = 0) -> tuple[list[int], Buffer]:
-        """Every collective starts with this message of one size, as gloo aborts when sizes differ."""
+        """Check that all members are doing `what`. Return each one's number of rows and its inline data.
+
+        Every collective starts with this message, which has a fixed size because gloo aborts when sizes
+        differ.
+        """
         message = np.concatenate([np.frombuffer(header(what, rows), np.uint8), inline])
         messages = self._exchange(what, message, HEADER_BYTES + _INLINE_BYTES)
         # By rank, so that an error names ranks.
         counts = agreed_rows([messages[member, :HEADER_BYTES].tobytes() for member in self._members])
-        return list(dict(zip(self._members, counts, strict=True)).values()), messages[:, HEADER_BYTES:]
+        counts_by_member = dict(zip(self._members, counts, strict=True))
+        return list(counts_by_member.values()), messages[:, HEADER_BYTES:]
 
     def _exchange(self, what: str, data: Buffer, length: int) -> Buffer:
-        """Every member's data, padded to (members, length)."""
+        """Return every member's data, padded to the shape (members, length)."""
         padded = np.zeros(length, np.uint8)
         padded[: len(data)] = data
         mine = torch.from_numpy(padded).to(self._device)
@@ -105,6 +125,7 @@ class C10d(Transport):
         return everyone.cpu().numpy()
 
     def _run(self, what: str, options: Any, start: Callable[[Any], Any]) -> None:
+        """Start one of torch's collectives, and wait for it until the deadline."""
         deadline = Deadline(what, self._timeout, f"rank {self._me}")
         # gloo has to give up soon after we do, or its thread would keep the process from ending.
         options.timeout = timedelta(seconds=self._timeout + 2)

@@ -26,7 +26,8 @@ from fastdist.torch._comm.join import check_none_joined
 from fastdist.torch._comm.topology import ProcessGroupConnection, connect, connect_through
 
 _c10d: Any = dist  # whose stubs leave out the stores
-HOOK = "all_reduce_hook"  # how the one collective starts in which a rank that has joined takes part
+# The start of the hook's `what`. A rank that is out of inputs inside DDP's join takes part only in the hook.
+HOOK = "all_reduce_hook"
 _SETUP = "the first collective of a process group"  # the ranks compare `what` once they are connected
 _LONGEST_TIMEOUT = 1e8  # seconds; torch's clocks overflow not far beyond
 
@@ -37,7 +38,7 @@ class _TorchRanks(ProcessGroup):
     gpu: int | None = None  # from which it sends, as a program need not make its GPU the current one
 
     def __init__(self, rank: int, members: tuple[int, ...]) -> None:
-        """`members` has the ranks' numbers in the whole launch."""
+        """Create the group without communicating. `members` has the ranks' numbers in the whole launch."""
         self.rank, self.size, self._members = rank, len(members), members
         self._timeout = min(default_timeout(), _LONGEST_TIMEOUT)
         self._lock = threading.Lock()
@@ -62,7 +63,8 @@ class _TorchRanks(ProcessGroup):
         if len(ranks) == 1:
             return ALONE
         store = _c10d.PrefixStore(f"fastdist/{names[ranks[0]]}", self._store())
-        return StoreGroup(ranks.index(self.rank), tuple(self._members[rank] for rank in ranks), lambda: store)
+        members = tuple(self._members[rank] for rank in ranks)
+        return StoreGroup(ranks.index(self.rank), members, lambda: store)
 
     def close(self) -> None:
         """Do nothing, as for `fd.world()`: its connections last as long as the process or torch's group."""
@@ -78,7 +80,8 @@ class _TorchRanks(ProcessGroup):
 
     def _call(self, collective: Callable[..., Any], *args: Any, sends: bool = True) -> Any:
         """Run one collective at a time, and none after one has failed. The last argument is `what`."""
-        self._refuse_forked_child(what := args[-1])
+        what = args[-1]
+        self._refuse_forked_child(what)
         with self._lock:
             if self._failure is not None:
                 raise CollectiveError(
@@ -121,7 +124,8 @@ class TorchGroup(_TorchRanks):
         weakref.finalize(group, self._disconnect)
 
     def _connect(self, what: str) -> ProcessGroupConnection:
-        if (group := self.process_group()) is None:
+        group = self.process_group()
+        if group is None:
             raise CollectiveError(f"Rank {self.rank} called {what}, but its process group was destroyed.")
         self._connection = self._connection or connect(group, self._timeout, _SETUP, self._while_waiting)
         return self._connection
@@ -170,6 +174,7 @@ def group_from_environment() -> StoreGroup:
         store, _, _ = next(_c10d.rendezvous("env://", rank, size, timeout=patience))
         # The launcher's store outlasts a restart, and a worker may run several programs in turn.
         attempt = f"fastdist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        return _c10d.PrefixStore(f"{attempt}/{store.add(f'{attempt}/programs/{rank}', 1)}", store)
+        program = store.add(f"{attempt}/programs/{rank}", 1)
+        return _c10d.PrefixStore(f"{attempt}/{program}", store)
 
     return StoreGroup(rank, tuple(range(size)), open_store)

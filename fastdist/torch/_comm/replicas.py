@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fastdist._comm import CollectiveError, Group
-from fastdist.torch._comm.collectives import bytes_of, gather_rows
+from fastdist.torch._comm.collectives import bytes_of, gather_rows, sum_in_place
 from fastdist.torch._comm.groups import group_of, sending
 from fastdist.torch._state import tensors_of
 
 # The ranks compare a sample of their weights after each of the first steps, and then now and then.
-_FIRST_CALLS, _CALLS_BETWEEN_COMPARISONS, _SAMPLED_VALUES = 4, 32, 16
+_FIRST_CALLS = 4
+_CALLS_BETWEEN_COMPARISONS = 32
+_SAMPLED_VALUES = 16  # of each parameter
 _calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
@@ -47,18 +49,22 @@ def broadcast_state(model: nn.Module, comm: Any = "auto") -> None:
 
 @torch.no_grad()
 def broadcast_tensor(tensor: Tensor, group: Group, what: str) -> None:
-    """Overwrite it with rank 0's."""
+    """Overwrite the tensor with rank 0's. A collective."""
     if group.size > 1 and tensor.layout is not torch.strided:
         _broadcast_sparse(tensor, group, what)
     elif group.size > 1 and tensor.numel() > 0:
         # As bytes, since NumPy lacks some of torch's dtypes.
-        data = bytes_of(mine := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor))
+        mine = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        data = bytes_of(mine)
         data[...] = group._broadcast(data, 0, what)
         tensor.copy_(mine)
 
 
 def _broadcast_sparse(tensor: Tensor, group: Group, what: str) -> None:
-    """Rank 0 may have another number of entries, so they are gathered, with none from the other ranks."""
+    """Overwrite a sparse tensor with rank 0's.
+
+    Rank 0 may have another number of entries, so they travel in a gather to which the other ranks add none.
+    """
     entries = tensor.cpu().to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
     sent = slice(None if group.rank == 0 else 0)
     indices = gather_rows(entries.indices().T[sent].contiguous(), group, what)
@@ -118,10 +124,12 @@ def _compare(parameters: dict[str, Tensor], group: Group) -> None:
     own = np.zeros((1, len(parameters), _SAMPLED_VALUES))
     for row, parameter in zip(own[0], parameters.values(), strict=True):
         flat = parameter.reshape(-1).real
-        sample = flat[:: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]
+        odd_step = (len(flat) // _SAMPLED_VALUES) | 1
+        sample = flat[::odd_step][:_SAMPLED_VALUES]
         row[: len(sample)] = sample.tolist()
     samples = group._gather(np.nan_to_num(own, posinf=0, neginf=0), "a comparison of the weights")
-    gaps, sizes = np.ptp(samples, axis=0).max(axis=1), np.abs(samples).max(axis=(0, 2))
+    gaps = np.ptp(samples, axis=0).max(axis=1)
+    sizes = np.abs(samples).max(axis=(0, 2))
     for (name, parameter), gap, size in zip(parameters.items(), gaps, sizes, strict=True):
         if gap > size * max(1e-3, 8 * torch.finfo(parameter.dtype).eps):
             raise CollectiveError(
@@ -132,10 +140,14 @@ def _compare(parameters: dict[str, Tensor], group: Group) -> None:
 
 
 def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group, vote: bool) -> bool:
-    """Send the gradients end to end, whether this rank has each, and its vote. Return whether any voted."""
+    """Average the gradients in one message, and return whether any rank voted to compare the weights.
+
+    The message holds the gradients end to end, then whether this rank has each of them, and then its vote.
+    """
     sizes = [parameter.numel() for parameter in parameters.values()]
     message = torch.empty(sum(sizes) + len(sizes) + 1, dtype=dtype, device="cpu")
-    *parts, flags = message.split([*sizes, len(sizes) + 1])  # type: ignore[no-untyped-call]
+    parts = message[: sum(sizes)].split_with_sizes(sizes)
+    flags = message[sum(sizes) :]
     has_gradient = [parameter.grad is not None for parameter in parameters.values()]
     flags.copy_(torch.tensor([*has_gradient, vote], device="cpu"))
     for parameter, part in zip(parameters.values(), parts, strict=True):
@@ -147,17 +159,16 @@ def _average(parameters: dict[str, Tensor], dtype: torch.dtype, group: Group, vo
     listing = "\n".join(_describe(name, parameter) for name, parameter in parameters.items())
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     what = f"average_gradients of {len(sizes)} parameters, {sum(sizes)} values, names and shapes {digest}"
-    array = message.numpy()
-    sending(group, *parameters.values())._reduce(array, array, "sum", what)
+    sum_in_place(message, sending(group, *parameters.values()), what)
     message /= group.size
 
-    *used, votes = flags.tolist()
-    for parameter, part, users in zip(parameters.values(), parts, used, strict=True):
-        if users:
+    summed_flags = flags.tolist()
+    for parameter, part, is_used in zip(parameters.values(), parts, summed_flags[:-1], strict=True):
+        if is_used:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
             parameter.grad.copy_(part.view(parameter.shape))
-    return bool(votes)
+    return bool(summed_flags[-1])
 
 
 def _describe(name: str, tensor: Tensor) -> str:

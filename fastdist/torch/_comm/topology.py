@@ -24,14 +24,21 @@ from fastdist.torch._comm.messages import C10d
 
 @dataclass(frozen=True)
 class ProcessGroupConnection:
+    """The transport that a group's collectives use, with all that must live as long as it does."""
+
     transport: Transport
-    messages: C10d  # open as long as that, since closing it could fail a slower rank's last read
+    messages: C10d  # kept open, since closing it could fail a slower rank's last read
     presence: Presence | None = None
 
 
 def connect(group: Any, timeout: float, what: str, poll: Callable[[], None]) -> ProcessGroupConnection:
-    """A collective. Nothing in the result keeps `group` alive, or its threads would outlast it."""
-    backends, me, everyone = dist.get_backend_config(group), group.rank(), list(range(group.size()))
+    """Connect the ranks of a process group. A collective.
+
+    Nothing in the result keeps `group` alive, or its threads would outlast `destroy_process_group`.
+    """
+    backends = dist.get_backend_config(group)
+    me = group.rank()
+    everyone = list(range(group.size()))
     device = "cpu" if "cpu" in backends else "cuda"
     borrowed = C10d(weakref.proxy(group), device, me, everyone, timeout, poll)
     if "cpu:gloo" not in backends or len(everyone) == 1:
@@ -68,29 +75,35 @@ def _do_nothing() -> None:
 def _choose_transport(
     messages: C10d, store: Any, timeout: float, what: str, poll: Callable[[], None]
 ) -> ProcessGroupConnection:
-    me, everyone = messages.rank, list(range(messages.size))
-    wanted = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
+    """Return shared memory on one host, two levels on several, or else `messages` alone. A collective."""
+    me = messages.rank
+    everyone = list(range(messages.size))
+    wants_shared_memory = launcher.switch("FASTDIST_SHARED_MEMORY") is not False
     mine = (
-        host_name() if wanted else None,
+        host_name() if wants_shared_memory else None,
         sorted(threads.usable_cores()),
         compiled.fuses_multiply_add(),
     )
     names, cores, fusing = zip(*messages.gather_json(mine, what), strict=True)
     if not all(fusing):
         compiled.use_baseline()
+
     distinct = list(dict.fromkeys(names))
     if None in names or len(distinct) == len(names):
         return ProcessGroupConnection(messages, messages)
+
     hosts = [distinct.index(name) for name in names]
     neighbours = [rank for rank in everyone if hosts[rank] == hosts[me]]
     crowded = threads.cores_per_rank([frozenset(cores[rank]) for rank in neighbours]) < 1
-    presence, gather = Presence(neighbours, me, poll), functools.partial(messages.gather_json, what=what)
+    presence = Presence(neighbours, me, poll)
+    gather = functools.partial(messages.gather_json, what=what)
     window = shared_zeros(window_bytes(len(neighbours)), me, neighbours[0], gather, presence.enter)
     if window is None:
         return ProcessGroupConnection(messages, messages)
     host = SharedMemory(window, neighbours, me, crowded, timeout, presence.poll)
     if len(distinct) == 1:
         return ProcessGroupConnection(host, messages, presence)
+
     leaders = messages.over_new_connection(store, hosts, what)
     by_host = [[rank for rank in everyone if hosts[rank] == number] for number in range(len(distinct))]
     return ProcessGroupConnection(TwoLevels(host, leaders, by_host), messages, presence)

@@ -38,6 +38,7 @@ from fastdist.torch._structures import main_output
 
 
 def group_for(comm: Any, device: str) -> Group:
+    """Return the group that `comm` means, having chosen this rank's GPU if `device` asks for one."""
     group = group_of(comm)
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # fit then tells all ranks of a bad device
         choose_gpu(group, device)
@@ -48,6 +49,7 @@ def group_for(comm: Any, device: str) -> Group:
 def learning(
     call: FitArguments, data: Any, validation: Any, prepare: Callable[[Dataset], Dataset]
 ) -> Iterator[ModuleLearner]:
+    """Read the data, check the call, and yield the module's learner for the length of a run. A collective."""
     module, group = call.network, call.group
     with failing_together(group, SettingError, TypeError):
         objective = Objective.of(call.loss)
@@ -55,6 +57,7 @@ def learning(
     labels = None
     if not isinstance(data, Dataset):
         data, labels = datasets.read(call, data, validation, objective)
+
     say = Progress(speaks=group.rank == 0).say
     runner = ModuleRunner(
         module,
@@ -66,6 +69,7 @@ def learning(
         say=say,
     )
     with state.in_training(module), contextlib.closing(runner):
+        # The outputs for two examples tell where the classes lie, and how many there are.
         with failing_together(group, SettingError, DataError):
             move_to_device(call)
             loader = Loader(data.inputs, InputFormat.of(module, data.inputs), objective)
@@ -74,6 +78,7 @@ def learning(
             outputs = checks.first_outputs(runner, batch)
             objective = objective.fitted_to(outputs, batch.targets())
             datasets.check_default_loss(call, batch, outputs, objective)
+
         data = prepare(datasets.with_classes(call, data, labels, outputs, objective))
         loader = Loader(data.inputs, loader.input_format, objective, call.transform, call.settings.seed)
         with failing_together(group, SettingError, DataError):

@@ -41,7 +41,7 @@ class Loader:
 
 
 class LoadedBatch:
-    """The examples are on the first axis of every tensor. Each is read at most once."""
+    """A batch whose tensors have the examples on their first axes. Each example is read at most once."""
 
     def __init__(
         self,
@@ -51,7 +51,10 @@ class LoadedBatch:
         step: int | None,
         grains: Sequence[slice],
     ) -> None:
-        self._loader, self._split, self._indices, self._step = loader, split, indices, step
+        self._loader = loader
+        self._split = split
+        self._indices = indices
+        self._step = step  # None outside training
         self._grains = grains if loader.transform is not None else ()
         stored = split.examples.stored
         self._items = stored if isinstance(stored, ExampleSequence) else None
@@ -62,14 +65,15 @@ class LoadedBatch:
 
     def inputs(self, rows: slice = slice(None)) -> Arguments:
         """Return the module's positional and keyword arguments for some of the rows."""
-        (start, stop, _), input_format = rows.indices(len(self)), self._loader.input_format
+        start, stop, _ = rows.indices(len(self))
         grains = [grain for grain in self._grains if grain.start < stop and start < grain.stop]
-        if not grains:
-            return input_format.arguments(input_format.tensors(self._x(start, stop)))
-        x = np.concatenate(list(map(self._transformed, grains)))
-        return input_format.arguments(
-            input_format.tensors(x[start - grains[0].start : stop - grains[0].start])
-        )
+        if grains:  # the transform takes whole grains
+            offset = grains[0].start
+            x = np.concatenate(list(map(self._transformed, grains)))[start - offset : stop - offset]
+        else:
+            x = self._x(start, stop)
+        input_format = self._loader.input_format
+        return input_format.arguments(input_format.tensors(x))
 
     def targets(self, rows: slice = slice(None)) -> Any:
         """Return y for some of the rows: a tensor, or a tuple or a dict of tensors."""
@@ -83,7 +87,9 @@ class LoadedBatch:
     def target_array(self, rows: slice = slice(None)) -> NDArray[Any]:
         if self._items is None:
             return self._split.targets[self._indices[rows]]
-        return self._examples(self._items, *rows.indices(len(self))[:2])[1]
+        start, stop, _ = rows.indices(len(self))
+        _, y = self._examples(self._items, start, stop)
+        return y
 
     def weights(self, rows: slice = slice(None)) -> NDArray[np.float64] | None:
         return None if self._split.weights is None else self._split.weights[self._indices[rows]]
@@ -102,11 +108,13 @@ class LoadedBatch:
         transform, seed, step = self._loader.transform, self._loader.seed, self._step
         assert transform is not None and step is not None
         x = self._x(grain.start, grain.stop)
-        x = x if self._items is None else x.copy()  # it may write in place, and these rows are kept
+        if self._items is not None:
+            x = x.copy()  # the transform may write in place, and these rows are kept
         with generators.kept((seed, "transform", step, grain.start)):
             return transformed(transform, x, Draws(seed, step, grain.start, len(x)))
 
     def _examples(self, items: ExampleSequence, start: int, stop: int) -> Pair:
+        """Return x and y for some rows, and read from the sequence only those that have not been read yet."""
         if items.collate is not None and not self._read:
             self._read_rows(items, 0, len(self))  # it must see the whole batch
         stretches: list[Pair] = []

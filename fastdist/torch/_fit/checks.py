@@ -1,4 +1,4 @@
-"""What `fit` refuses in a call for a PyTorch module, without running it."""
+"""What `fit` refuses in a call for a PyTorch module, before the first step."""
 
 import inspect
 from collections.abc import Collection
@@ -24,6 +24,7 @@ _WRAPPERS = "DistributedDataParallel", "DataParallel", "ScriptModule", "Optimize
 
 
 def check_call(call: FitArguments) -> None:
+    """Check the module, the optimizer and the schedule, without running any of them."""
     _check_module(call.network, call.device)
     _check_optimizer(call.optimizer, call.network)
     _check_schedule(call)
@@ -52,7 +53,8 @@ def check_validation(runner: ModuleRunner, loader: Loader, data: Dataset) -> Non
     if data.test is None:
         return
     batch = loader.batch(data.test, np.arange(min(2, len(data.test))))
-    (args, kwargs), y = batch.inputs(), batch.targets()
+    args, kwargs = batch.inputs()
+    y = batch.targets()
     with runner.evaluating() as forward:
         with explained(f"The network cannot take the examples, of {_shapes(kwargs or args)}"):
             outputs = forward(*args, **kwargs)
@@ -67,6 +69,7 @@ def extra_parameters(call: FitArguments) -> list[torch.Tensor]:
 
 
 def check_extra_parameters(call: FitArguments, reached: Collection[torch.Tensor]) -> None:
+    """Refuse an optimizer that trains a parameter which neither the module nor the loss uses."""
     of_loss = set(call.loss.parameters()) if isinstance(call.loss, nn.Module) else set()
     unused = [p for p in extra_parameters(call) if p.requires_grad and p not in reached and p not in of_loss]
     if unused:
@@ -111,9 +114,8 @@ def _check_schedule(call: FitArguments) -> None:
 
 def _check_scheduler(scheduler: Any, optimizer: Any) -> None:
     name = type(scheduler).__name__
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or not isinstance(
-        scheduler, lr_scheduler.LRScheduler
-    ):
+    needs_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+    if needs_metric or not isinstance(scheduler, lr_scheduler.LRScheduler):
         kind = f"the class {scheduler.__name__}" if isinstance(scheduler, type) else f"a {name}"
         raise TypeError(
             f"schedule is {kind}, but must be an LRScheduler whose step() takes nothing. Step any other in "
@@ -136,12 +138,14 @@ def _schedules(item: Any, optimizer: Any, depth: int = 2) -> bool:
 
 def _check_module(module: nn.Module, device: str) -> None:
     kinds = {kind.__name__ for part in module.modules() for kind in type(part).__mro__}
-    if wrapper := next((name for name in _WRAPPERS if name in kinds), None):
-        raise TypeError(f"network has torch's {wrapper}. Pass the plain module that it was made from.")
+    for wrapper in _WRAPPERS:
+        if wrapper in kinds:
+            raise TypeError(f"network has torch's {wrapper}. Pass the plain module that it was made from.")
     for path, layer in module.named_modules():
         if layer._compiled_call_impl is not None:
+            name = f"network.{path}" if path else "network"
             raise TypeError(
-                f"network{'.' * bool(path)}{path} has been given compile(), but fit runs a module as it is "
+                f"{name} has been given compile(), but fit runs a module as it is "
                 "written, on its own kernels. Leave that call out."
             )
     if device == "cpu" and not all(parameter.is_cpu for parameter in module.parameters()):

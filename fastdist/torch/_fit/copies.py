@@ -18,10 +18,12 @@ def copy_of(module: _Module) -> _Module:
 
 
 def _in_graph(value: Any) -> Iterator[Tensor]:
-    """Give the results of differentiable operations that the value holds, in lists and dicts too."""
+    """Yield the tensors with a graph that the value is or holds, in lists, tuples and dicts too."""
     if isinstance(value, Tensor):
         if value.grad_fn is not None:
             yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _in_graph(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _in_graph(item)

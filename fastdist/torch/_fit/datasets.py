@@ -33,7 +33,10 @@ _ALL_VALUES = 2**62
 def read(
     call: FitArguments, data: Any, validation: Any, objective: Objective
 ) -> tuple[Dataset, NDArray[Any] | None]:
-    """Return the data set and, if each example's y is a whole number, those that were seen. A collective."""
+    """Return the data set, and the labels that were seen in it. A collective.
+
+    The labels are None unless each example's y is one whole number.
+    """
     with failing_together(call.group, DataError):
         data = _in_plain_form(data, "data", call)
         validation = None if validation is None else _in_plain_form(validation, "validation", call)
@@ -44,11 +47,13 @@ def read(
     if not isinstance(data, tuple):
         return _read_sequences(call, data, validation)
     found = _read_arrays(data, validation, objective, call.group)
-    labels = [split.targets for split in _splits(found)]
     if isinstance(found.targets, Classes):
         labels = [found.targets.labels]
-    are_labels = all(y.ndim == 1 and y.dtype.kind in "iu" for y in labels)
-    return found, np.concatenate([np.unique(y).astype(np.int64) for y in labels]) if are_labels else None
+    else:
+        labels = [split.targets for split in _splits(found)]
+    if not all(y.ndim == 1 and y.dtype.kind in "iu" for y in labels):
+        return found, None
+    return found, np.concatenate([np.unique(y).astype(np.int64) for y in labels])
 
 
 def _splits(data: Dataset) -> list[Split]:
@@ -61,16 +66,16 @@ def _in_plain_form(data: Any, name: str, call: FitArguments) -> Any:
         raise DataError(f"{name} is a DataLoader, but fit makes the batches itself. Pass its dataset.")
     if isinstance(data, IterableDataset):
         raise DataError(f"{name} is an IterableDataset, but must have __len__ and __getitem__.")
-    if isinstance(data, tuple | list) and not _is_pair(data, call):
-        return list(data) if isinstance(data, tuple) else data
-    if isinstance(data, tuple | list) and call.collate is not None:
+    if isinstance(data, tuple | list):
+        if not _is_pair(data, call):
+            return list(data) if isinstance(data, tuple) else data
+        if call.collate is None:
+            return tuple(data)
         if len(data[0]) != len(data[1]):
             raise DataError(
                 f"{name} has {len(data[0])} examples, but {len(data[1])} in its y. Make them equal."
             )
         return StackDataset(*data)
-    if isinstance(data, tuple | list):
-        return tuple(data)
     if call.collate is None and type(data) is TensorDataset and len(data.tensors) == 2:
         return tuple(data.tensors)
     if call.collate is None and isinstance(data, Mapping):
@@ -84,7 +89,7 @@ def _in_plain_form(data: Any, name: str, call: FitArguments) -> Any:
 
 
 def _is_pair(data: tuple[Any, ...] | list[Any], call: FitArguments) -> bool:
-    """Tell (x, y) from a sequence that has just two examples."""
+    """Return whether the data is (x, y), and not a sequence of examples, which may also have two items."""
     if len(data) != 2 or all(isinstance(item, Mapping) and "labels" in item for item in data):
         return False
     if isinstance(data, tuple):
@@ -93,18 +98,27 @@ def _is_pair(data: tuple[Any, ...] | list[Any], call: FitArguments) -> bool:
 
 
 def _read_sequences(call: FitArguments, data: Any, validation: Any) -> tuple[Dataset, NDArray[Any] | None]:
+    """Do as `read`, for sequences of examples, of which only a sample is read now."""
     with failing_together(call.group, DataError, SettingError):
-        both = [ExampleSequence(data, "data", call.collate)]
-        both += [] if validation is None else [ExampleSequence(validation, "validation", call.collate)]
-        enough(both[0].examples())
-    samples = [sample_of(items, call.group) for items in both]
-    unread: Any = [UnreadTargets(items, np.arange(len(items))) for items in both]
-    train, *tests = (Split(items.examples(), y) for items, y in zip(both, unread, strict=True))
-    inputs, targets = TensorInputs.of(train.examples, samples[0].scaling), Values(both[0].y_shape, [])
+        sequences = [ExampleSequence(data, "data", call.collate)]
+        if validation is not None:
+            sequences.append(ExampleSequence(validation, "validation", call.collate))
+        enough(sequences[0].examples())
+    samples = [sample_of(sequence, call.group) for sequence in sequences]
+
+    train = _unread_split(sequences[0])
+    test = None if validation is None else _unread_split(sequences[1])
+    inputs = TensorInputs.of(train.examples, samples[0].scaling)
+    targets = Values(sequences[0].y_shape, [])
     checksums = "".join(f"{sample.checksum:08x}" for sample in samples)
-    are_labels = all(items.y_shape == () and items.y_dtype.kind in "iu" for items in both)
+    are_labels = all(sequence.y_shape == () and sequence.y_dtype.kind in "iu" for sequence in sequences)
     labels = np.concatenate([sample.labels for sample in samples]) if are_labels else None
-    return Dataset(train, next(iter(tests), None), inputs, targets, checksums), labels
+    return Dataset(train, test, inputs, targets, checksums), labels
+
+
+def _unread_split(sequence: ExampleSequence) -> Split:
+    y: Any = UnreadTargets(sequence, np.arange(len(sequence)))
+    return Split(sequence.examples(), y)
 
 
 def _read_arrays(data: tuple[Any, Any], validation: Any, objective: Objective, group: Group) -> Dataset:
@@ -119,7 +133,8 @@ def _read_arrays(data: tuple[Any, Any], validation: Any, objective: Objective, g
         found = Dataset(train, None, inputs, targets, checksums)
     else:
         alike = validation if validation is not None and _shapes(validation) == _shapes(data) else None
-        found = dataset_as_given(data, alike, objective.is_cross_entropy and _are_labels(y, objective), group)
+        has_classes = objective.is_cross_entropy and _are_labels(y, objective)
+        found = dataset_as_given(data, alike, has_classes, group)
         assert isinstance(found.inputs, ArrayInputs)
         found = replace(found, inputs=TensorInputs.of(found.train.examples, found.inputs.scaling))
     if validation is None or found.test is not None:
@@ -136,12 +151,12 @@ def _is_flat(y: Any) -> bool:
 
 
 def _shapes(pair: tuple[Any, Any]) -> list[tuple[int, ...]]:
-    """Return those of an example's x and y, as far as the arrays say."""
+    """Return the shapes of one example's x and y, as far as the arrays say."""
     return [tuple(getattr(part, "shape", ())[1:]) for part in pair]
 
 
 def _split_of(x: Any, y: Any, name: str, targets: Targets | None) -> Split:
-    """Take x and y of any shapes and structures."""
+    """Return a split of x and y, which may have any shapes and structures."""
     if parts_of(x) is None:
         examples = Examples.as_given(x, f"{name}'s x")
     else:
@@ -166,22 +181,26 @@ def targets_as_given(y: Any, name: str, examples: Examples) -> NDArray[Any]:
 
 
 def _are_labels(y: Any, objective: Objective) -> bool:
-    """Return whether each example has one label, which counts."""
-    y = np.asarray(y.cpu() if torch.is_tensor(y) else y, object if isinstance(y, list) else None)
+    """Return whether each example has one label, and the loss ignores none of them."""
+    if torch.is_tensor(y):
+        y = y.cpu()
+    y = np.asarray(y, object if isinstance(y, list) else None)
     return y.ndim == 1 and not (y.dtype.kind in "iO" and (y == objective.ignored_label).any())
 
 
 def with_classes(
     call: FitArguments, data: Dataset, labels: NDArray[Any] | None, outputs: Any, objective: Objective
 ) -> Dataset:
-    """Take whole numbers as torch does, for the places of the outputs, of which some may never occur.
+    """Return the data set with a class for each of the module's outputs, if it is a classifier. A collective.
 
-    `labels` is `read`'s second result, and `outputs` are the module's for a few examples. A collective.
+    As in torch, a label is the index of an output, and some indices may never occur. `labels` is the second
+    result of `read`, and `outputs` are the module's for a few examples.
     """
     shape = main_output(outputs).shape[1:]
     if not objective.is_cross_entropy or labels is None or len(shape) != 1:
         return data
-    labels, known = labels[labels != objective.ignored_label], data.targets
+    known = data.targets
+    labels = labels[labels != objective.ignored_label]
     low, high = labels.min(initial=0), labels.max(initial=0)
     if low < 0 or high >= shape[0]:
         if isinstance(known, Classes):
@@ -201,8 +220,9 @@ def with_classes(
             return replace(split, targets=y.read_together(call.group).astype(np.int64))  # both go by class
         return split
 
-    train, *tests = map(numbered, _splits(data))
-    return replace(data, train=train, test=next(iter(tests), None), targets=Classes(np.arange(shape[0])))
+    train = numbered(data.train)
+    test = None if data.test is None else numbered(data.test)
+    return replace(data, train=train, test=test, targets=Classes(np.arange(shape[0])))
 
 
 def check_default_loss(call: FitArguments, batch: LoadedBatch, outputs: Any, objective: Objective) -> None:

@@ -19,27 +19,33 @@ _TRACED_ROWS = 3  # a size of 0 or 1 would be taken for a constant
 
 
 class _PositionalInputs(nn.Module):
-    """Takes its inputs in order, as the trainer has them."""
+    """Wraps a module so that it takes a list of the trainer's inputs, and returns its main output."""
 
     def __init__(self, module: nn.Module, input_format: InputFormat, names: list[str]) -> None:
         super().__init__()
-        self.module, self.input_format, self.names = module, input_format, names
+        self.module = module
+        self.input_format = input_format
+        self.names = names
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
         return self.input_format.call(self.module, dict(zip(self.names, tensors, strict=True)))
 
 
 def onnx_model(network: nn.Module, inputs: Inputs) -> tuple[Any, tuple[int, ...]]:
+    """Return the module's ONNX model in float32, and the shape of one example's output."""
     module = copy_of(network).cpu().float()
     if isinstance(inputs, TensorInputs):
         x = np.ones(_TRACED_ROWS, [(part.name, part.dtype, part.shape) for part in inputs.parts])
         x = x if inputs.are_records else x["x"]
     else:
         x = np.ones((_TRACED_ROWS, *inputs.shape), np.float32)
-    named = (input_format := InputFormat.of(module, inputs)).tensors(x)
-    wrapped, tensors = _PositionalInputs(module, input_format, list(named)).eval(), list(named.values())
+    input_format = InputFormat.of(module, inputs)
+    named = input_format.tensors(x)
+    tensors = list(named.values())
+    wrapped = _PositionalInputs(module, input_format, list(named)).eval()
+    export = _exported if torch.__version__ >= "2.9" else _traced
     try:
-        model = (_exported if torch.__version__ >= "2.9" else _traced)(wrapped, tensors)
+        model = export(wrapped, tensors)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise SettingError(f"torch's exporter cannot turn the network into ONNX: {cause}") from error

@@ -23,9 +23,11 @@ _NUMBER, _TENSOR = ":number", ":tensor"  # the endings of their names among the 
 def find(
     module: nn.Module, given: Mapping[str, Any], tensors: Weights, probe: Callable[[], NDArray[Any]]
 ) -> Weights:
-    """Return those of the changed `tensors`, and of the numbers that are not as `given`, that `probe` reads.
+    """Return the changed tensors and numbers on which the result of `probe` depends.
 
-    The others are only left there by a call. They may hold a rank's own examples, and are no part of a model.
+    `tensors` are those that have changed, and `given` has the attributes from before training. A value that
+    `probe` does not read was only left there by a call. It may hold a rank's own examples, and is no part of
+    a model.
     """
     changed = attributes.changes(given, state.attributes_of(module))
     values: dict[str, Any] = {
@@ -43,6 +45,7 @@ def find(
     expected = probe()
 
     def matter(paths: list[str]) -> bool:
+        """Return whether the probe's result changes when these values are replaced by others."""
         try:
             _set(module, {path: others[path] for path in paths})
             return not np.array_equal(probe(), expected, equal_nan=True)
@@ -51,8 +54,10 @@ def find(
         finally:
             _set(module, {path: values[path] for path in paths})
 
+    if not matter(list(values)):
+        return {}
     found = {}
-    for path, value in values.items() if matter(list(values)) else ():
+    for path, value in values.items():
         if matter([path]):
             is_tensor = isinstance(value, Tensor)
             name = path + (_TENSOR if is_tensor else _NUMBER)
@@ -78,6 +83,7 @@ def check_fit(module: nn.Module, hidden: Weights) -> None:
 
 
 def restore(module: nn.Module, hidden: Weights) -> None:
+    """Give the module the values that `find` has returned."""
     values = {
         name.rpartition(":")[0]: value.item() if name.endswith(_NUMBER) else state.as_tensor(value).clone()
         for name, value in hidden.items()

@@ -36,14 +36,20 @@ _FEWEST_MEASURED = 16  # in a batch
 
 
 class ModuleLearner:
-    """The `Learner` of a module, from rank 0's weights. Creating it checks it, and is a collective."""
+    """The `Learner` of a module. Creating it copies rank 0's weights and checks the module: a collective."""
 
     def __init__(self, call: FitArguments, data: Dataset, loader: Loader, runner: ModuleRunner) -> None:
         module, group = call.network, call.group
-        self.data, self.group = data, group
+        self.data = data
+        self.group = group
         self.loss = loader.objective.for_scores(data.targets)
-        self._call, self._module, self._optimizer, self._loader = call, module, call.optimizer, loader
-        self._runner, self._batch_size = runner, min(call.settings.batch_size, len(data.train))
+        self._call = call
+        self._module = module
+        self._optimizer = call.optimizer
+        self._loader = loader
+        self._runner = runner
+        self._batch_size = min(call.settings.batch_size, len(data.train))
+
         # Before the check, whose findings must be the same on every rank.
         broadcast_state(module, group)
         for parameter in checks.extra_parameters(call):
@@ -87,9 +93,8 @@ class ModuleLearner:
     def measured(self, *, averaged: bool) -> Iterator[None]:
         def batches() -> Iterator[LoadedBatch]:
             train = self.data.train
-            for indices in batches_to_measure(
-                train.examples, max(self._call.settings.batch_size, _FEWEST_MEASURED)
-            ):
+            batch_size = max(self._call.settings.batch_size, _FEWEST_MEASURED)
+            for indices in batches_to_measure(train.examples, batch_size):
                 yield self._loader.batch(train, indices)
 
         with (
@@ -130,7 +135,7 @@ class ModuleLearner:
         self._scheduled.set_rates(settings)  # the other settings are in the optimizer's own state
 
     def gather_state(self) -> None:
-        """Every rank has all of a module's state."""
+        """Do nothing, since every rank has all of a module's state."""
 
     def state_dict(self) -> dict[str, Any]:
         average = self._average.state_dict()
@@ -151,9 +156,11 @@ class ModuleLearner:
         self._runner.resume(saved["plan"])
 
     def notes(self) -> Iterator[str]:
-        if resting := sum(not part.training for part in self._module.modules()):
-            count = len(list(self._module.modules()))
-            yield f"{resting:,} of the {count:,} modules are in eval() and stay so, unless you call train()"
+        layers = list(self._module.modules())
+        resting = [layer for layer in layers if not layer.training]
+        if resting:
+            share = f"{len(resting):,} of the {len(layers):,} modules"
+            yield f"{share} are in eval() and stay so, unless you call train()"
         yield from self._runner.notes(self._batch_size)
 
     def _trained(self) -> list[Tensor]:
@@ -161,7 +168,9 @@ class ModuleLearner:
 
     def _first_examples(self, count: int) -> LoadedBatch:
         """Return a training batch of examples from all over the data, which may be sorted."""
-        indices = np.arange(count) * max(1, len(self.data.train) // count) % len(self.data.train)
+        examples = len(self.data.train)
+        stride = max(1, examples // count)
+        indices = (np.arange(count) * stride) % examples
         return self._loader.training_batch(self.data.train, indices, 0, grain_rows(count))
 
     @contextlib.contextmanager

@@ -61,13 +61,14 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class Objective:
-    """`function(outputs, y)`. Users' pickles of models name this class, and its method `on_arrays`."""
+    """A module's loss, `function(outputs, y)`. Users' pickles name this class and its `on_arrays`."""
 
     function: Callable[..., Any]
     class_axis: int = 1  # of the logits, for torch's losses of labels
 
     @classmethod
     def of(cls, loss: Any) -> "Objective":
+        """Return the objective for `fit`'s `loss`, or for the loss that a model has kept."""
         if isinstance(loss, type):
             raise TypeError(f"loss is the class {loss.__name__}. Pass an instance: {loss.__name__}().")
         if isinstance(getattr(loss, "__self__", None), cls):  # a model's
@@ -75,11 +76,12 @@ class Objective:
         return cls(next((theirs for ours, theirs in _COUNTERPARTS if ours is loss), loss))
 
     def fitted_to(self, outputs: Any, y: Any) -> "Objective":
-        """Decide from one batch where the classes lie: second as for pixels, or last as for tokens."""
+        """Return the objective with the `class_axis` that a batch shows: 1 for pixels, or -1 for tokens."""
         logits = main_output(outputs)
         if self._kind not in _OF_LABELS or not isinstance(y, Tensor) or logits.ndim < 3:
             return self
-        fits_second, fits_last = logits.shape[2:] == y.shape[1:], logits.shape[:-1] == y.shape
+        fits_second = logits.shape[2:] == y.shape[1:]
+        fits_last = logits.shape[:-1] == y.shape
         are_tokens = logits.ndim == 3 and logits_in(outputs) is not None
         return replace(self, class_axis=-1 if fits_last and (are_tokens or not fits_second) else 1)
 
@@ -97,7 +99,7 @@ class Objective:
 
     @property
     def name(self) -> str:
-        """What a resumed run knows the loss by. Of torch's own, that includes the options that are set."""
+        """The name by which a resumed run knows the loss, with any options that are set on torch's own."""
         if self._kind is None:
             return "your own"
         options = []
@@ -109,7 +111,7 @@ class Objective:
         return f"torch's {self._kind.__name__}({', '.join(options)})"
 
     def takes_weights(self, targets: Targets) -> bool:
-        """Return whether it is a plain mean over examples, which can be weighted."""
+        """Return whether the loss is a plain mean over examples, which can be weighted."""
         is_plain = self._is_mean and self._options().get("weight") is None
         return is_plain and (self.is_cross_entropy if isinstance(targets, Classes) else self.is_squared_error)
 
@@ -147,12 +149,13 @@ class Objective:
         return total / count, None
 
     def on_cpu(self) -> "Objective":
-        """Return it with its own tensors, such as the classes' weights, where a model computes."""
+        """Return the objective with its tensors, such as the classes' weights, on the CPU."""
         if not isinstance(self.function, torch.nn.Module):
             return self
         return replace(self, function=copy.deepcopy(self.function).cpu())
 
     def _as_torch_takes_them(self, main: Tensor, y: Any) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the targets with the shapes and dtypes that torch's loss expects."""
         if not isinstance(y, Tensor):
             raise ValueError(f"torch's losses take one tensor, and y is a {type(y).__name__}")
         if self._kind in _OF_LABELS and not y.is_floating_point():
@@ -174,13 +177,13 @@ class Objective:
 
     @property
     def _kind(self) -> Any:
-        """The function of torch's that this is a form of, or None."""
+        """The function in `torch.nn.functional` that the loss is a form of, or None."""
         given = self.function.func if isinstance(self.function, functools.partial) else self.function
         return next((known for kind, known in _MEANS.items() if given is known or type(given) is kind), None)
 
     @property
     def _is_mean(self) -> bool:
-        """Whether it is the plain mean of its unreduced values, or for labels their weighted mean."""
+        """Whether the loss is the plain mean of its unreduced values, or for labels their weighted mean."""
         options = self._options()
         is_unusual = options.get("size_average") is not None or options.get("reduce") is not None
         is_unusual = is_unusual or (self._kind in _OF_ERRORS and options.get("weight") is not None)

@@ -38,7 +38,10 @@ def default_optimizer(*owners: Any) -> Optimizer | None:
 
 
 def _can_be_fused(parameter: Tensor) -> bool:
-    """The fused kernel takes real numbers, and pairs them with their gradients and slots by address."""
+    """Return whether Adam's fused kernel can update the parameter.
+
+    That kernel takes real numbers, and pairs them with their gradients and slots by address.
+    """
     is_channels_last = parameter.ndim == 4 and parameter.is_contiguous(memory_format=torch.channels_last)
     return parameter.is_floating_point() and (parameter.is_contiguous() or is_channels_last)
 
@@ -53,7 +56,8 @@ def settings_of(optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
             own[RATE] = _plain(group.get("lr"))
         found |= {_in_group(name, place): value for name, value in own.items() if is_plain(value)}
     found["clipping"] = _clipping(optimizer)
-    for name, value in {} if scheduler is None else scheduler.state_dict().items():
+    scheduler_state = {} if scheduler is None else scheduler.state_dict()
+    for name, value in scheduler_state.items():
         if is_plain(value) and not name.startswith("_") and name != "last_epoch":
             found[f"scheduler's {name}"] = list(value) if isinstance(value, list) else value
     return found
@@ -85,7 +89,9 @@ class ScheduledOptimizer:
     """An optimizer with its scheduler, if it has one, as a run steps and saves them."""
 
     def __init__(self, module: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
-        self._module, self._optimizer, self._scheduler = module, optimizer, scheduler
+        self._module = module
+        self._optimizer = optimizer
+        self._scheduler = scheduler
 
     @property
     def learning_rate(self) -> float | None:
@@ -94,6 +100,7 @@ class ScheduledOptimizer:
         return None if rate is None else float(rate)
 
     def set_rates(self, settings: Mapping[str, Any]) -> None:
+        """Give each group its learning rate from `settings`, which has the form of `settings_of`."""
         for place, group in enumerate(self._optimizer.param_groups):
             name = _in_group(RATE, place)
             if name in settings and isinstance(group["lr"], Tensor):
@@ -109,15 +116,14 @@ class ScheduledOptimizer:
             else:
                 self._step_with_factor(rate_factor)
         finally:
-            for parameter in (
-                *members_of(layers_of(self._module), "_parameters").values(),
-                *parameters_of(self._optimizer),
-            ):
+            of_module = members_of(layers_of(self._module), "_parameters").values()
+            for parameter in (*of_module, *parameters_of(self._optimizer)):
                 parameter.grad = None
         if self._scheduler is not None:
             self._scheduler.step()
 
     def _step_with_factor(self, factor: float) -> None:
+        """Take a step with every group's learning rate multiplied by `factor`."""
         groups = list(self._optimizer.param_groups)
         rates = [group["lr"] for group in groups]
         try:
@@ -144,7 +150,8 @@ class ScheduledOptimizer:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        parameters, saved = self._named_parameters(), state["optimizer"]
+        parameters = self._named_parameters()
+        saved = state["optimizer"]
         for name, value in state["loss"].items():
             parameters[name].copy_(value)
         if saved["groups"] is not None:  # a callback may have added some

@@ -28,7 +28,7 @@ _PIECE_VALUES = 1 << 22  # of outputs, where the loss can take a part of a batch
 
 
 class ScoredRows(NamedTuple):
-    """Some rows of a batch, with what the module made of them."""
+    """Some rows of a batch, with the module's outputs for them and their targets."""
 
     batch: LoadedBatch
     rows: slice
@@ -46,7 +46,10 @@ class Scorer:
     def __init__(
         self, forward: Callable[..., Any], loader: Loader, targets: Targets, batch_size: int
     ) -> None:
-        self._forward, self._loader, self._targets, self._batch_size = forward, loader, targets, batch_size
+        self._forward = forward
+        self._loader = loader
+        self._targets = targets
+        self._batch_size = batch_size
 
     @torch.no_grad()
     def first_outputs(self, split: Split) -> NDArray[Any]:
@@ -101,16 +104,21 @@ class Scorer:
                 yield self._piece(batch, slice(row, min(row + size, len(batch))))
 
     def _enter(self, sheet: ScoreSheet, piece: ScoredRows, split: Split) -> None:
-        main, y = _on_host(main_output(piece.outputs)), piece.batch.target_array(piece.rows)
+        """Add a piece's outputs and loss to the score sheet."""
+        main = _on_host(main_output(piece.outputs))
+        y = piece.batch.target_array(piece.rows)
         if isinstance(self._targets, Classes):
             y = self._labels(y, split)
-        good, weights = ~sheet.overflows(main), piece.batch.weights(piece.rows)
-        sheet.add(main, y, good, weights, self._loss(piece, good, weights) if good.any() else (0, 0))
+        good = ~sheet.overflows(main)
+        weights = piece.batch.weights(piece.rows)
+        loss = self._loss(piece, good, weights) if good.any() else (0, 0)
+        sheet.add(main, y, good, weights, loss)
 
     def _labels(self, y: NDArray[Any], split: Split) -> NDArray[np.int64]:
         """Return the classes' numbers, with -1 for the label that the loss ignores."""
         assert isinstance(self._targets, Classes)
-        classes, is_ignored = len(self._targets.labels), y == self._loader.objective.ignored_label
+        classes = len(self._targets.labels)
+        is_ignored = y == self._loader.objective.ignored_label
         unknown = y[((y < 0) | (y >= classes)) & ~is_ignored]
         if unknown.size:
             raise DataError(
@@ -122,7 +130,7 @@ class Scorer:
     def _loss(
         self, piece: ScoredRows, good: NDArray[np.bool_], weights: NDArray[np.float64] | None
     ) -> tuple[float, float]:
-        """Return the sum of the good examples' losses, and what counts in it."""
+        """Return the sum of the losses of the `good` examples, and the count or weight to divide it by."""
         both = piece.outputs, piece.y
         if not good.all():
             chosen = torch.from_numpy(good)
@@ -140,7 +148,8 @@ class Scorer:
         Shorter batches are padded: y's whole numbers with the ignored label, and all else with zeros. A
         tensor without a row for each example becomes None.
         """
-        templates, joined = tensors_in((first.outputs, first.y)), list[Tensor | None]()
+        templates = tensors_in((first.outputs, first.y))
+        joined: list[Tensor | None] = []
         for place, template in enumerate(templates):
             parts = [arrays[place] for _, arrays in kept if len(arrays) == len(templates)]
             has_rows = len(parts) == len(kept) and template.shape[:1] == (first.size,)
@@ -152,7 +161,8 @@ class Scorer:
             if not all(report[0] for report in reports):
                 joined.append(None)
                 continue
-            shape = tuple(map(max, zip(*(shape for _, shapes in reports for shape in shapes), strict=True)))
+            all_shapes = [shape for _, shapes in reports for shape in shapes]
+            shape = tuple(max(sizes) for sizes in zip(*all_shapes, strict=True))
             dtype = _on_host(template[:0]).dtype
             is_label = place >= len(tensors_in(first.outputs)) and dtype.kind == "i"
             own = _padded(parts, shape, dtype, self._loader.objective.ignored_label if is_label else 0)
@@ -162,7 +172,9 @@ class Scorer:
 
 
 def _padded(parts: list[NDArray[Any]], shape: tuple[int, ...], dtype: Any, filling: int) -> NDArray[Any]:
-    joined, start = np.full((sum(map(len, parts)), *shape), filling, dtype), 0
+    """Join the parts along axis 0, with each row padded to `shape`."""
+    joined = np.full((sum(map(len, parts)), *shape), filling, dtype)
+    start = 0
     for part in parts:
         joined[slice(start, start + len(part)), *map(slice, part.shape[1:])] = part
         start += len(part)

@@ -1,5 +1,6 @@
 """A sequence of examples, such as a list or a torch Dataset, which is read only as it is needed."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ from fastdist.torch._tensors import widened
 
 Pair = tuple[NDArray[Any], NDArray[Any]]  # x and y, each an array, or records with a field for each part
 
-_SAMPLED, _BLOCK = 192, 8  # the examples by which a run knows a sequence, and how many are read together
+_SAMPLED = 192  # the number of examples by which a run knows a sequence
+_BLOCK = 8  # how many of them are read together
 
 
 def as_array(value: Any, name: str, *, is_batch: bool = True) -> NDArray[Any]:
@@ -56,7 +58,7 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
 
 
 def x_and_y(item: Any, name: str) -> tuple[Any, Any]:
-    """Take apart an example, or a collated batch."""
+    """Return the x and the y of an example, or of a collated batch."""
     if isinstance(item, Mapping):
         if "labels" not in item or len(item) < 2:
             raise DataError(
@@ -73,9 +75,10 @@ def x_and_y(item: Any, name: str) -> tuple[Any, Any]:
 
 
 class ExampleSequence:
-    """Stands for the array of the examples' x. Each is read with random numbers that its key decides.
+    """A user's sequence of examples, which stands in for the array of their x.
 
-    With a collator, `shape` and `dtype` are only those of the first few examples.
+    Each example is read with random numbers that its place decides. With a collator, `shape` and `dtype` are
+    only those of the first few examples.
     """
 
     base = None
@@ -132,6 +135,7 @@ class ExampleSequence:
         return x, as_array(y, f"{name}'s y", is_batch=False).copy()
 
     def _stacked(self, pairs: Sequence[Pair], places: Sequence[int]) -> Pair:
+        """Return the examples as one batch, having checked that all are alike and finite."""
         batches = []
         for index, part in enumerate("xy"):
             arrays = [pair[index] for pair in pairs]
@@ -177,7 +181,7 @@ def _kind(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class UnreadTargets:
-    """Stands for the array of some examples' y, which are read with their x."""
+    """Stands in for the array of some examples' y, which are read only with their x."""
 
     items: ExampleSequence
     rows: NDArray[np.int64]
@@ -197,8 +201,8 @@ class UnreadTargets:
         return np.concatenate([self.items.read(block)[1] for block in blocks], dtype=dtype)
 
     def read_together(self, group: Group) -> NDArray[Any]:
-        """Read them all, with each rank taking a share. A collective."""
-        blocks = rows_of(group.rank, group.size, -(-len(self) // _BLOCK))
+        """Return all the targets, of which each rank reads a share. A collective."""
+        blocks = rows_of(group.rank, group.size, math.ceil(len(self) / _BLOCK))
         with failing_together(group, DataError, SettingError):
             own = np.asarray(self[blocks.start * _BLOCK : blocks.stop * _BLOCK])
         return group.all_gather(own)
@@ -225,7 +229,8 @@ def sample_of(items: ExampleSequence, group: Group) -> Sample:
             values = values[np.isfinite(values)].astype(np.float64)
             limits = (values.min(), values.max()) if values.size else (0.0, 0.0)
             found.append([_checksum(x, y) if is_repeatable else 0, *limits, _labels(y)])
-    checksums, lows, highs, labels = zip(*(b for own in gather_json(group, found) for b in own), strict=True)
+    summaries = [summary for of_rank in gather_json(group, found) for summary in of_rank]
+    checksums, lows, highs, labels = zip(*summaries, strict=True)
     checksum = zlib.crc32(repr([len(items), checksums, labels]).encode())
     occurring = np.array(sorted({label for block in labels for label in block}), np.int64)
     return Sample(checksum, Scaling(min(lows) + 0.0, max(highs) + 0.0), occurring)
@@ -240,13 +245,18 @@ def _labels(y: NDArray[Any]) -> list[int]:
 
 
 def _is_repeatable(items: ExampleSequence, rows: NDArray[np.int64], group: Group) -> bool:
-    """Have every rank read a few examples twice, to find copies that differ and generators of their own."""
+    """Return whether a few examples are the same at two readings, and on every rank. A collective.
+
+    It raises if the ranks have different sequences, and warns if the examples draw from a generator of their
+    own.
+    """
     with failing_together(group, DataError, SettingError):
         readings = [items.read(rows) for _ in range(2)]
     outline = [len(items), _labels(readings[0][1])]
     if items.collate is None:
         outline.append([_kind(items.dtype, items.shape[1:]), items.y_shape])
-    outlines, checksums = zip(*gather_json(group, [outline, [_checksum(*p) for p in readings]]), strict=True)
+    own_checksums = [_checksum(x, y) for x, y in readings]
+    outlines, checksums = zip(*gather_json(group, [outline, own_checksums]), strict=True)
     for rank, other in enumerate(outlines):
         if other != outlines[0]:
             raise DataError(

@@ -42,7 +42,10 @@ def from_dense(weights: Weights, like: Mapping[str, Tensor]) -> dict[str, Tensor
 
 
 def as_tensor(value: Any) -> Any:
-    """A checkpoint that was read before torch was imported has arrays for its tensors."""
+    """Return an array as a tensor, and anything else as it is.
+
+    A checkpoint that was read before torch was imported has arrays for its tensors.
+    """
     return to_tensor(value) if isinstance(value, np.ndarray) else value
 
 
@@ -60,12 +63,13 @@ def load_weights(module: nn.Module, weights: Weights) -> None:
         elif own is not None and nn.parameter.is_lazy(own):
             continue
         elif own is None or own.layout is not torch.strided or own.shape != saved.shape:
-            layer._buffers[key] = saved.to(_device_of(module) if own is None else own.device, copy=True)
+            device = _device_of(module) if own is None else own.device
+            layer._buffers[key] = saved.to(device, copy=True)
     module.load_state_dict(tensors)
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Return the layer and the key of each, by its name in the state dict. Those that are None count."""
+    """Return each persistent buffer's layer and key, by its name in the state dict, even if it is None."""
     return {
         joined(path, key): (layer, key)
         for path, layer in module.named_modules(remove_duplicate=False)
@@ -83,7 +87,7 @@ def modes_of(module: nn.Module) -> dict[nn.Module, bool]:
 
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Call `train` where it is needed, since a layer may do more in it. Outer layers must come first."""
+    """Give each layer its mode, through `train`, in which it may do more. Outer layers must come first."""
     for layer, mode in modes.items():
         if layer.training != mode:
             layer.train(mode)
@@ -109,6 +113,7 @@ def in_training(module: nn.Module) -> Iterator[None]:
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Return the layers' plain attributes and the parameters' `requires_grad`, by their paths."""
     found = {
         joined(path, name): value
         for path, layer in module.named_modules()
@@ -118,6 +123,7 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
 
 
 def set_attributes(module: nn.Module, wanted: Mapping[str, Any]) -> None:
+    """Set attributes that are named as `attributes_of` names them."""
     owners: dict[str, Any] = dict(module.named_modules()) | dict(module.named_parameters())
     for key, value in wanted.items():
         path, _, name = key.rpartition(".")
@@ -133,7 +139,11 @@ class LooseTensors:
     """The tensors that a module holds outside its state dict. A checkpoint keeps those that have changed."""
 
     def __init__(self, module: nn.Module, leftovers: Collection[str]) -> None:
-        """The `leftovers` hold something of a rank's latest examples, which no later call reads."""
+        """Note the tensors' present values.
+
+        The `leftovers` are left out. They hold something of a rank's latest examples, which no later call
+        reads.
+        """
         self._module, self._leftovers = module, leftovers
         self._first = {name: _checksum(tensor) for name, tensor in self._tensors().items()}
 

@@ -43,7 +43,10 @@ def move_to_device(call: FitArguments) -> None:
 
 @dataclass(frozen=True)
 class InputFormat:
-    """How a module takes a batch. One with several inputs is an array of records."""
+    """The dtype, device and layout in which a module takes a batch.
+
+    The batch of a module with several inputs is an array of records, with a field for each.
+    """
 
     dtype: torch.dtype
     device: torch.device
@@ -51,13 +54,14 @@ class InputFormat:
 
     @classmethod
     def of(cls, module: nn.Module, inputs: Inputs) -> "InputFormat":
-        encoded = isinstance(inputs, ArrayInputs) and inputs.dtype is not None
-        return cls((first := first_float(module)).dtype, first.device, encoded and len(inputs.shape) == 3)
+        parameter = first_float(module)
+        is_encoded = isinstance(inputs, ArrayInputs) and inputs.dtype is not None
+        return cls(parameter.dtype, parameter.device, pictures=is_encoded and len(inputs.shape) == 3)
 
     def tensors(self, x: NDArray[Any]) -> dict[str, Tensor]:
         """Return a copy of each input, by its name or its position.
 
-        They are always aligned alike, since the last bits of a matrix product depend on that.
+        The copies are always aligned alike, since the last bits of a matrix product depend on that.
         """
         arrays = {name: x[name] for name in x.dtype.names} if x.dtype.names else {"0": x}
         return {name: self._tensor(array) for name, array in arrays.items()}
@@ -66,14 +70,18 @@ class InputFormat:
         """Return the inputs as a module's positional and keyword arguments."""
         if self.pictures:
             return (tensors["0"].permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format),), {}
-        return (tuple(tensors.values()), {}) if "0" in tensors else ((), tensors)
+        if "0" in tensors:
+            return tuple(tensors.values()), {}
+        return (), tensors
 
     def call(self, module: Callable[..., Any], tensors: dict[str, Tensor]) -> Tensor:
         """Return the module's main output."""
         args, kwargs = self.arguments(tensors)
-        return widened(main_output(module(*args, **kwargs), next(iter(tensors.values())).shape[0]))
+        examples = next(iter(tensors.values())).shape[0]
+        return widened(main_output(module(*args, **kwargs), examples))
 
     def infer(self, module: nn.Module, x: NDArray[Any], most_rows: int) -> NDArray[Any]:
+        """Return the module's main output for `x`, of which it gets at most `most_rows` at a time."""
         parts = in_pieces(x, most_rows)
         with torch.no_grad():
             return torch.cat([self.call(module, self.tensors(part)) for part in parts]).cpu().numpy()
@@ -85,7 +93,7 @@ class InputFormat:
 
 def viewable(array: NDArray[Any]) -> NDArray[Any]:
     """Return the array, or a copy if torch cannot read it where it lies."""
-    is_plain = array.dtype.isnative and all(
-        step >= 0 and step % array.itemsize == 0 for step in array.strides
-    )
-    return array if is_plain else np.array(array, array.dtype.newbyteorder("="), order="C")
+    has_plain_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if array.dtype.isnative and has_plain_strides:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -31,6 +31,7 @@ _PREDICTED_ROWS = 64  # at a time: a few tokens may have large activations
 
 
 def copy_for_model(network: nn.Module, weights: Weights) -> tuple[nn.Module, Weights | None]:
+    """Return a copy on the CPU, in eval() and with these weights, and the result of `_put_in_eval`."""
     weights, hidden = hidden_state.separated(weights)
     copied = copy_of(network).cpu()
     if state.is_wholly_in_eval(copied):  # the weights are from when it was in train()
@@ -40,6 +41,7 @@ def copy_for_model(network: nn.Module, weights: Weights) -> tuple[nn.Module, Wei
 
 
 def load_for_model(network: nn.Module, weights: Weights) -> Weights | None:
+    """Load a model file's weights into the network, put it in eval(), and return what that gives."""
     weights, hidden = hidden_state.separated(weights)
     own: Any = network.state_dict()
     try:
@@ -57,7 +59,7 @@ def load_for_model(network: nn.Module, weights: Weights) -> Weights | None:
 
 
 def _check_fit(module: nn.Module, own: Weights, saved: Weights) -> None:
-    """torch would load the tensors that fit, and only then complain."""
+    """Raise unless the saved tensors fit the module. torch would load those that fit before it complained."""
     buffers = state.persistent_buffers(module)
     for name in {**own, **saved}:
         is_lazy = name in own and nn.parameter.is_lazy(own[name])
@@ -91,6 +93,8 @@ def _put_in_eval(module: nn.Module, hidden: Weights) -> Weights | None:
 
 
 def inference(network: nn.Module, inputs: Inputs) -> Infer:
+    """Return the function that gives the network's main output for an array of examples."""
+
     def infer(x: NDArray[Any]) -> NDArray[Any]:
         with state.in_eval(network), explained(_cannot_take(inputs)), OnKernels():
             return InputFormat.of(network, inputs).infer(network, x, _PREDICTED_ROWS)
@@ -117,6 +121,6 @@ def evaluate(
 
 
 def _cannot_take(inputs: Inputs) -> str:
-    shape = f", which in training had the shape {inputs.shape}"
-    are_records = isinstance(inputs, TensorInputs) and inputs.are_records
-    return f"The network cannot take x's examples{'' if are_records else shape}"
+    if isinstance(inputs, TensorInputs) and inputs.are_records:
+        return "The network cannot take x's examples"
+    return f"The network cannot take x's examples, which in training had the shape {inputs.shape}"

@@ -26,7 +26,7 @@ LOOKUPS: dict[Any, tuple[Callable[..., Kernel | None], tuple[str, ...], int]] = 
     torch.conv_transpose1d: (transposed_convolution_for, _TRANSPOSED, 3),
     torch.conv_transpose2d: (transposed_convolution_for, _TRANSPOSED, 4),
 }
-# It takes a kernel, x, dy and the weight, and sees to the gradients of the weight and the bias itself.
+# A function of a kernel, x, dy and the weight, which computes and keeps the parameters' gradients itself.
 Collect: TypeAlias = Callable[[Kernel, Tensor, Tensor, Tensor], None]
 
 
@@ -36,7 +36,7 @@ def direct_apply(function: Any) -> Any:
 
 
 def is_observed() -> bool:
-    """Whether something traces, transforms or counts torch's operators. It could not follow our kernels."""
+    """Return whether something traces, transforms or counts torch's operators, and would miss our kernels."""
     return bool(
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -57,7 +57,10 @@ class LayerCall(NamedTuple):
 
     @classmethod
     def find(cls, function: Any, args: Any, kwargs: dict[str, Any], *, in_grains: bool) -> "LayerCall | None":
-        """Return None if torch's own function should run. `in_grains`, the batch's size has no say."""
+        """Return the call with its kernel, or None if torch's own function should run.
+
+        With `in_grains`, the size of the batch has no part in that choice.
+        """
         lookup, names, axes = LOOKUPS[function]
         options = dict(zip(names, args, strict=False)) | kwargs
         if len(args) > len(names) or not {"input", "weight"} <= options.keys() <= set(names):
@@ -87,9 +90,10 @@ class _LayerFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
         ctx.kernel, ctx.by_torch, channels_last, ctx.collect = rest
         # Each of the two is needed only for the other's gradient. Otherwise its layout is enough.
-        of_x, of_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
-        ctx.layouts, ctx.threads = ((x.shape, x.stride()), (weight.shape, weight.stride())), get_num_threads()
+        needs_dx, needs_dweight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(x if needs_dweight else None, weight if needs_dx else None)
+        ctx.layouts = (x.shape, x.stride()), (weight.shape, weight.stride())
+        ctx.threads = get_num_threads()
         if x.ndim == weight.ndim == 4:
             channels_last = channels_last or any(_is_channels_last(*layout) for layout in ctx.layouts)
         return ctx.kernel.forward(x, weight, bias, channels_last and x.ndim == 4)
@@ -109,7 +113,8 @@ _apply = direct_apply(_LayerFunction)
 
 
 def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
-    kernel, (of_x, of_weight, of_bias, _) = ctx.kernel, ctx.needs_input_grad
+    kernel = ctx.kernel
+    needs_dx, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
     dx = dweight = dbias = None
     if ctx.collect is None and (torch.is_grad_enabled() or not _is_plain(dy)):
         dx, dweight = _differentiate_by_torch(ctx, x, weight, dy)
@@ -118,11 +123,11 @@ def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor 
             dy = kernel.rearranged(dy)
         if ctx.collect is not None:
             ctx.collect(kernel, x, dy, weight)
-        elif of_weight:
-            dweight, dbias = _whole_gradients(kernel, x, dy, weight, of_bias)
-        if of_x:  # last, so that it is still in the cache for the layer before
+        elif needs_dweight:
+            dweight, dbias = _whole_gradients(kernel, x, dy, weight, needs_dbias)
+        if needs_dx:  # last, so that it is still in the cache for the layer before
             dx = kernel.input_gradient(dy, weight, x)
-    if of_bias and dbias is None:
+    if needs_dbias and dbias is None:
         channel_axis = dy.ndim - 1 if isinstance(kernel, LinearKernel) else 1
         dbias = dy.sum([axis for axis in range(dy.ndim) if axis != channel_axis])
     return dx, dweight, dbias
@@ -130,7 +135,7 @@ def _gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor 
 
 @functools.lru_cache(maxsize=4096)
 def _is_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
-    """torch gives a convolution's output this layout if it takes the input or the weight to have it."""
+    """Return whether torch takes this layout for channels-last, as it then makes a convolution's output."""
     return suggest_memory_format(torch.empty_strided(shape, strides, device="meta")) == torch.channels_last
 
 

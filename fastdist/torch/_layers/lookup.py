@@ -78,7 +78,7 @@ def transposed_convolution_for(
         output_shape.append(reach + 1 + extra[axis] - 2 * padding[axis])
     return _kernel(
         TransposedConvolutionKernel,
-        tuple(of_output),
+        tuple(output_shape),
         weight.shape,
         stride,
         padding,

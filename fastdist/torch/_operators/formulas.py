@@ -7,11 +7,12 @@ from fastdist.torch._comm.collectives import sum_over_ranks
 
 
 def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return `x` with zeros wherever the mask is false."""
     return x if mask is None else torch.where(mask.unsqueeze(1), x, 0)
 
 
 def finish(y: Tensor, residual: Tensor | None, relu: bool, mask: Tensor | None) -> Tensor:
-    """What the fused kernel does after normalising."""
+    """Apply the residual, the ReLU and the mask, as the fused kernel does after normalising."""
     if residual is not None:
         y = (y + residual).to(y.dtype)
     return masked(y.relu() if relu else y, mask)
@@ -27,12 +28,13 @@ def gradients(
     comm: str | None,
     layer: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Those of the inputs (x, weight, bias, residual), as functions that can be differentiated again.
+    """Return the gradients of the inputs (x, weight, bias, residual), in a differentiable form.
 
     `comm` is None if the statistics are constants. Autograd converts each result to its input's dtype.
     """
     x, weight, bias, residual = inputs
-    dtype, axes = torch.promote_types(x.dtype, torch.float32), [0, *range(2, x.dim())]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    axes = [0, *range(2, x.dim())]
 
     def spread(per_channel: Tensor) -> Tensor:
         return per_channel.to(dtype).reshape(-1, *[1] * (x.dim() - 2))
@@ -46,11 +48,14 @@ def gradients(
 
     mean, variance, count = statistics
     gamma = torch.ones_like(mean) if weight is None else weight
-    d, g = masked(x.to(dtype) - spread(mean), mask), masked(dy.to(dtype), mask)
+    d = masked(x.to(dtype) - spread(mean), mask)  # the deviations from the mean
+    g = masked(dy.to(dtype), mask)  # the gradient that reaches the batch norm
     inverse = inverse_deviation(variance)
     if relu:
         y = d * spread(gamma * inverse) + (0 if bias is None else spread(bias))
-        g = torch.where((y if residual is None else y + residual) <= 0, 0, g)
+        if residual is not None:
+            y = y + residual
+        g = torch.where(y <= 0, 0, g)
     dbias, product = total(g), total(g * d)
     if comm is None:
         return g * spread(gamma * inverse), product * inverse, dbias, g

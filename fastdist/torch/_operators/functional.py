@@ -14,7 +14,10 @@ from fastdist.torch._tensors import computing_on, to_tensor
 
 
 class BatchNormOptions(NamedTuple):
-    """All that has no gradient. `mean` and `variance` are updated if `training`, and otherwise used."""
+    """The arguments of a batch norm that have no gradient.
+
+    `mean` and `variance` are the running statistics. They are updated if `training`, and otherwise used.
+    """
 
     mean: Tensor | None
     variance: Tensor | None
@@ -29,7 +32,7 @@ class BatchNormOptions(NamedTuple):
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether something records or replaces torch's operations, and would miss what happens in arrays."""
+    """Return whether something records or replaces torch's operations, and so would miss our kernels."""
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -42,6 +45,7 @@ def is_traced(x: Tensor) -> bool:
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: BatchNormOptions
 ) -> Tensor:
+    """Return `x` normalised, with the residual and the ReLU applied. In training it is a collective."""
     if not isinstance(x, Tensor):
         fix = " Trace a module that holds the layer." if isinstance(x, torch.fx.Proxy) else ""
         raise TypeError(f"input is a {type(x).__name__}, but must be a tensor.{fix}")
@@ -78,6 +82,7 @@ def _has_tangent(*tensors: Tensor | None) -> bool:
 def _by_operators(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: BatchNormOptions
 ) -> Tensor:
+    """Do as `batch_norm`, through operators that a compiler, an exporter or a transform can see."""
     mean, variance, batches, training, momentum, eps, comm, layer, relu, mask = options
     if training:
         wants_dx = x.requires_grad and torch.is_grad_enabled()
@@ -90,7 +95,7 @@ def _by_operators(
 
 
 class _EagerBatchNorm(torch.autograd.Function):
-    """An operator's dispatch would take longer than the kernels do on a small batch."""
+    """Calls the kernels directly, since an operator's dispatch would outlast them on a small batch."""
 
     @staticmethod
     def forward(
@@ -101,9 +106,11 @@ class _EagerBatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         rest: tuple[BatchNormOptions, Group, bool],
     ) -> Tensor:
-        (mean, variance, batches, training, momentum, eps, comm, layer, relu, mask), group, wants_dx = rest
+        options, group, wants_dx = rest
+        mean, variance, batches, training, momentum, eps, comm, layer, relu, mask = options
+        needs_dx = wants_dx  # on this rank, or in training on any
         with computing_on(x):
-            operands, needs_dx = operands_of(x, weight, bias, eps, mask, relu, residual), wants_dx
+            operands = operands_of(x, weight, bias, eps, mask, relu, residual)
             if not training:
                 y, statistics = kernels.inference(operands, x, mean, variance)
             elif mean is None or variance is None:
@@ -117,7 +124,8 @@ class _EagerBatchNorm(torch.autograd.Function):
         # No array of x is kept: autograd must be free to release, offload or recompute it. The bias and
         # the residual only tell where the ReLU let the gradient through.
         ctx.save_for_backward(x, weight, bias if relu else None, residual if relu else None, mask)
-        ctx.state = statistics, eps, relu, group, comm if training and needs_dx else None, layer, needs_dx
+        backward_comm = comm if training and needs_dx else None
+        ctx.state = statistics, eps, relu, group, backward_comm, layer, needs_dx
         return y
 
     @staticmethod
@@ -142,7 +150,9 @@ class _EagerBatchNorm(torch.autograd.Function):
             else:
                 # Autograd converts a gradient to its tensor's dtype, if that is another.
                 dtype = torch.float64 if weight is None or weight.dtype is torch.float64 else torch.float32
-                x, gated = dense(x), needs_dresidual and (relu or mask is not None)
+                x = dense(x)
+                # Without a ReLU or a mask, the residual's gradient is dy itself.
+                gated = needs_dresidual and (relu or mask is not None)
                 operands = operands_of(x, weight, bias, eps, mask, relu, residual)
                 dx, dresidual, dweight, dbias = kernels.backward(
                     operands, x, dy, statistics, group, layer, needs_dx, gated, dtype

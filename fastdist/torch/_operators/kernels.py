@@ -28,7 +28,10 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x`, or a copy in the format of torch's own output, on which a later `.view()` may rely."""
+    """Return `x` if it is dense, or else a copy in the layout of torch's own output.
+
+    A later `.view()` may rely on that layout.
+    """
     if x.is_contiguous():
         return x
     if x.dim() in _CHANNELS_LAST and x.stride(1) == 1:
@@ -46,21 +49,31 @@ def check_input(x: Tensor) -> None:
 
 
 def check_extras(x: Tensor, residual: Tensor | None, mask: Tensor | None) -> None:
-    for name, tensor, dtypes, kind, shape, meaning in (
-        ("residual", residual, _DTYPES, "floats", x.shape, "input's shape"),
-        ("mask", mask, (torch.bool,), "booleans", x.shape[:1] + x.shape[2:], "input's shape without axis 1"),
-    ):
-        if tensor is None:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor of {kind}.")
-        if tensor.dtype not in dtypes:
-            raise TypeError(f"{name} has dtype {tensor.dtype}. Convert it to {kind}.")
-        if tensor.shape != shape:
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, but must have {meaning}, {tuple(shape)}."
-            )
-        _check_device(name, tensor, x)
+    """Raise unless the residual and the mask, where they are given, suit `x`."""
+    if residual is not None:
+        _check_extra("residual", residual, _DTYPES, "floats", x.shape, "input's shape")
+        _check_device("residual", residual, x)
+    if mask is not None:
+        shape = x.shape[:1] + x.shape[2:]
+        _check_extra("mask", mask, (torch.bool,), "booleans", shape, "input's shape without axis 1")
+        _check_device("mask", mask, x)
+
+
+def _check_extra(
+    name: str,
+    tensor: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    kind: str,
+    shape: tuple[int, ...],
+    meaning: str,
+) -> None:
+    """Raise unless the tensor has one of `dtypes` and `shape`, which `kind` and `meaning` put in words."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor of {kind}.")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}. Convert it to {kind}.")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have {meaning}, {tuple(shape)}.")
 
 
 def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -71,6 +84,7 @@ def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
 
 
 def per_channel(name: str, tensor: Tensor, x: Tensor, parameter: bool = False) -> Array:
+    """Return the array of a tensor that must have one float for each of the channels of `x`."""
     if not (tensor.is_cpu and x.is_cpu):
         _check_device(name, tensor, x)
     if tensor.dtype not in _DTYPES:
@@ -93,7 +107,10 @@ def operands_of(
     relu: bool = False,
     residual: Tensor | None = None,
 ) -> Operands:
-    """For a `dense` x. The checks for arrays of any layout would cost as much as a small batch's kernels."""
+    """Return the kernels' operands for a `dense` x.
+
+    The checks of `_ops`, which take arrays of any layout, would cost as much as a small batch's kernels.
+    """
     if type(eps) is not float or not 0 <= eps < 1:
         eps = real("eps", eps)
     array = to_array(x)
@@ -111,6 +128,7 @@ def operands_of(
 
 
 def _like_x(name: str, tensor: Tensor, x: Tensor) -> Array:
+    """Return the tensor's values as an array with the dtype and the layout of `x`."""
     if tensor.shape != x.shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have input's, {tuple(x.shape)}.")
     alike = tensor.is_contiguous(memory_format=_CONTIGUOUS if x.is_contiguous() else _CHANNELS_LAST[x.dim()])
@@ -123,6 +141,7 @@ def _like_x(name: str, tensor: Tensor, x: Tensor) -> Array:
 def inference(
     operands: Operands, x: Tensor, mean: Tensor | None, variance: Tensor | None
 ) -> tuple[Tensor, Statistics]:
+    """Return `x` normalised with the running statistics, and those statistics."""
     if mean is None or variance is None:
         raise ValueError(
             "One of running_mean and running_var is None, but evaluation needs both, or neither."
@@ -137,9 +156,9 @@ def inference(
 def forward(
     operands: Operands, x: Tensor, group: Group, layer: str, wants_dx: bool
 ) -> tuple[Tensor, Statistics, bool]:
-    """`y`, the global batch's statistics, and whether any rank wants `dx`.
+    """Return `y`, the global batch's statistics, and whether any rank wants `dx`. A collective.
 
-    If one does, all must take part in backward's collective.
+    If one rank wants `dx`, all must take part in the collective of the backward pass.
     """
     y, target = empty_like(x, operands.x)
     backend = backend_for(target)
@@ -149,7 +168,8 @@ def forward(
     if not wants_dx:  # said by adding the statistics of an empty batch, which change nothing
         mine = backend.xp.concatenate([mine, backend.xp.zeros_like(mine)])
     parts = group._gather(mine, label(f"forward in {layer}", mine.shape[2:], target.dtype))
-    return y, backend.forward(operands, backend.merge(parts, True), target), len(parts) < 2 * group.size
+    any_wants_dx = len(parts) < 2 * group.size
+    return y, backend.forward(operands, backend.merge(parts, True), target), any_wants_dx
 
 
 def backward(
@@ -163,20 +183,23 @@ def backward(
     needs_dresidual: bool = False,
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor]:
-    """`dx`, `dresidual`, and this rank's share of `dweight` and `dbias`, which have `dtype`."""
-    upstream, backend = _like_x("dy", dy, x), backend_for(operands.x)
+    """Return `dx`, `dresidual`, and this rank's share of `dweight` and `dbias`, which have `dtype`."""
+    upstream = _like_x("dy", dy, x)
+    backend = backend_for(operands.x)
     # The kernel writes dresidual only beside dx.
-    dx, first = empty_like(x, operands.x) if needs_dx or needs_dresidual else (None, None)
-    dresidual, second = empty_like(x, operands.x) if needs_dresidual else (None, None)
+    dx, dx_array = empty_like(x, operands.x) if needs_dx or needs_dresidual else (None, None)
+    dresidual, dresidual_array = empty_like(x, operands.x) if needs_dresidual else (None, None)
     destinations = NOWHERE
     if not x.is_cpu:  # where converting the sums afterwards would take more launches
         dweight, dbias, destinations = room_for_parameters(x, dtype)
     if needs_dx and group.size > 1:
         share = backend.backward(operands, statistics, upstream, None, None, None, destinations)
         sums = global_sums(share, upstream.dtype, group, f"backward in {layer}")
-        backend.backward(operands, statistics, upstream, sums, first, second)
+        backend.backward(operands, statistics, upstream, sums, dx_array, dresidual_array)
     else:
-        share = backend.backward(operands, statistics, upstream, None, first, second, destinations)
+        share = backend.backward(
+            operands, statistics, upstream, None, dx_array, dresidual_array, destinations
+        )
     if x.is_cpu:
         share = share.astype(np.float32) if dtype is torch.float32 else share
         dweight, dbias = torch.from_numpy(share[0]), torch.from_numpy(share[1])
@@ -195,7 +218,7 @@ def room_for_parameters(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, 
 def running(
     mean: Tensor, variance: Tensor, batches: Tensor | None, momentum: float | None, x: Tensor
 ) -> Running:
-    """The buffers, to be moved as torch moves them."""
+    """Return the running statistics as arrays, with torch's rule for moving them."""
     if momentum is None:
         momentum = 0.0 if batches is None else None
     elif type(momentum) is not float or not 0 <= momentum <= 1:
@@ -207,11 +230,13 @@ def running(
                 f"num_batches_tracked is {batches.dtype} {tuple(batches.shape)}, but must be one int64. "
                 "Convert a model with .to(dtype), which leaves it alone, in place of .type(dtype)."
             )
-    arrays = per_channel("running_mean", mean, x), per_channel("running_var", variance, x)
-    return Running(*arrays, momentum, True, None if batches is None else to_array(batches))
+    means = per_channel("running_mean", mean, x)
+    variances = per_channel("running_var", variance, x)
+    return Running(means, variances, momentum, True, None if batches is None else to_array(batches))
 
 
 def track(statistics: Statistics, buffers: Running, layer: str) -> None:
+    """Move the running statistics towards those of a batch."""
     if torch._C._current_graph_task_id() != -1:
         return  # inside backward, where activation checkpointing repeats a batch that has been counted
     warning = f"A batch would make the running statistics of {layer} not finite, so they stay as they were."

@@ -24,11 +24,13 @@ def forward(
     mask: Tensor | None = None,
     wants_dx: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """Return `x` normalised with the global batch's statistics, and those statistics. A collective."""
     check_input(x)
     check_extras(x, None, mask)
     with computing_on(x):
         x = dense(x)
-        operands, group = operands_of(x, weight, bias, eps, mask), sending(group_named(comm), x)
+        operands = operands_of(x, weight, bias, eps, mask)
+        group = sending(group_named(comm), x)
         y, statistics, any_wants_dx = kernels.forward(operands, x, group, layer, wants_dx)
         if any_wants_dx and not wants_dx:
             raise RuntimeError(
@@ -56,15 +58,17 @@ def backward(
     needs_dx: bool,
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """Return `dx`, which is empty unless it is needed, and this rank's `dweight` and `dbias`, stacked."""
     check_input(x)
     check_extras(x, None, mask)
     if (statistics.shape, statistics.dtype, statistics.device) != ((3, x.shape[1]), torch.float64, x.device):
         raise ValueError("statistics must be the second result of batch_norm_forward for this input.")
     with computing_on(x):
-        x, saved = dense(x), Statistics(to_array(statistics.contiguous()))
+        x = dense(x)
+        saved = Statistics(to_array(statistics.contiguous()))
         operands = operands_of(x, weight, None, eps, mask)
-        dx, _, *share = kernels.backward(operands, x, dy, saved, group_named(comm), layer, needs_dx)
-        return x.new_empty(0) if dx is None else dx, torch.stack(share)
+        dx, _, dweight, dbias = kernels.backward(operands, x, dy, saved, group_named(comm), layer, needs_dx)
+        return x.new_empty(0) if dx is None else dx, torch.stack([dweight, dbias])
 
 
 @backward.register_fake
@@ -83,23 +87,28 @@ def track(
     momentum: float | None,
     layer: str,
 ) -> None:
+    """Move the running statistics towards those of a batch."""
     with computing_on(statistics):
         buffers = kernels.running(mean, variance, batches, momentum, statistics)
         kernels.track(Statistics(to_array(statistics.contiguous())), buffers, layer)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, *ctx.settings, mask, _ = inputs
-    ctx.save_for_backward(x, weight, mask, output[1])
-    ctx.mark_non_differentiable(output[1])
+    x, weight, _, eps, comm, layer, mask, _ = inputs
+    _, statistics = output
+    ctx.settings = eps, comm, layer
+    ctx.save_for_backward(x, weight, mask, statistics)
+    ctx.mark_non_differentiable(statistics)
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, mask, statistics = ctx.saved_tensors
-    (eps, comm, layer), needs = ctx.settings, ctx.needs_input_grad
+    eps, comm, layer = ctx.settings
+    needs = ctx.needs_input_grad
     if torch.is_grad_enabled():
-        inputs, comm = (x, weight, None, None), comm if needs[0] else None
-        found = formulas.gradients(dy, inputs, mask, False, statistics, eps, comm, layer)[:3]
+        inputs = x, weight, None, None
+        backward_comm = comm if needs[0] else None
+        found = formulas.gradients(dy, inputs, mask, False, statistics, eps, backward_comm, layer)[:3]
     else:
         dx, share = backward(dy, x, weight, statistics, eps, comm, layer, needs[0], mask)
         found = dx, share[0], share[1]

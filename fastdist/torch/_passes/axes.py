@@ -80,11 +80,8 @@ def example_shape(tensor: Tensor, axis: Axis, examples: int) -> tuple[float, ...
 def examples_first(x: Tensor, axis: Axis, examples: int) -> Tensor:
     """Return `x` with a new first axis of the examples. What was folded in with them stays in its place."""
     index = axis.index
-    return (
-        torch.unflatten(x, index, (axis.outer, examples, -1))
-        .movedim(index + 1, 0)
-        .flatten(index + 1, index + 2)
-    )
+    unfolded = torch.unflatten(x, index, (axis.outer, examples, -1))
+    return unfolded.movedim(index + 1, 0).flatten(index + 1, index + 2)
 
 
 def examples_back(rows: Tensor, axis: Axis) -> Tensor:
@@ -105,6 +102,7 @@ def split(x: Tensor, axis: Axis, sizes: list[int]) -> list[Tensor]:
 
 
 def _standing_alone(part: Tensor) -> Tensor:
+    """Return the part in dense and aligned memory, as it would lie if it were a whole tensor."""
     is_dense = part.is_contiguous() or part.is_contiguous(memory_format=torch.channels_last)
     return part.detach() if is_dense and part.data_ptr() % _ALIGNMENT == 0 else part.clone()
 
@@ -147,7 +145,8 @@ class _Join(torch.autograd.Function):
     def backward(ctx: Any, whole: Tensor | None) -> tuple[Tensor | None, ...]:
         axis, sizes = ctx.cut
         with torch._C.DisableTorchFunction():
-            return None, None, *([None] * len(sizes) if whole is None else split(whole, axis, sizes))
+            parts = [None] * len(sizes) if whole is None else split(whole, axis, sizes)
+        return None, None, *parts
 
 
 # As `split` and `join`, under autograd. The gradients' parts also lie as if they were alone.

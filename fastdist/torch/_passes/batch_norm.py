@@ -35,7 +35,7 @@ class NormCall(NamedTuple):
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "NormCall | None":
-        """Return None for a call that only torch can make, or refuse."""
+        """Return the call that these arguments make, or None if torch itself must run or refuse it."""
         if function is functional.batch_norm:
             x, weight, bias, _, own = args
             call = cls(
@@ -67,11 +67,8 @@ class NormCall(NamedTuple):
         if not is_usual or torch._C._are_functorch_transforms_active():
             return None
         # On a GPU, inference is no quicker with our kernels.
-        return (
-            call
-            if call.training or (x.is_cpu and call.mean is not None and call.variance is not None)
-            else None
-        )
+        has_statistics = call.mean is not None and call.variance is not None
+        return call if call.training or (x.is_cpu and has_statistics) else None
 
 
 class _CheckedOperands(NamedTuple):
@@ -88,7 +85,10 @@ def _checked(*arguments: Any, ceiling: float = 0.0) -> Any:
 
 
 def _computing_on(x: Tensor) -> Any:
-    """On a CPU the kernels keep their own threads, of which torch has only one."""
+    """Return the context in which to call the kernels on `x`.
+
+    On a CPU, the kernels keep their own number of threads, since torch may have been left with only one.
+    """
     return torch._C.DisableTorchFunction() if x.is_cpu else computing_on(x)
 
 
@@ -104,7 +104,9 @@ class Normalization:
     """
 
     def __init__(self, call: NormCall, sums: Sums, *, counts: bool = True) -> None:
-        self.call, self._sums, self._counts = call._replace(x=kernels.dense(call.x)), sums, counts
+        self.call = call._replace(x=kernels.dense(call.x))
+        self._sums = sums
+        self._counts = counts
         with torch.no_grad(), _computing_on(call.x):
             self._statistics = self._measured() if call.training else self._given()
 
@@ -120,6 +122,7 @@ class Normalization:
         return self._node(over, residual, is_blank=True)
 
     def fill(self, blank: Tensor, residual: Tensor | None) -> None:
+        """Write the values into a tensor that `blank` has returned."""
         x, weight, bias = self.call[:3]
         with torch.no_grad(), _computing_on(x):
             batch = _checked(x, weight, bias, self.call.eps, self.call.mask, False, residual)
@@ -177,8 +180,8 @@ class _Normalize(torch.autograd.Function):
         residual: Tensor | None,
         rest: tuple[_SavedNormalization, Tensor | None, bool],
     ) -> Tensor:
-        ctx.state, mask, is_blank = rest
-        state = ctx.state
+        state, mask, is_blank = rest
+        ctx.state = state
         with _computing_on(x):
             y, target = empty_like(x, to_array(x)) if over is None else (over, to_array(over))
             if not is_blank:
@@ -198,7 +201,8 @@ class _Normalize(torch.autograd.Function):
         if dy is None:  # a blank that was written over
             return (None,) * 6
         x, weight, bias, residual, mask = ctx.saved_tensors
-        state, needs = ctx.state, ctx.needs_input_grad[1:5]
+        state = ctx.state
+        needs = ctx.needs_input_grad[1:5]  # of x, the weight, the bias and the residual
         with torch._C.DisableTorchFunction(), _computing_on(x):
             own, upstream = kernels.dense(x), dy
             if not state.counts:
@@ -215,11 +219,10 @@ class _Normalize(torch.autograd.Function):
             if not state.counts and dx is not None:
                 dx = dresidual = x * 0 + dx.sum()  # a second derivative must reach the same collectives
         gradients = dx, dweight, dbias, dy if dresidual is None else dresidual
-        return (
-            None,
-            *(found if is_needed else None for found, is_needed in zip(gradients, needs, strict=True)),
-            None,
-        )
+        needed = [
+            gradient if is_needed else None for gradient, is_needed in zip(gradients, needs, strict=True)
+        ]
+        return None, *needed, None
 
 
 _apply = direct_apply(_Normalize)

@@ -19,7 +19,10 @@ _TORCHS_VALUES = torch.dtype, torch.device, torch.memory_format, torch.layout
 
 @dataclass(slots=True)
 class FunctionCall:
-    """`leaves` are the values in its arguments. Each has a tag: an `Axis`, `Lost`, a `Count` or None."""
+    """A call of a torch function, with the values in its arguments as a flat list of `leaves`.
+
+    Each leaf has a tag: an `Axis`, a `Lost`, a `Count` or None.
+    """
 
     function: Any
     traits: Traits

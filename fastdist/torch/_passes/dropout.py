@@ -25,7 +25,9 @@ def rate_of(function: Any, args: Any, kwargs: dict[str, Any]) -> float | None:
 def noise(like: Tensor, rate: float, token: int, grains: range, sizes: list[int]) -> Tensor:
     """Return what dropout multiplies a tensor by. Its first axis has so many rows for each of the grains."""
     values = np.empty(like.shape, _DTYPES[like.dtype])
-    threshold, scale, start = np.uint32(rate * 2**32), values.dtype.type(1 / (1 - rate)), 0
+    threshold = np.uint32(rate * 2**32)
+    scale = values.dtype.type(1 / (1 - rate))
+    start = 0
     for grain, size in zip(grains, sizes, strict=True):
         own = values[start : start + size].reshape(-1)
         words = np.random.SFC64(generators.grain_seed(token, grain)).random_raw(math.ceil(own.size / 2))

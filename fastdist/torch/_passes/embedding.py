@@ -28,7 +28,7 @@ def find_embedding(
 
 
 class _Embedding:
-    """As much of a `Kernel` as a layer needs whose input has no gradient."""
+    """The part of the `Kernel` interface that an embedding needs, as its input has no gradient."""
 
     def __init__(self, padding: int | None) -> None:
         self._padding = padding

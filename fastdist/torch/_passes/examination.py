@@ -1,6 +1,6 @@
 """Finding out how a module treats its examples, by comparing a few of them together with the same few apart.
 
-It leaves no trace on the module or on the generators, and does not communicate.
+An examination leaves no trace on the module or on the generators, and does not communicate.
 """
 
 from dataclasses import dataclass, replace
@@ -74,8 +74,12 @@ class _Examination:
         key: generators.Key,
         parameters: dict[str, Tensor],
     ) -> None:
-        self._context, self._plan, self._snapshot = context, context.plan, context.snapshot
-        self._batch, (self._first, self._second), self._key = batch, parts, key
+        self._context = context
+        self._plan = context.plan
+        self._snapshot = context.snapshot
+        self._batch = batch
+        self._first, self._second = parts
+        self._key = key
         self._parameters = parameters
         self._trains = torch.is_grad_enabled()
         self.answers: dict[Site, bool] = {}
@@ -152,9 +156,8 @@ class _Examination:
         shapes = [tensor.shape for tensor in call.tensors]
         outputs = [sketch(tensor, examples) for tensor in call.tensors]
         if self._plan.output_bytes is None:
-            self._plan.output_bytes = (
-                sum(tensor.numel() * tensor.itemsize for tensor in call.tensors) // examples
-            )
+            total_bytes = sum(tensor.numel() * tensor.itemsize for tensor in call.tensors)
+            self._plan.output_bytes = total_bytes // examples
         if with_loss and self._trains:
             self._try_loss(call, rows[0])
         if self._plan.activation_bytes is None:
@@ -181,21 +184,22 @@ class _Examination:
         return [None if gradient is None else sample(gradient.flatten()) for gradient in found]
 
     def _complete(self, call: ModuleCall, tracker: Tracker) -> None:
+        """Finish a tracked backward pass, whose graph is cut at the tensors that the examples share."""
         steps.check_gradients(tracker, list(self._parameters.values()))
         partial, complete = tracker.shared.terms()
         if tracker.lost is None and all(terms[0] is None or not terms[0].is_sparse for _, terms in partial):
-            totals = gradients.sum_over_ranks(partial, call.share, ALONE, in_order=True)
+            totals = gradients.sum_gradients(partial, call.share, ALONE, in_order=True)
             summed = [(tensor, total) for (tensor, _), total in zip(partial, totals, strict=True)]
             call.backward(gradients.hand_over([*summed, *complete]))
 
     def _try_loss(self, call: ModuleCall, rows: slice) -> None:
         """Check the loss, and find out whether it can be given a part of a batch at a time."""
-        batch, plan, y = self._batch, self._plan, self._batch.targets(rows)
+        batch, plan = self._batch, self._plan
+        y = batch.targets(rows)
         before = self._snapshot.anew(eager_values=_LOSS_VALUES)
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
-        with explained(
-            f"loss cannot compare outputs of shape {shapes[0] if len(shapes) == 1 else shapes} with y"
-        ):
+        shown = shapes[0] if len(shapes) == 1 else shapes
+        with explained(f"loss cannot compare outputs of shape {shown} with y"):
             generators.seed((*self._key, "loss"))
             result = batch.loss(call.outputs([tensor.clone() for tensor in call.tensors]), y, rows)
             total, weight = losses.as_sum(result)
@@ -209,11 +213,13 @@ class _Examination:
             plan.loss_by_parts = False
         total = total.detach()
         del result  # with its graph
-        if not plan.loss_by_parts or not all(
-            tensor.shape[:1] == (call.share.size,) for tensor in call.tensors[:1]
-        ):
-            return
+        has_rows = not call.tensors or call.tensors[0].shape[:1] == (call.share.size,)
+        if plan.loss_by_parts and has_rows:
+            self._compare_loss_with_halves(call, rows, total, weight)
 
+    def _compare_loss_with_halves(self, call: ModuleCall, rows: slice, total: Tensor, weight: float) -> None:
+        """Keep `loss_by_parts` only if the losses of two halves of the rows add up to that of the whole."""
+        batch, plan = self._batch, self._plan
         sums = []
         middle = rows.start + call.share.size // 2
         for part in slice(rows.start, middle), slice(middle, rows.stop):
@@ -281,7 +287,7 @@ class _Examination:
         return False
 
     def _dependent_state(self, first: CallOutcome, second: CallOutcome) -> str | None:
-        """Return words for state that depends on the examples seen. Call it just after the `first` run."""
+        """Return the name of any state that depends on the examples seen. Call it just after `first` ran."""
         plan, differing = self._plan, differing_changes(first.changes, second.changes)
         if first.changes and plan.by_grains and self._trains and not differing:
             # A cache is filled once, and does no harm. Anything else changes again.
@@ -306,7 +312,8 @@ class _Examination:
         has_own_generator = any(change.is_generator for change in differing.values())
         if not has_own_generator and not have_same_outputs(after_itself, after_other):
             return next(iter(names.values()))
-        plan.leftovers |= {path for change in differing.values() if (path := self._snapshot.path_of(change))}
+        paths = [self._snapshot.path_of(change) for change in differing.values()]
+        plan.leftovers |= {path for path in paths if path}
         return None
 
     def _track(
@@ -344,9 +351,11 @@ class _Examination:
         return tracker.lost
 
     def _check_axes(self, call: ModuleCall, tracker: Tracker, output_axes: list[Axis | None]) -> None:
+        """Check that the tracker has followed the examples to the outputs, and take their axes from it."""
         steps.check_outputs(call, output_axes)
         for place, tensor in enumerate(call.tensors):
-            if isinstance(tag := tracker.tag_of(tensor), Axis):  # which also knows what is folded in
+            tag = tracker.tag_of(tensor)
+            if isinstance(tag, Axis):  # which also knows what is folded in
                 output_axes[place] = Axis(tag.index, tag.outer)
 
     def _track_loss(self, call: ModuleCall, tracker: Tracker) -> None:
@@ -371,10 +380,11 @@ class _Examination:
         other = self._run([self._first, slice(start, start + count)], channels_last=False)
         if output_axes is None or other.shapes != whole.shapes:
             return False
-        for axis, *both in zip(output_axes, whole.outputs, other.outputs, strict=True):
+        for axis, before, after in zip(output_axes, whole.outputs, other.outputs, strict=True):
             if axis is not None:
-                both = [axes.examples_first(tensor, axis, whole.examples)[:-count] for tensor in both]
-            if not is_close(*both, tolerance_of(whole, both[0], strictly)):  # type: ignore[call-arg, arg-type]
+                before = axes.examples_first(before, axis, whole.examples)[:-count]
+                after = axes.examples_first(after, axis, whole.examples)[:-count]
+            if not is_close(before, after, tolerance_of(whole, before, strictly)):
                 return False
         return True
 
@@ -414,18 +424,19 @@ class _BatchTail:
 def _branches(whole: CallOutcome, first: CallOutcome, second: CallOutcome) -> dict[Site, bool | None]:
     """Return the sites at which two parts read different values, with the whole's answer if it is a bool."""
     found: dict[Site, bool | None] = {}
-    traces = (run.seen.escaped for run in (whole, first, second))
-    for (site, together), *apart in zip(*traces, strict=False):
-        if any(own != site for own, _ in apart):
+    traces = zip(whole.seen.escaped, first.seen.escaped, second.seen.escaped, strict=False)
+    for (site, together), (first_site, first_value), (second_site, second_value) in traces:
+        if first_site != site or second_site != site:
             break  # they have gone different ways
-        if apart[0] != apart[1]:
+        if first_value != second_value:
             found.setdefault(site, _BOOLS.get(together))
     return found
 
 
 def _parameters_reached(loss: Tensor) -> set[Tensor]:
     """Return the leaves of a loss's graph."""
-    found, seen, nodes = set(), set(), [loss.grad_fn]
+    found, seen = set(), set()
+    nodes = [loss.grad_fn]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:

@@ -16,7 +16,10 @@ from fastdist.torch._passes.functions import Traits
 
 
 class Fusion:
-    """It serves the tracker whose tags have this `owner`. If it `poisons`, a blank holds NaN."""
+    """Puts off a batch norm's output until it knows whether the next functions can be fused with it.
+
+    It serves the tracker whose tags have this `owner`. With `poisons`, a blank holds NaN.
+    """
 
     def __init__(self, owner: int, *, poisons: bool) -> None:
         self._owner, self._poisons = owner, poisons
@@ -30,11 +33,13 @@ class Fusion:
         blank = norm.blank()
         if self._poisons:  # so that the first check notices code which reads it behind the mode's back
             blank.data.fill_(torch.nan)
-        self._norm, self._blank, self._is_recording = norm, weakref.ref(blank), torch.is_grad_enabled()
+        self._norm = norm
+        self._blank = weakref.ref(blank)
+        self._is_recording = torch.is_grad_enabled()
         return blank
 
     def meet(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """Return the result of the module's next function if it is fused. Otherwise it can now be run."""
+        """Return the result of the module's next function if it is fused, or None if it may run as usual."""
         norm = self._norm
         if norm is None:
             return None
@@ -43,7 +48,8 @@ class Fusion:
             assert blank is not None
             ceiling = _ceiling_of(traits, args, kwargs)
             if ceiling is not None and (traits.writes or kwargs.get("inplace")):
-                residual, self._norm, self._residual = self._residual, None, None
+                residual = self._residual
+                self._norm = self._residual = None
                 return norm.rectified(residual, ceiling, over=blank)
             if ceiling is not None and self._residual is None:
                 return norm.rectified(None, ceiling, over=None)
@@ -55,7 +61,8 @@ class Fusion:
 
     def finish(self) -> None:
         """Give the latest blank its values, if anything still refers to it."""
-        norm, residual, self._norm, self._residual = self._norm, self._residual, None, None
+        norm, residual = self._norm, self._residual
+        self._norm = self._residual = None
         blank = None if norm is None else self._blank()
         if norm is not None and blank is not None:
             norm.fill(blank, residual)

@@ -15,19 +15,23 @@ Key: TypeAlias = tuple[int | str, ...]  # the run's seed, what the numbers are f
 
 
 def seed(key: Key) -> None:
+    """Seed all three generators from the key."""
     seed_torch(_number_of(key))
     seed_python(key)
 
 
 def state() -> Any:
-    return [(g, g.get_state()) for g in _of_torch()], np.random.get_state(legacy=False), random.getstate()
+    """Return the generators' states, for `restore`."""
+    of_torch = [(generator, generator.get_state()) for generator in _of_torch()]
+    return of_torch, np.random.get_state(legacy=False), random.getstate()
 
 
 def restore(saved: Any) -> None:
-    for generator, own in saved[0]:
+    of_torch, of_numpy, of_python = saved
+    for generator, own in of_torch:
         generator.set_state(own)
-    np.random.set_state(saved[1])
-    random.setstate(saved[2])
+    np.random.set_state(of_numpy)
+    random.setstate(of_python)
 
 
 @contextlib.contextmanager

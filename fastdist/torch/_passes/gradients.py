@@ -39,7 +39,7 @@ def added(left: list[Tensor | None], right: list[Tensor | None]) -> list[Tensor 
     return [other if own is None else own for own, other in zip(left, right, strict=True)]
 
 
-def sum_over_ranks(
+def sum_gradients(
     terms: list[tuple[Tensor, list[Tensor | None]]], share: Share, group: Group, *, in_order: bool
 ) -> list[Tensor]:
     """Return each tensor's gradient, from its sums at the roots of every rank's share. A collective.
@@ -53,9 +53,8 @@ def sum_over_ranks(
     sums = Sums(group)
     for dtype in dict.fromkeys(total.dtype for total in totals):
         alike = [own for own in laid_out if own[0].dtype is dtype]
-        what = (
-            f"the gradients of {len(alike)} tensors, {sum(own[0].numel() for own in alike)} values of {dtype}"
-        )
+        values = sum(own[0].numel() for own in alike)
+        what = f"the gradients of {len(alike)} tensors, {values} values of {dtype}"
         if not alike[0][0].is_cpu:
             _sum_on_device([_flat(own[0]) for own in alike], group, what)
             continue
@@ -69,7 +68,7 @@ def sum_over_ranks(
 
 @functools.lru_cache(maxsize=256)
 def _is_any_order_the_trees(grains: int, ranks: int) -> bool:
-    """Return whether two ranks have a term each, which add up alike either way round."""
+    """Return whether just two ranks have a term each, so that any order of summing is the tree's."""
     shares = [share_of(2 * grains, grains, rank, ranks) for rank in range(ranks)]
     return [len(share.roots) for share in shares if share.counts] == [1, 1]
 

@@ -17,7 +17,11 @@ from fastdist.torch._passes.functions import Traits, traits_of
 
 
 class OnKernels(TorchFunctionMode):
-    """With `channels_last`, convolutions leave their pictures that way, which the module must not mind."""
+    """Runs a module's convolutions, linear layers and batch norms on our kernels.
+
+    With `channels_last`, convolutions leave their pictures in that layout, which must not change the module's
+    result.
+    """
 
     def __init__(self, *, channels_last: bool = False, in_grains: bool = False) -> None:
         super().__init__()
@@ -31,6 +35,7 @@ class OnKernels(TorchFunctionMode):
         return self.dispatch(func, traits, args, kwargs or {})
 
     def dispatch(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return a function's result, from `batch_norm`, `layer` or `other`, which subclasses override."""
         if traits.layer == "batch norm":
             return self._dispatch_batch_norm(function, traits, args, kwargs)
         if traits.layer == "convolution" and self.in_grains and _is_quicker_in_float32(args):
@@ -41,7 +46,7 @@ class OnKernels(TorchFunctionMode):
             else:
                 call = LayerCall.find(function, args, kwargs, in_grains=self.in_grains)
             self.has_convolved |= traits.layer == "convolution"
-            y = call and self.layer(call, traits)
+            y = None if call is None else self.layer(call, traits)
             if y is not None:
                 return y
             if traits.layer == "convolution" and self.channels_last and args and args[0].ndim == 4:
@@ -82,7 +87,7 @@ class OnKernels(TorchFunctionMode):
 
     def _dispatch_batch_norm(self, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         call = NormCall.of(function, args, kwargs)
-        y = call and self.batch_norm(call)
+        y = None if call is None else self.batch_norm(call)
         if y is None:
             return self.other(function, traits, args, kwargs)
         if function is not batch_norm:

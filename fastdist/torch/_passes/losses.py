@@ -28,7 +28,7 @@ def is_scalar(result: Any) -> bool:
 
 
 def as_sum(result: Tensor | tuple[Tensor, Any]) -> tuple[Tensor, float]:
-    """Return what a loss gave as a sum and its weight."""
+    """Return a loss's result as a sum, and the weight to divide that by."""
     if isinstance(result, Tensor):
         return result.sum(), result.numel()
     total, weight = result
@@ -41,7 +41,7 @@ def as_mean(result: Tensor | tuple[Tensor, Any]) -> Tensor:
 
 
 def inverse(weight: float) -> float:
-    """A batch in which nothing counts has no loss and no gradient."""
+    """Return `1 / weight`, or 0 for a batch in which nothing counts, and which so has no loss or gradient."""
     return 1 / weight if weight else 0.0
 
 
@@ -74,7 +74,10 @@ def gathered_targets(batch: GlobalBatch, share: Share, group: Group) -> Any:
 
 
 class _GatherOutputs(torch.autograd.Function):
-    """Every rank computes the same loss of the result, so each has the whole gradient of its own rows."""
+    """Gathers all the ranks' examples under autograd.
+
+    Every rank computes the same loss of the result, so each already has the whole gradient of its own rows.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, share: Share, group: Group, factor: float) -> Tensor:
@@ -91,7 +94,7 @@ class _GatherOutputs(torch.autograd.Function):
 differentiably_gathered = direct_apply(_GatherOutputs)
 
 
-class _Substituting(TorchFunctionMode):
+class _OutsideTensorSubstitution(TorchFunctionMode):
     """Replaces the tensors that a loss reads beside its arguments."""
 
     def __init__(self, substitute: Callable[[Tensor], Tensor]) -> None:
@@ -146,7 +149,7 @@ class TrackedLoss:
             return differentiably_gathered(tensor, tag, share, self._group, 1)
 
         y = gathered_targets(self._batch, share, self._group)
-        mode = _Substituting(substitute)
+        mode = _OutsideTensorSubstitution(substitute)
         outputs = self._call.outputs([mode.substitute(tensor) for tensor in self._call.tensors])
         with mode:
             result = self._batch.loss(outputs, y, slice(0, share.examples))
@@ -169,7 +172,7 @@ class TrackedLoss:
                     tracker.shared.for_grain(tensor, leaf) if is_shared else tensor
                 )
 
-            y, mode = self._batch.targets(grain.rows), _Substituting(substitute)
+            y, mode = self._batch.targets(grain.rows), _OutsideTensorSubstitution(substitute)
             own = [
                 mode.substitute(tensor) if pieces is None else torch.ops.aten.alias.default(pieces[place])
                 for tensor, pieces in zip(tensors, parts, strict=True)

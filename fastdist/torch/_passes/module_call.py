@@ -31,7 +31,7 @@ class GlobalBatch(Protocol):
 
 
 class ModuleCall:
-    """Creating it calls the module, with random numbers that the key decides."""
+    """One call of the module under a mode. Creating it makes the call, with the key's random numbers."""
 
     def __init__(
         self, mode: Watcher, inputs: tuple[tuple[Any, ...], dict[str, Any]], key: generators.Key

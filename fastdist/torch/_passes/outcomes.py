@@ -36,9 +36,12 @@ class CallOutcome:
 
 
 def tolerance_of(run: CallOutcome, tensor: Tensor, strictly: bool) -> float:
+    """Return how far, as a part of its largest value, an output may differ from that of another run."""
     if run.is_half or tensor.dtype not in _TOLERANCES:
-        return _HALF_TOLERANCES[strictly]
-    return _TOLERANCES[tensor.dtype][strictly]
+        usual, strict = _HALF_TOLERANCES
+    else:
+        usual, strict = _TOLERANCES[tensor.dtype]
+    return strict if strictly else usual
 
 
 def have_same_outputs(first: CallOutcome, second: CallOutcome) -> bool:
@@ -80,7 +83,9 @@ def sketch(tensor: Tensor, examples: int) -> Tensor:
 
 
 def sample(values: Tensor) -> Tensor:
-    return values[:: len(values) // _SKETCHED_VALUES | 1].clone()
+    """Return a copy of evenly spaced values of a flat tensor."""
+    odd_step = (len(values) // _SKETCHED_VALUES) | 1
+    return values[::odd_step].clone()
 
 
 def direction(output: Tensor) -> Tensor:

@@ -29,15 +29,14 @@ _DECISIONS = (
 
 @dataclass
 class Plan:
-    """The findings of `examination.py`, which holds them to be true until a pass does something new."""
+    """What `examination.py` has found out about a module. It holds until a pass does something new."""
 
     reproducible: bool
     on_gpu: bool = False  # where torch's operators do not give the same bits
 
     sites: set[Site] = field(default_factory=set)  # the lines that have been examined
-    instructions: set[tuple[Any, int, int]] = field(
-        default_factory=set
-    )  # some of those, in a form that is quicker
+    # Some of those, by code object, instruction and layer, which are quicker to look up.
+    instructions: set[tuple[Any, int, int]] = field(default_factory=set)
     patterns: Patterns = field(default_factory=Patterns)
     # Where parts of a batch may read different values, each with the answer that a whole batch then gives.
     branches: dict[Site, bool | None] = field(default_factory=dict)

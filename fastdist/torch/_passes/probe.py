@@ -34,7 +34,8 @@ class Rule:
     mixes: bool = False
 
 
-_UNKNOWN, _MIXING = Rule(follows=False), Rule(follows=False, mixes=True)
+_UNKNOWN = Rule(follows=False)
+_MIXING = Rule(follows=False, mixes=True)
 
 
 @dataclass
@@ -77,6 +78,7 @@ def _stock(leaf: Any, tag: Axis | Count | None, examples: int, made_up: bool) ->
 def _run(
     call: Callable[[list[Any]], Any], stock: list[Any], tags: list[Axis | Count | None], chosen: list[int]
 ) -> _ProbeResult:
+    """Call the function on the `chosen` examples, and note what it writes and whether it draws."""
     made: dict[int, Any] = {}
     for place, (leaf, tag) in enumerate(zip(stock, tags, strict=True)):
         if isinstance(tag, Count):
@@ -106,6 +108,7 @@ def _run(
 def _rule_of(
     first: _ProbeResult, changed: _ProbeResult, shorter: _ProbeResult, tags: list[Axis | Count | None]
 ) -> Rule:
+    """Return the rule that the results for `_FIRST`, `_CHANGED` and `_SHORTER` show."""
     if any(tags[place] is None for place in first.written):
         return _MIXING  # it folds the examples into a tensor that they share
     is_view = _is_view(first)
@@ -142,6 +145,7 @@ def _is_view(run: _ProbeResult) -> bool:
 
 
 def _axis_of(results: tuple[Tensor, ...], outers: list[int], draws: bool) -> Axis | None:
+    """Return the axis on which one result of the three runs has its examples, or None if there is none."""
     first, changed, shorter = results
     if first.shape != changed.shape or first.ndim != shorter.ndim:
         return None

@@ -36,7 +36,7 @@ _ANOTHER_SIZE = "the network cannot take a batch of another size"
 
 
 class ModuleRunner:
-    """Runs the user's own module, on the calling thread. It has torch's threads until `close`.
+    """Runs the user's own module, on the calling thread. It sets torch's number of threads until `close`.
 
     `loss` is what a batch's loss calls, whose state counts as the module's. `say` reports a change of plan.
     """
@@ -54,7 +54,11 @@ class ModuleRunner:
     ) -> None:
         # One GPU has the whole batch and no bits to hold, so there is nothing to check.
         self.plan = Plan(reproducible and not (on_gpu and group.size == 1), on_gpu)
-        self._module, self._group, self._seed, self._loss, self._say = module, group, seed, loss, say
+        self._module = module
+        self._group = group
+        self._seed = seed
+        self._loss = loss
+        self._say = say
         self._snapshot = Snapshot(module, loss)  # of the latest pass's start
         # A GPU's step is bound by the host's time, which a mode would double. One rank has no need of a mode,
         # but for batch norms that would look for a group by themselves.
@@ -62,8 +66,8 @@ class ModuleRunner:
         self._runs_unwatched = on_gpu and group.size == 1 and not synchronizes
         self._users_threads = torch.get_num_threads()
         # Under an MPI launcher, torch gives itself one thread whatever the number of ranks.
-        is_choice = launcher.under_torchrun() or launcher.local_rank() is None
-        self._cores = min(self._users_threads, get_num_threads()) if is_choice else get_num_threads()
+        is_users_choice = launcher.under_torchrun() or launcher.local_rank() is None
+        self._cores = min(self._users_threads, get_num_threads()) if is_users_choice else get_num_threads()
 
     def close(self) -> None:
         torch.set_num_threads(self._users_threads)
@@ -101,7 +105,7 @@ class ModuleRunner:
         self._refuse_mixing()
 
     def resume(self, decisions: dict[str, Any] | None) -> None:
-        """Go on by the plan that a run had reached, if it has saved one."""
+        """Continue with the plan that a run had reached, if it has saved one."""
         if decisions is not None:
             self.plan.load_state_dict(decisions)
             self._refuse_mixing()
@@ -109,7 +113,7 @@ class ModuleRunner:
     def differentiate(self, batch: GlobalBatch, step: int, trained: Iterable[Tensor] = ()) -> float:
         """Return the batch's loss, and leave its whole gradients with the parameters. A collective.
 
-        Those are the module's, and any others that are `trained`.
+        The parameters are the module's, and any others that are `trained`.
         """
         key = self._seed, "training", step
         if self._runs_unwatched and len(batch) > 1:  # torch's batch norm refuses a single value
@@ -120,7 +124,8 @@ class ModuleRunner:
         def work(attempt: Attempt, has_hooks: bool) -> float:
             gradients.take_gradients(listed)
             with gradients.hooks_hidden(listed):
-                loss, found, call = self._way(attempt, has_hooks)(attempt)
+                take_step = self._way(attempt, has_hooks)
+                loss, found, call = take_step(attempt)
             call.backward(gradients.hand_over(found))
             return loss
 
@@ -152,7 +157,7 @@ class ModuleRunner:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Callable[..., Any]]:
-        """Put the module in eval() for a block, and give the function that calls it. This leaves no trace.
+        """Put the module in eval() for a block, and yield a function that calls it. This leaves no trace.
 
         A call's bits do not depend on how many came before it, which differs between the ranks.
         """
@@ -168,16 +173,16 @@ class ModuleRunner:
             yield call
 
     def notes(self, batch_size: int) -> Iterator[str]:
-        """Give the log's lines on how the module is run."""
+        """Yield the log's lines on how the module is run."""
         yield self._promise()
         if self._holds_bits():
-            ranks = counted(
-                count_grains(batch_size, (self.plan.output_bytes or 0) * self.plan.by_grains), "rank"
-            )
+            output_bytes = (self.plan.output_bytes or 0) if self.plan.by_grains else 0
+            ranks = counted(count_grains(batch_size, output_bytes), "rank")
             flag = setting("reproducible", False)
             yield f"With the same bits, a batch keeps up to {ranks} busy ({flag} has no limit)"
 
     def _promise(self) -> str:
+        """Return the log's sentence on whether the module's results depend on the number of ranks."""
         plan = self.plan
         if plan.on_gpu and self._group.size == 1:
             return "The module runs on whole batches, on one GPU"
@@ -207,6 +212,7 @@ class ModuleRunner:
             )
 
     def _parameters(self, trained: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Return the parameters that need gradients, by name: the module's, and the others of `trained`."""
         found = members_of(layers_of(self._module), "_parameters")
         own = set(map(id, found.values()))
         found |= {
@@ -216,7 +222,7 @@ class ModuleRunner:
 
     @contextlib.contextmanager
     def _running(self, snapshot: Snapshot) -> Iterator[bool]:
-        """Set the threads for a block, and give whether the module has hooks."""
+        """Set the threads for a block, and yield whether the module has hooks."""
         has_hooks = _has_hooks(snapshot.layers)
         threads = 1 if self.plan.holds_bits(has_hooks=has_hooks) else self._cores
         if torch.get_num_threads() != threads:  # which clears oneDNN's caches, so it stays for the next pass
@@ -226,6 +232,7 @@ class ModuleRunner:
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[Snapshot]:
+        """Undo, after a block, whatever that block has changed in the module and the loss."""
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
         try:
             yield snapshot
@@ -233,6 +240,7 @@ class ModuleRunner:
             snapshot.restore()
 
     def _way(self, attempt: Attempt, has_hooks: bool) -> Callable[[Attempt], Any]:
+        """Return the function of `steps` that suits this attempt."""
         if not (attempt.has_doubts and self.plan.holds_bits(has_hooks=has_hooks)):
             return steps.plain
         weight_bytes = sum(parameter.nbytes for parameter in attempt.parameters.values())
@@ -252,10 +260,9 @@ class ModuleRunner:
             snapshot = self._snapshot = self._snapshot.renewed()
             with self._running(snapshot) as has_hooks, generators.kept():
                 in_grains = self.plan.holds_bits(has_hooks=has_hooks)
-                own = PassContext(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)
-                attempt = Attempt(
-                    own, batch, self._group if is_divisible else ALONE, key, parameters, is_divisible
-                )
+                context = PassContext(self._module, self.plan, snapshot, in_grains, self.plan.channels_last)
+                group = self._group if is_divisible else ALONE
+                attempt = Attempt(context, batch, group, key, parameters, has_doubts=is_divisible)
                 try:
                     return work(attempt, has_hooks)
                 except Doubt as raised:
@@ -269,7 +276,10 @@ class ModuleRunner:
         )
 
     def _is_check_due(self, step: int) -> bool:
-        """Where the examples cannot be followed, a weight or a factor that was zero may start to mix them."""
+        """Return whether to examine the module again before this step.
+
+        Where the examples cannot be followed, a weight or a factor that was zero may start to mix them.
+        """
         plan = self.plan
         if not plan.reproducible or plan.mixing or not plan.rounding:
             return False
@@ -285,9 +295,9 @@ class ModuleRunner:
         parameters: dict[str, Tensor],
     ) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
-        own = PassContext(self._module, self.plan, snapshot, self.plan.reproducible)
+        context = PassContext(self._module, self.plan, snapshot, in_grains=self.plan.reproducible)
         with gpu.examining() if self.plan.on_gpu else contextlib.nullcontext():
-            return examine(own, batch, parts, key, parameters)
+            return examine(context, batch, parts, key, parameters)
 
     def _examine_again(
         self,
@@ -297,7 +307,9 @@ class ModuleRunner:
         parameters: dict[str, Tensor],
         doubt: Doubt | None = None,
     ) -> None:
-        plan, promise = self.plan, self._promise()
+        """Examine the module during a run, settle the doubt that led here, and report a changed promise."""
+        plan = self.plan
+        former_promise = self._promise()
         answers: dict[Site, bool] = {}
         if not self._needs_its_batch_size():
             with self._running(Snapshot(self._module, self._loss)):
@@ -309,13 +321,12 @@ class ModuleRunner:
         if doubt is not None:
             _settle(plan, doubt, answers)
         self._refuse_mixing()
-        if self._promise() != promise and self._group.rank == 0:
-            self._say(
-                f"From step {key[-1]}: {self._promise()}" if torch.is_grad_enabled() else self._promise()
-            )
+        promise = self._promise()
+        if promise != former_promise and self._group.rank == 0:
+            self._say(f"From step {key[-1]}: {promise}" if torch.is_grad_enabled() else promise)
 
     def _try_whole(self, batch: GlobalBatch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
-        """Take a step but for its update, and undo it."""
+        """Take a step on a whole batch, without its update, and undo it."""
         listed = list(parameters.values())
         self.plan.loss_by_parts = False
         try:
@@ -325,12 +336,14 @@ class ModuleRunner:
                 generators.kept(),
                 gradients.hooks_hidden(listed),
             ):
-                own = PassContext(self._module, self.plan, snapshot)
-                steps.plain(Attempt(own, batch, ALONE, key, parameters, has_doubts=False))
+                context = PassContext(self._module, self.plan, snapshot)
+                steps.plain(Attempt(context, batch, ALONE, key, parameters, has_doubts=False))
         finally:
             gradients.take_gradients(listed)
 
     def _measure(self, norms: list[Any], batches: Iterable[GlobalBatch]) -> None:
+        """Set the batch norms' running statistics to the mean of the batches' own, weighted by size."""
+
         def work(attempt: Attempt, has_hooks: bool) -> None:
             if self._way(attempt, has_hooks=True) is steps.tracked:
                 steps.tracked_forward(attempt)
@@ -342,7 +355,8 @@ class ModuleRunner:
         for batch in batches:
             seen += len(batch)
             for norm in norms:
-                norm.training, norm.momentum = True, len(batch) / seen
+                norm.training = True
+                norm.momentum = len(batch) / seen
             self._until_sure(work, batch, (self._seed, "measuring", seen), {})
 
 
@@ -371,7 +385,8 @@ def _parts_of(rows: list[slice], examples: int) -> tuple[slice, slice]:
         return rows[0], rows[1]
     (own,) = rows
     if own == slice(0, examples):
-        return slice(0, examples - examples // 2), slice(examples - examples // 2, examples)
+        middle = examples - examples // 2
+        return slice(0, middle), slice(middle, examples)
     grains = grain_rows(examples)
     return own, next((grain for grain in grains if grain.start >= own.stop), grains[0])
 
@@ -394,8 +409,6 @@ def _has_hooks(layers: Iterable[nn.Module]) -> bool:
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Have a function under torch.compile run as it is written, where the modes can see it."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else contextlib.nullcontext()
-    )
+    if "torch._dynamo" not in sys.modules:  # nothing can have been compiled
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")

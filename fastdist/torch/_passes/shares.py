@@ -20,7 +20,9 @@ def count_grains(examples: int, output_bytes: int = 0) -> int:
 
     Given the size of an example's outputs, it also keeps those of a grain small.
     """
-    grains = max(_USUAL_GRAINS, 1 << (examples // _GRAIN_OF_LARGE_BATCH).bit_length() >> 1)
+    full_grains = examples // _GRAIN_OF_LARGE_BATCH
+    power_of_two = (1 << full_grains.bit_length()) // 2  # the largest that is not above that number
+    grains = max(_USUAL_GRAINS, power_of_two)
     while examples * output_bytes > grains * _MOST_OUTPUT_BYTES:
         grains *= 2
     return max(1, min(examples // 2, grains))

@@ -30,7 +30,7 @@ def site_of(frame: FrameType) -> Site:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Give the frames of the module's code that is running, from the innermost."""
+    """Yield the frames of the module's running code, from the innermost outwards."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename != _MODULE_CALL_FILE:
         if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
@@ -66,7 +66,8 @@ def describe_caller(module: nn.Module, action: str) -> str:
         code = frame.f_code
         if not line and not code.co_filename.startswith(_TORCH_FOLDER):
             line = f" in {code.co_name} ({os.path.basename(code.co_filename)}, line {frame.f_lineno})"
-        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module):
             layer = owner
             # Hooks are called from torch's own frames, and `forward` is a method of its layer.
             is_hook = code.co_name == "inner" and code.co_filename.startswith(_TORCH_FOLDER)
@@ -75,7 +76,9 @@ def describe_caller(module: nn.Module, action: str) -> str:
         return f"the network {action}{line}"
     path = next((path for path, part in module.named_modules() if part is layer), "")
     name = f"the layer {path!r}" if path else "the network"
-    return f"{'a hook of ' * is_hook}{name} ({type(layer).__name__}) {action}{line}"
+    if is_hook:
+        name = f"a hook of {name}"
+    return f"{name} ({type(layer).__name__}) {action}{line}"
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Patterns:
         known = self._known.setdefault(chain, [])
         if pattern not in known:
             known.append(pattern)
-            known.sort(key=lambda each: not each.varying)  # a coincidence is settled for the batch
+            known.sort(key=lambda each: not each.varying)  # if two fit, prefer one that follows the batch
 
     def find(self, chain: Chain, numbers: tuple[int, ...], examples: int) -> Pattern | None:
         known = self._known.get(chain)

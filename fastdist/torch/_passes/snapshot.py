@@ -70,15 +70,15 @@ class Snapshot:
         self._follow([module], held=True)
         while self._distant:
             self._follow([self._distant.pop()], held=False)
-        for tensor in self._tensors if eager_values > 0 else ():
-            if tensor.numel() <= eager_values:
-                self._copy(tensor)
+        if eager_values > 0:
+            for tensor in self._tensors:
+                if tensor.numel() <= eager_values:
+                    self._copy(tensor)
 
     def before_write(self, target: Tensor) -> None:
         """Keep the values of whichever of the tensors share memory with `target`."""
-        if (
-            id(target) in self._seen and target._base is None and not target.requires_grad
-        ):  # as most buffers are
+        is_own_buffer = id(target) in self._seen and target._base is None and not target.requires_grad
+        if is_own_buffer:  # the usual case, which needs no search
             self._copy(target)
         elif target.layout is torch.strided:
             for tensor in self._by_memory.get(target.untyped_storage().data_ptr(), ()):
@@ -105,7 +105,7 @@ class Snapshot:
         return next(self.changes(), None) is not None
 
     def changes(self) -> Iterator[Change]:
-        """Give all that has changed. A tensor's values are seen to change only if they were copied."""
+        """Yield all that has changed. A tensor's values are seen to change only if they were copied."""
         emptied: list[tuple[Any, Any]] = [(container, {}) for container in self._empty]
         for container, before in self._containers + emptied:
             if _is_unchanged(container, before):
@@ -140,7 +140,10 @@ class Snapshot:
         for container, before in self._containers:
             if not _is_unchanged(container, before):
                 container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(before)
+                if isinstance(container, dict | set):
+                    container.update(before)
+                else:
+                    container.extend(before)
         for items, length in self._long:
             del items[length:]
         for scope, name, before in self._variables:
@@ -158,8 +161,9 @@ class Snapshot:
         return Snapshot(self._module, *self._others, eager_values=eager_values)
 
     def name_of(self, change: Change) -> str:
-        """Return words for what has changed."""
-        if place := self._place_of(change):
+        """Return the words by which an error names what has changed."""
+        place = self._place_of(change)
+        if place is not None:
             return f"the {place.kind} {place.path!r}"
         if isinstance(change.key, str) and change.key != "cell_contents":
             return f"the variable or entry {change.key!r}"
@@ -168,7 +172,7 @@ class Snapshot:
     def path_of(self, change: Change) -> str | None:
         """Return the name in the module of what has changed, if a layer holds it."""
         place = self._place_of(change)
-        return place and place.path
+        return None if place is None else place.path
 
     def is_in_state_dict(self, change: Change) -> bool:
         place = self._place_of(change)
@@ -181,8 +185,12 @@ class Snapshot:
                 ("buffer", layer._buffers),
                 ("attribute", vars(layer)),
             ):
-                names = [name for name, value in own.items() if value is change.container]
-                for name in [change.key] if own is change.container else names:
+                if own is change.container:
+                    names = [change.key]
+                else:
+                    names = [name for name, value in own.items() if value is change.container]
+                if names:
+                    name = names[0]
                     is_saved = kind != "attribute" and name not in layer._non_persistent_buffers_set
                     return _Place(kind, f"{path}.{name}".lstrip("."), is_saved)
         return None

@@ -1,4 +1,7 @@
-"""The three ways to run a module over a global batch. Each is a collective, and may raise `Doubt`."""
+"""The ways to run a module over a global batch: `by_grains`, `tracked`, `plain` and `unwatched`.
+
+The first three are collectives, and may raise `Doubt`.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -20,6 +23,7 @@ from fastdist.torch._passes.tracker import Tracker
 from fastdist.torch._passes.watcher import Observations, PassContext, Watcher
 
 _SHAPES = "the shapes of the outputs"  # compared between the parts of a batch, as a branch is
+_OUTSIDE_TORCH = "the network computes outside torch's functions, as in TorchScript or an extension"
 Gradients = list[tuple[Tensor, Tensor]]
 
 
@@ -80,17 +84,21 @@ class Attempt:
             return
 
         # With sizes that are not yet understood, the tracker may have lost the examples for no good reason.
-        is_new = any(mode.seen.new_chains for mode in doubting[:1])
+        doubts = []
+        if doubting:
+            trusted_findings = {} if doubting[0].seen.new_chains else findings
+            doubts.append((_bounds(doubting[0].share), trusted_findings or {}))
         own = {
-            "doubts": [(_bounds(mode.share), {} if is_new else findings or {}) for mode in doubting[:1]],
+            "doubts": doubts,
             "traces": [(_bounds(mode.share), trace) for mode, trace in zip(modes, traces, strict=True)],
         }
         reports = gather_json(self.group, own)
         for rank, report in enumerate(reports):
             for bounds, found in report["doubts"]:
                 raise Doubt([slice(*bounds)], found, doubting[0].seen if rank == self.group.rank else None)
-        (bounds, trace), *others = (item for report in reports for item in report["traces"])
-        for other_bounds, other in others:
+        all_traces = [item for report in reports for item in report["traces"]]
+        bounds, trace = all_traces[0]
+        for other_bounds, other in all_traces[1:]:
             if other != trace:
                 raise Doubt([slice(*bounds), slice(*other_bounds)], {"branch": _parting(trace, other)}, None)
         cause = "the network uses other parameters for some examples than for the rest"
@@ -112,12 +120,13 @@ class Attempt:
 
     def summed(self, subtrees: list[list[Tensor | None]], share: Share, *, in_order: bool) -> Gradients:
         """Return the parameters that any rank has used, with their gradients, from this rank's subtrees."""
-        terms = list(zip(self.parameters.values(), map(list, zip(*subtrees, strict=True)), strict=True))
+        by_parameter = map(list, zip(*subtrees, strict=True))
+        terms = list(zip(self.parameters.values(), by_parameter, strict=True))
         used = np.array([share.counts and any(term is not None for term in own) for _, own in terms])
         if self.group.size > 1:
             used = self.group.all_reduce(used, "max")
         terms = [term for term, is_used in zip(terms, used, strict=True) if is_used]
-        totals = gradients.sum_over_ranks(terms, share, self.group, in_order=in_order)
+        totals = gradients.sum_gradients(terms, share, self.group, in_order=in_order)
         return [(parameter, total) for (parameter, _), total in zip(terms, totals, strict=True)]
 
 
@@ -166,7 +175,8 @@ def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     for grain in share.split():
         if calls:  # as another rank would, each grain finds the module as the last step left it
             attempt.context.snapshot.restore()
-        calls.append(call := attempt.call(Watcher(context, grain)))
+        call = attempt.call(Watcher(context, grain))
+        calls.append(call)
         output_axes = attempt.output_axes(call)
         if plan.loss_by_parts:
             attempt.seed_loss(grain.grains.start)
@@ -174,13 +184,14 @@ def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
         if accumulates:
             backward(call, [_scaled(sums[-1][0], 1 / len(batch))])
 
-    direct: list[Tensor | None] = []
+    direct: list[Tensor | None] = []  # the gradients of parameters that the loss reads itself
     if not accumulates:
         agree()
     if plan.loss_by_parts:
         loss, weight = losses.mean_over_batch([(total.item(), own) for total, own in sums], share, group)
-        for call, (total, _) in zip(calls, sums, strict=True) if not accumulates else ():
-            backward(call, [_scaled(total, losses.inverse(weight))])
+        if not accumulates:
+            for call, (total, _) in zip(calls, sums, strict=True):
+                backward(call, [_scaled(total, losses.inverse(weight))])
     else:
         loss, wholes = _loss_of_grains(attempt, calls, output_axes, share)
         direct = attempt.take_gradients()
@@ -189,8 +200,8 @@ def by_grains(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     agree()
 
     found = attempt.summed(subtrees.sums, share, in_order=True)
-    if accumulates:
-        _scale(found, len(batch) * losses.inverse(weight) if weight != len(batch) else 1)
+    if accumulates and weight != len(batch):
+        _scale(found, len(batch) * losses.inverse(weight))
     parameters = attempt.parameters.values()
     found += [(p, gradient) for p, gradient in zip(parameters, direct, strict=False) if gradient is not None]
     return loss, found, calls[-1]
@@ -217,6 +228,7 @@ def _loss_of_grains(
 
 
 def _upstream_of_grain(call: ModuleCall, wholes: list[Tensor], output_axes: list[Axis | None]) -> Gradients:
+    """Return one grain's outputs, each with its rows of the whole batch's gradient."""
     upstream = []
     for tensor, whole, axis in zip(call.tensors, wholes, output_axes, strict=True):
         if whole.grad is not None and axis is not None:
@@ -243,9 +255,6 @@ def check_outputs(call: ModuleCall, output_axes: list[Axis | None]) -> None:
             tracker.lose(Lost(tracker.seen.last_escape or _OUTSIDE_TORCH, mixes=False))
 
 
-_OUTSIDE_TORCH = "the network computes outside torch's functions, as in TorchScript or an extension"
-
-
 def check_gradients(tracker: Tracker, parameters: Sequence[Tensor]) -> None:
     """Make sure that no gradient has gone round the tracker, summed over one rank's share alone."""
     if any(gradient is not None for gradient in gradients.take_gradients(parameters)):
@@ -259,8 +268,10 @@ def _findings_of(tracker: Tracker) -> dict[str, Any]:
 
 
 def tracked_forward(attempt: Attempt) -> ModuleCall:
+    """Call the module on this rank's grains under a `Tracker`. A collective."""
     share = attempt.share(count_grains(len(attempt.batch)))
-    call = attempt.call(tracker := tracker_for(attempt.context, share, attempt.group))
+    tracker = tracker_for(attempt.context, share, attempt.group)
+    call = attempt.call(tracker)
     if torch.is_grad_enabled():
         check_outputs(call, attempt.output_axes(call))
     attempt.agree([tracker], _findings_of(tracker))
@@ -269,7 +280,8 @@ def tracked_forward(attempt: Attempt) -> ModuleCall:
 
 def tracked(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     """Call a module once on this rank's grains, and follow its examples."""
-    call, plan, group = tracked_forward(attempt), attempt.context.plan, attempt.group
+    call = tracked_forward(attempt)
+    plan, group = attempt.context.plan, attempt.group
     tracker, share = call.mode, call.share
     assert isinstance(tracker, Tracker)
 
@@ -294,12 +306,9 @@ def tracked(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     for tensor, terms in partial:
         gradients.refuse_sparse(names.get(id(tensor), "a weight"), terms[0])
     attempt.agree([tracker], findings, [names.get(id(tensor)) or tensor.shape for tensor, _ in partial])
-    totals = gradients.sum_over_ranks(partial, share, group, in_order=True)
-    return (
-        loss,
-        [*((tensor, total) for (tensor, _), total in zip(partial, totals, strict=True)), *complete],
-        call,
-    )
+    totals = gradients.sum_gradients(partial, share, group, in_order=True)
+    summed = [(tensor, total) for (tensor, _), total in zip(partial, totals, strict=True)]
+    return loss, summed + complete, call
 
 
 def unwatched(module: nn.Module, batch: GlobalBatch, key: generators.Key, trained: list[Tensor]) -> float:
@@ -308,7 +317,8 @@ def unwatched(module: nn.Module, batch: GlobalBatch, key: generators.Key, traine
         parameter.grad = None
     rows = slice(0, len(batch))
     # Copying to a GPU waits for its earlier work, so both copies come first.
-    (args, kwargs), y = batch.inputs(rows), batch.targets(rows)
+    args, kwargs = batch.inputs(rows)
+    y = batch.targets(rows)
     with generators.kept(key), torch.enable_grad():
         loss = losses.as_mean(batch.loss(module(*args, **kwargs), y, rows))
         if loss.requires_grad:
@@ -317,14 +327,17 @@ def unwatched(module: nn.Module, batch: GlobalBatch, key: generators.Key, traine
 
 
 def plain_forward(attempt: Attempt) -> ModuleCall:
+    """Call the module on this rank's even share of the batch. A collective."""
     share = attempt.share(max(1, min(attempt.group.size, len(attempt.batch) // 2)))
     return attempt.call(Watcher(attempt.context, share, Sums(attempt.group)))
 
 
 def plain(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
     """Call a module once on this rank's share, and let autograd sum over that as it likes."""
-    call, batch, group = plain_forward(attempt), attempt.batch, attempt.group
-    share, output_axes, factor = call.share, attempt.output_axes(call), 1.0
+    call = plain_forward(attempt)
+    batch, group, share = attempt.batch, attempt.group, call.share
+    output_axes = attempt.output_axes(call)
+    factor = 1.0
     attempt.agree([call.mode])
 
     if attempt.context.plan.loss_by_parts or group.size == 1:
@@ -334,7 +347,8 @@ def plain(attempt: Attempt) -> tuple[float, Gradients, ModuleCall]:
         upstream = _scaled(total, losses.inverse(weight))
     else:
         # What the loss reads beside the outputs, such as a parameter, is averaged over the working ranks.
-        working, factor = share.batch_grains, 1 / share.batch_grains
+        working = share.batch_grains
+        factor = 1 / working
         wholes = [
             tensor if axis is None else losses.differentiably_gathered(tensor, axis, share, group, working)
             for tensor, axis in zip(call.tensors, output_axes, strict=True)

@@ -39,7 +39,10 @@ _owners = itertools.count()
 
 
 class Tracker(Watcher):
-    """After a call, `lost` says why its gradients cannot be trusted, if so."""
+    """Follows the examples through one call of a module.
+
+    After the call, `lost` is None, or says why the gradients cannot be trusted.
+    """
 
     def __init__(self, context: PassContext, share: Share, sums: Sums = LOCAL) -> None:
         super().__init__(context, share, sums)
@@ -59,6 +62,7 @@ class Tracker(Watcher):
         self._fusion.finish()
 
     def tag_of(self, tensor: Tensor) -> Axis | Lost | None:
+        """Return where a tensor has its examples, or None if all the examples share it."""
         found = axes.tag_of(tensor)
         if found is None:
             return None
@@ -67,6 +71,7 @@ class Tracker(Watcher):
         return found[1]
 
     def lose(self, lost: Lost) -> None:
+        """Note why the examples could not be followed. A cause that mixes them overrides any other."""
         if self.lost is None or (lost.mixes and not self.lost.mixes):
             self.lost = lost
 
@@ -75,13 +80,17 @@ class Tracker(Watcher):
             self._tagged(tensor, FIRST)
 
     def of_whole_batch(self, answer: bool, site: Site) -> bool:
-        """All ranks go the way that one rank would, since the other way may round differently."""
+        """Return the answer that one rank would get for the whole batch. A collective.
+
+        All ranks must go that way, since the other way may round differently.
+        """
         prevailing = self.plan.branches[site]
         answers = self.sums.group._gather(np.array([answer]), "a branch on the examples' values")
         return answer if prevailing is None or prevailing not in answers else prevailing
 
     def layer(self, call: LayerCall, traits: Traits) -> Tensor | None:
-        axis, weight, bias = self.tag_of(call.x), call.weight, call.bias
+        axis = self.tag_of(call.x)
+        weight, bias = call.weight, call.bias
         if not isinstance(axis, Axis) or not self._are_shared(weight, bias):
             return None
         free_axes = {"linear": call.x.ndim - 1, "embedding": call.x.ndim}.get(traits.layer or "", 1)
@@ -170,11 +179,14 @@ class Tracker(Watcher):
             return leaves[0]
         if call.traits.reshapes and not isinstance(tags[0], Lost):
             return self._reshape(call)
-        if lost := call.lost():
+        lost = call.lost()
+        if lost is not None:
             return self._run_losing(call, lost)
-        if axis := call.pointwise_axis(examples):
+        axis = call.pointwise_axis(examples)
+        if axis is not None:
             return self._tagged(call.run(), axis)
-        if token is not None and (rate := dropout.rate_of(call.function, call.args, call.kwargs)):
+        rate = None if token is None else dropout.rate_of(call.function, call.args, call.kwargs)
+        if token is not None and rate:
             return self._dropout(leaves[0], tags[0], rate, token, in_place=call.kwargs.get("inplace", False))
         if name == "arange":
             return self._arange(call.run())
@@ -190,6 +202,7 @@ class Tracker(Watcher):
         return self._by_rule(call, token)
 
     def _by_rule(self, call: FunctionCall, token: int | None) -> Any:
+        """Run a function as its probed `Rule` allows: on all the grains at once, or on one at a time."""
         name, first = call.traits.name, call.tags[0]
         numbers_them = isinstance(first, Axis) and first.numbers_them and name in _KEEPING_VALUES
         if numbers_them:
@@ -217,6 +230,7 @@ class Tracker(Watcher):
         return result
 
     def _rule(self, call: FunctionCall) -> Rule:
+        """Return the rule for this function and these kinds of arguments, which is probed the first time."""
         rules, signature = self.plan.rules, call.signature(self.share.size)
         if signature not in rules:
             if len(rules) >= _MOST_RULES:
@@ -275,7 +289,7 @@ class Tracker(Watcher):
         return self._tagged(axes.examples_back(y, axis).contiguous(), axis)
 
     def _run_losing(self, call: FunctionCall, lost: Lost) -> Any:
-        """Run a function as it is. That does no harm unless its results reach the loss."""
+        """Run a function as it is, and tag its results as lost. That matters only if they reach the loss."""
         tensors = [leaf for leaf in call.leaves if isinstance(leaf, Tensor) and not leaf.is_inference()]
         versions = [tensor._version for tensor in tensors]
         result = self.run_by_torch(call.function, call.traits, call.args, call.kwargs)
@@ -317,7 +331,8 @@ class Tracker(Watcher):
         if function.kind is BackwardHookFunction:
             self.has_backward_code = True
             for given, result in zip(args, results, strict=True):
-                if tag := self.tag_of(given):
+                tag = self.tag_of(given)
+                if tag is not None:
                     self._tagged(result, tag)
         return results
 

@@ -76,12 +76,16 @@ class PassContext:
 
 
 class Watcher(OnKernels):
-    """`sums` joins the batch norms of all the calls that share the batch."""
+    """Runs a module on one share of a batch. `sums` joins its batch norms to those of the other shares."""
 
     def __init__(self, context: PassContext, share: Share, sums: Sums = LOCAL) -> None:
         super().__init__(channels_last=context.channels_last, in_grains=context.in_grains)
-        self.context, self.plan, self.share, self.sums = context, context.plan, share, sums
-        self.rehearsal, self.seen = context.rehearsal, Observations()
+        self.context = context
+        self.plan = context.plan
+        self.rehearsal = context.rehearsal
+        self.share = share
+        self.sums = sums
+        self.seen = Observations()
         self.is_backward = False
         self.is_half = False  # whether a rehearsal has computed in half precision, as under autocast
         self._has_whole_batch = share.batch_grains == 1 and self.rehearsal is None
@@ -107,7 +111,8 @@ class Watcher(OnKernels):
             if result.grad_fn is not None and result._base is None and not self.is_backward:
                 self.seen.activation_bytes += result.numel() * result.itemsize
         if traits.escapes and frame is not None:
-            self._note_escape(site := site_of(frame), traits, result)
+            site = site_of(frame)
+            self._note_escape(site, traits, result)
             if type(result) is bool and self.plan.branches.get(site) is not None:
                 return self.of_whole_batch(result, site)
         return result
@@ -154,7 +159,8 @@ class Watcher(OnKernels):
 
         token = generators.take_token()
         generators.seed_grain(token, self.share.grains.start)
-        if self.rehearsal is None and (rate := dropout.rate_of(function, args, kwargs)) and args[0].ndim:
+        rate = dropout.rate_of(function, args, kwargs) if self.rehearsal is None else None
+        if rate and args[0].ndim:
             noise = dropout.noise(args[0], rate, token, self.share.grains[:1], [len(args[0])])
             result = args[0].mul_(noise) if kwargs.get("inplace") else args[0] * noise
         elif self.rehearsal is None:
@@ -188,6 +194,7 @@ class Watcher(OnKernels):
         return describe_caller(self.context.module, action)
 
     def _note_site(self, frame: Any) -> None:
+        """Note the line of the module's code that is running, if it has not been examined."""
         layer = 0
         if frame.f_code.co_filename.startswith(_TORCHS_LAYERS):  # whose lines serve many of the module's
             layer = id(frame.f_locals.get("self"))
@@ -201,12 +208,14 @@ class Watcher(OnKernels):
                 self.seen.new_sites.add(site)
 
     def _note_escape(self, site: Site, traits: Traits, result: Any) -> None:
+        """Note that a tensor's value has become a Python value, on which the module may branch."""
         if isinstance(result, bool | int | float) and traits.name != "data_ptr":
             self.seen.escaped.append((site, repr(result)))
         if self.rehearsal is not None and not isinstance(result, bool):
             self.seen.last_escape = self.describe(f"reads a tensor's values, by {traits.name}")
 
     def _keep_before_write(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+        """Have the snapshot copy any tensor that this call may overwrite."""
         if traits.updates or kwargs.get("max_norm") is not None:
             targets = tensors_in((args, kwargs))
         elif traits.writes or kwargs.get("inplace"):
@@ -220,9 +229,11 @@ class Watcher(OnKernels):
                 self.context.snapshot.before_write(target)
 
     def _with_fixed_statistics(self, call: NormCall, rehearsal: Rehearsal) -> NormCall:
+        """Return the call with the statistics that this batch norm had in the rehearsal's first run."""
         layer = call.x.shape[1], id(call.mean)
         known = rehearsal.statistics.setdefault(layer, [])
-        place = self._norm_calls[layer] = self._norm_calls.get(layer, -1) + 1
+        place = self._norm_calls.get(layer, 0)
+        self._norm_calls[layer] = place + 1
         if rehearsal.is_first or not known:
             values = call.x.detach().transpose(0, 1).flatten(1).double().nan_to_num(0, 0, 0)
             variance, mean = torch.var_mean(values, 1, correction=0)
