@@ -40,7 +40,7 @@ def count_kernels(tensor):
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [parent for parent, _ in node.next_functions]
-    return sum(type(node).__name__ == "_LayerBackward" for node in seen)
+    return sum(type(node).__name__ == "_LayerFunctionBackward" for node in seen)
 
 
 def small_network():

@@ -15,7 +15,7 @@ from torch import nn
 import fastdist as fd
 import fastdist.torch as fdt
 from fastdist._comm import memory
-from fastdist.torch._comm import host, messages
+from fastdist.torch._comm import messages, topology
 from tests.torch.checks import exercise, fails_with_company, spare_group
 from tests.torch.support import normal
 
@@ -31,7 +31,7 @@ def connected(circumstances=None):
 
 def on_two_hosts():
     """Even ranks on one, and odd ranks on the other."""
-    return connected(mock.patch.object(host, "host_name", lambda: f"host {RANK % 2}"))
+    return connected(mock.patch.object(topology, "host_name", lambda: f"host {RANK % 2}"))
 
 
 def without_shared_memory():
