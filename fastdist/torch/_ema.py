@@ -11,6 +11,7 @@ from fastdist import _migrations
 from fastdist._ops.average import check_decay, debias, needs_remainders, warmed_up
 from fastdist._util.arguments import choice, flag, integer, real
 from fastdist.torch import _averaging
+from fastdist.torch._spectral_norms import fit_singular_vectors, singular_vectors
 from fastdist.torch._state import tensors_of
 
 # What DDP, torch.compile, activation checkpointing and FSDP add to a tensor's name.
@@ -140,7 +141,7 @@ class ModelEma:
         self._swapped = True
         try:
             _put(tensors, self._averages)
-            _averaging.fit_singular_vectors(self._model)
+            fit_singular_vectors(self._model)
             yield
         finally:
             self._swapped = False
@@ -210,7 +211,7 @@ class ModelEma:
         """Start the averages of these tensors as copies: at first, and when a buffer changes its shape."""
         if not tensors:
             return
-        vectors = _averaging.singular_vectors(self._model)
+        vectors = singular_vectors(self._model)
         buffers = _buffer_names(self._model)
         for name, tensor in tensors.items():
             self._remainders.pop(name, None)

@@ -77,7 +77,7 @@ def learning(
             runner.give_shapes(batch)
             outputs = checks.first_outputs(runner, batch)
             objective = objective.fitted_to(outputs, batch.targets())
-            datasets.check_default_loss(call, batch, outputs, objective)
+            checks.check_default_loss(call, batch, outputs, objective)
 
         data = prepare(datasets.with_classes(call, data, labels, outputs, objective))
         loader = Loader(data.inputs, loader.input_format, objective, call.transform, call.settings.seed)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from fastdist._data.dataset import Dataset
 from fastdist._fit.callbacks import check_stateful
 from fastdist._fit.protocols import FitArguments
 from fastdist._model.errors import SettingError, explained
+from fastdist._model.losses import is_cross_entropy
 from fastdist._util.wording import listed, setting
 from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import Objective
@@ -62,13 +63,42 @@ def check_validation(runner: ModuleRunner, loader: Loader, data: Dataset) -> Non
             batch.loss(outputs, y)
 
 
-def extra_parameters(call: FitArguments) -> list[torch.Tensor]:
+def check_default_loss(call: FitArguments, batch: LoadedBatch, outputs: Any, objective: Objective) -> None:
+    """Refuse targets on which the cross entropy would run without a complaint, and learn nothing of use."""
+    y, logits = batch.targets(), main_output(outputs)
+    if not objective.is_cross_entropy or not isinstance(y, Tensor):
+        return
+    if y.is_floating_point() and is_cross_entropy(call.loss):
+        are_probabilities = y.ndim == logits.ndim > 1 and y.shape[1] > 1 and bool((y >= 0).all())
+        if not are_probabilities or not ((y.sum(1) - 1).abs() < 1e-2).all():
+            raise SettingError(
+                f"y holds fractions of shape {tuple(y.shape[1:])} that are no probabilities of classes, but "
+                "the default loss is the cross entropy. Pass a loss, such as loss=torch.nn.MSELoss(), or "
+                "give the labels as integers."
+            )
+    if y.ndim == 2 and objective.class_axis == -1 and _predicts_next_token(call.network):
+        counted = y != objective.ignored_label
+        tokens = [tensor for tensor in tensors_in(batch.inputs()) if tensor.shape == y.shape]
+        if counted.any() and any(torch.equal(tensor[counted].long(), y[counted].long()) for tensor in tokens):
+            raise SettingError(
+                "The labels are the network's own input tokens, which Transformers would shift by one, but "
+                "the loss compares each position as it is. Shift them in collate, or in a loss of your own."
+            )
+
+
+def _predicts_next_token(module: nn.Module) -> bool:
+    can_generate = getattr(module, "can_generate", None)
+    is_encoder_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    return callable(can_generate) and can_generate() and not is_encoder_decoder
+
+
+def extra_parameters(call: FitArguments) -> list[Tensor]:
     """Return the optimizer's parameters that are not the module's, and so should be the loss's."""
     own = set(call.network.parameters())
     return [parameter for parameter in parameters_of(call.optimizer) if parameter not in own]
 
 
-def check_extra_parameters(call: FitArguments, reached: Collection[torch.Tensor]) -> None:
+def check_extra_parameters(call: FitArguments, reached: Collection[Tensor]) -> None:
     """Refuse an optimizer that trains a parameter which neither the module nor the loss uses."""
     of_loss = set(call.loss.parameters()) if isinstance(call.loss, nn.Module) else set()
     unused = [p for p in extra_parameters(call) if p.requires_grad and p not in reached and p not in of_loss]

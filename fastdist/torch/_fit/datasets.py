@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
 
 from fastdist._comm import Group
@@ -21,11 +20,9 @@ from fastdist._data.records import TensorInputs, parts_of, shape_of
 from fastdist._data.targets import Classes, Targets, Values
 from fastdist._fit.protocols import FitArguments
 from fastdist._model.errors import SettingError
-from fastdist._model.losses import is_cross_entropy
-from fastdist.torch._fit.batches import LoadedBatch
 from fastdist.torch._fit.objective import Objective
 from fastdist.torch._fit.sequences import ExampleSequence, UnreadTargets, as_array, sample_of, x_and_y
-from fastdist.torch._structures import main_output, tensors_in
+from fastdist.torch._structures import main_output
 
 _ALL_VALUES = 2**62
 
@@ -223,32 +220,3 @@ def with_classes(
     train = numbered(data.train)
     test = None if data.test is None else numbered(data.test)
     return replace(data, train=train, test=test, targets=Classes(np.arange(shape[0])))
-
-
-def check_default_loss(call: FitArguments, batch: LoadedBatch, outputs: Any, objective: Objective) -> None:
-    """Refuse targets on which the cross entropy would run without a complaint, and learn nothing of use."""
-    y, logits = batch.targets(), main_output(outputs)
-    if not objective.is_cross_entropy or not isinstance(y, Tensor):
-        return
-    if y.is_floating_point() and is_cross_entropy(call.loss):
-        are_probabilities = y.ndim == logits.ndim > 1 and y.shape[1] > 1 and bool((y >= 0).all())
-        if not are_probabilities or not ((y.sum(1) - 1).abs() < 1e-2).all():
-            raise SettingError(
-                f"y holds fractions of shape {tuple(y.shape[1:])} that are no probabilities of classes, but "
-                "the default loss is the cross entropy. Pass a loss, such as loss=torch.nn.MSELoss(), or "
-                "give the labels as integers."
-            )
-    if y.ndim == 2 and objective.class_axis == -1 and _predicts_next_token(call.network):
-        counted = y != objective.ignored_label
-        tokens = [tensor for tensor in tensors_in(batch.inputs()) if tensor.shape == y.shape]
-        if counted.any() and any(torch.equal(tensor[counted].long(), y[counted].long()) for tensor in tokens):
-            raise SettingError(
-                "The labels are the network's own input tokens, which Transformers would shift by one, but "
-                "the loss compares each position as it is. Shift them in collate, or in a loss of your own."
-            )
-
-
-def _predicts_next_token(module: nn.Module) -> bool:
-    can_generate = getattr(module, "can_generate", None)
-    is_encoder_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    return callable(can_generate) and can_generate() and not is_encoder_decoder

@@ -112,6 +112,19 @@ def in_training(module: nn.Module) -> Iterator[None]:
                 module.eval()
 
 
+@contextlib.contextmanager
+def in_eval(module: nn.Module) -> Iterator[None]:
+    """Take the layers out of training for a block."""
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """Return the layers' plain attributes and the parameters' `requires_grad`, by their paths."""
     found = {
@@ -172,16 +185,3 @@ class LooseTensors:
 def _checksum(tensor: Tensor) -> tuple[Any, ...]:
     parts = as_dense({"": tensor}).values()
     return tensor.shape, *(zlib.crc32(to_numpy(part).tobytes()) for part in parts)
-
-
-@contextlib.contextmanager
-def in_eval(module: nn.Module) -> Iterator[None]:
-    """Take the layers out of training for a block."""
-    training = [part for part in module.modules() if part.training]
-    try:
-        for part in training:
-            part.training = False
-        yield
-    finally:
-        for part in training:
-            part.training = True
