@@ -59,7 +59,7 @@ class Dataset:
     trained_on: list[int] | None = None  # the `identity` of the examples from which the training ones came
     origin: Origin | None = None  # None unless the data came from `load_data`, as is `decisions`
     decisions: Decisions | None = None
-    kin: splits.Kin | None = None  # of a table's training rows
+    row_groups: splits.RowGroups | None = None  # of a table's training rows
     held_out_rows: splits.Rows | None = None  # the places of `held_out` among the training examples
 
     @property
@@ -132,8 +132,8 @@ class Dataset:
         rows = self.held_out_rows
         if rows is None:
             classes = self.train.targets if isinstance(self.targets, Classes) else None
-            kin = self.kin if self.is_table else splits.copies_of_examples(self.train.examples)
-            rows = splits.held_out_rows(len(self.train), classes, parts=10, kin=kin)[1]
+            row_groups = self.row_groups if self.is_table else splits.copies_of_examples(self.train.examples)
+            rows = splits.held_out_rows(len(self.train), classes, parts=10, row_groups=row_groups)[1]
         other_rows = np.delete(np.arange(len(self.train)), rows)
         train = self.train.only(other_rows)
         held = self.train.only(rows)
@@ -159,7 +159,7 @@ class Dataset:
         return replace(self, train=train, test=test, inputs=replace(self.inputs, shape=first.shape))
 
 
-class Stored(NamedTuple):
+class StoredReading(NamedTuple):
     """The encodings and decisions that a run has stored, by which its data is read again."""
 
     inputs: Inputs | None  # arrays can do without

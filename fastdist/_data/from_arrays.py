@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data import splits
-from fastdist._data.dataset import COMPARED_VALUES, Dataset, Split, Stored, enough, surveyed
+from fastdist._data.dataset import COMPARED_VALUES, Dataset, Split, StoredReading, enough, surveyed
 from fastdist._data.decisions import Decisions
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
@@ -32,7 +32,7 @@ from fastdist._data.task import are_measurements, require_repeats
 
 
 def dataset_from_arrays(
-    source: Any, name: str, reading: Reading, group: Group, form: str | None, stored: Stored | None
+    source: Any, name: str, reading: Reading, group: Group, form: str | None, stored: StoredReading | None
 ) -> Dataset:
     """Decide how to read the arrays, or else go by what a run has `stored`. A collective."""
     known = stored.decisions.layouts if stored else {}
@@ -78,7 +78,9 @@ def _test_split(arrays: dict[str, Any], training: Examples, targets: Targets, na
     return Split(examples, targets.encode(arrays["y_test"], "y_test", examples))
 
 
-def _as_stored(examples: Examples, y: NDArray[Any], stored: Stored) -> tuple[Targets, Split, Split | None]:
+def _as_stored(
+    examples: Examples, y: NDArray[Any], stored: StoredReading
+) -> tuple[Targets, Split, Split | None]:
     """Return the targets' encoding, the training split and any held-out split, as the run stored them."""
     whole = Split(examples, stored.targets.encode(y, "y_train", examples))
     kept, held = stored.decisions.split(np.arange(len(examples)))
@@ -108,9 +110,9 @@ def _learn(
     kept = np.arange(len(examples))
     held = None
     if hold_out:
-        kin = splits.copies_of_examples(examples)
-        notes += splits.copies_note(kin)
-        kept, held = splits.held_out_rows(len(examples), y if classes else None, kin=kin)
+        row_groups = splits.copies_of_examples(examples)
+        notes += splits.copies_note(row_groups)
+        kept, held = splits.held_out_rows(len(examples), y if classes else None, row_groups=row_groups)
     targets = classes or Values.learned(y[kept], prediction_names(y[0].size))
     whole = Split(examples, y if isinstance(targets, Classes) else targets.standardised(y))
     if held is None:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data import edges, splits, weights
+from fastdist._data import header_and_totals, splits, weights
 from fastdist._data.columns.base import Shift
 from fastdist._data.columns.encoding import TableInputs, side_by_side
 from fastdist._data.columns.identifiers import codes_of
 from fastdist._data.columns.learning import ColumnLearner
 from fastdist._data.columns.parsing import NumberParser
-from fastdist._data.dataset import Stored
+from fastdist._data.dataset import StoredReading
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column, Table
 from fastdist._data.readers.tables import read_table
@@ -26,16 +26,18 @@ from fastdist._util.wording import counted, listed, setting
 _LARGEST_GROUP = 0.8  # of the rows; with more, too few are left to hold out
 
 
-class Encoded(NamedTuple):
+class EncodedTable(NamedTuple):
     """A table, ready to train on."""
 
-    arrays: Arrays  # each split's x, rows and y; and any weights, kin and unused rows
+    arrays: Arrays  # each split's x, rows and y; and any weights, groups and unused rows
     inputs: TableInputs
     targets: Targets
     layouts: dict[str, Any]
 
 
-def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored: Stored | None) -> Encoded:
+def read_for_training(
+    source: Any, name: str, reading: Reading, log: Log, stored: StoredReading | None
+) -> EncodedTable:
     """Decide how to read the table, or else go by what a run has `stored`."""
     if stored is None:
         encoded = _learn(source, name, reading, log)
@@ -46,7 +48,9 @@ def read_for_training(source: Any, name: str, reading: Reading, log: Log, stored
     return _with_test_table(encoded, reading, log, stored)
 
 
-def _with_test_table(encoded: Encoded, reading: Reading, log: Log, stored: Stored | None) -> Encoded:
+def _with_test_table(
+    encoded: EncodedTable, reading: Reading, log: Log, stored: StoredReading | None
+) -> EncodedTable:
     """Add the user's test table, and log the share of its rows that training has too."""
     arrays, inputs, targets, layouts = encoded
     # The test table may lack totals even if the user has said that the source has them.
@@ -63,10 +67,10 @@ def _with_test_table(encoded: Encoded, reading: Reading, log: Log, stored: Store
     if are_known.any():
         log.notes.append(f"Test rows whose inputs training has too: {100 * are_known.mean():.3g}%")
     arrays |= {f"{key}_test": array for key, array in tested.arrays.items()}
-    return Encoded(arrays, inputs, targets, layouts | {"test": tested.table.layout})
+    return EncodedTable(arrays, inputs, targets, layouts | {"test": tested.table.layout})
 
 
-class Scored(NamedTuple):
+class ScoringTable(NamedTuple):
     """A table that has been encoded for a trained model to score."""
 
     arrays: Arrays  # x, and the rows that have a target with their y
@@ -76,18 +80,20 @@ class Scored(NamedTuple):
 
 def read_for_scoring(
     source: Any, name: str, inputs: TableInputs, targets: Targets, reading: Reading
-) -> Scored:
+) -> ScoringTable:
     """Read a later table as training read its own."""
     table = read_table(source, name, reading)
     parser = NumberParser(table, inputs.missing, reading.decimal)
     columns = [table.column(each, "with the targets") for each in target_names(targets)]
-    edges.leave_out_totals(parser, columns, reading.totals)
+    header_and_totals.leave_out_totals(parser, columns, reading.totals)
     rows, y = encode_targets(parser, targets, inputs.target_notations)
     x, shifts = inputs.encode(parser)
-    return Scored({"x": x, "rows": rows, "y": y}, table, shifts)
+    return ScoringTable({"x": x, "rows": rows, "y": y}, table, shifts)
 
 
-def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: Stored) -> Encoded:
+def _read_as_stored(
+    source: Any, name: str, reading: Reading, log: Log, stored: StoredReading
+) -> EncodedTable:
     """Read the table with the encodings and the splits of a resumed run."""
     inputs, targets, decisions = stored
     if not isinstance(inputs, TableInputs):
@@ -106,16 +112,18 @@ def _read_as_stored(source: Any, name: str, reading: Reading, log: Log, stored: 
         )
     log.notes.append(_what_was_read(table, len(rows) - len(arrays["unused_rows"])))
     log.notes.append("The columns keep the encoding that the run began with, and the rows their splits")
-    return Encoded(arrays, inputs, targets, {"source": table.layout})
+    return EncodedTable(arrays, inputs, targets, {"source": table.layout})
 
 
-def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
+def _learn(source: Any, name: str, reading: Reading, log: Log) -> EncodedTable:
     """Read the table, decide what its columns are, split its rows and learn the encodings."""
     table = read_table(source, name, reading)
-    edges.require_header(table, [column for each in reading.target for column in table.find(each)])
+    header_and_totals.require_header(
+        table, [column for each in reading.target for column in table.find(each)]
+    )
     wanted = _target_columns(table, reading)
     parser = NumberParser(table, tuple(reading.missing), reading.decimal)
-    edges.leave_out_totals(parser, wanted, reading.totals)
+    header_and_totals.leave_out_totals(parser, wanted, reading.totals)
     learner = ColumnLearner(parser, reading, log)
     if table.rows < 3:
         raise DataError(f"{name} has {table.rows} rows below its header; training needs at least three.")
@@ -133,18 +141,18 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
 
     for column in _input_columns(table, wanted, learner, reading):
         learner.recognise(column, class_numbers)
-    kin = _kin(learner, parser, reading, rows, log)
+    row_groups = _row_groups(learner, parser, reading, rows, log)
     kept = np.arange(len(rows))
     held = None
     if reading.test is None:
-        kept, held = splits.held_out_rows(len(rows), class_numbers, kin=kin)
+        kept, held = splits.held_out_rows(len(rows), class_numbers, row_groups=row_groups)
     targets = classes or Values.learned(y[kept], [column.name for column in wanted])
     if isinstance(targets, Values):
         y = targets.standardised(y)
 
     arrays = _arrays(rows, y, kept, held)
-    if kin is not None:
-        arrays["kin"] = kin[kept]
+    if row_groups is not None:
+        arrays["row_groups"] = row_groups[kept]
     if reading.weights not in (None, weights.BALANCED):
         arrays["weights"] = _weights(parser, reading, rows, kept)
     table.close()
@@ -152,7 +160,7 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> Encoded:
     log.notes += learner.notes()
     arrays["x_train"] = side_by_side(stored)
     inputs = TableInputs(encodings, reading.dtype, parser.missing, cells.notations)
-    return Encoded(arrays, inputs, targets, {"source": table.layout})
+    return EncodedTable(arrays, inputs, targets, {"source": table.layout})
 
 
 def _target_columns(table: Table, reading: Reading) -> list[Column]:
@@ -208,9 +216,9 @@ def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> 
     return classes, numbers
 
 
-def _kin(
+def _row_groups(
     learner: ColumnLearner, parser: NumberParser, reading: Reading, rows: splits.Rows, log: Log
-) -> splits.Kin | None:
+) -> splits.RowGroups | None:
     """Return the group of each of the rows. Copies, and rows with the same key, are in one group."""
     table, keys = parser.table, learner.keys
     if reading.groups is not None:
@@ -226,14 +234,14 @@ def _kin(
     digests = splits.digests_of_columns(columns, table.rows)[rows]
     copies = splits.copies_among(digests, columns)
     log.notes += splits.copies_note(copies)
-    kin = splits.joined(copies, *(codes[rows] for codes in keys.values()))
-    if kin is not None and keys and np.bincount(kin).max() > _LARGEST_GROUP * len(rows):
+    row_groups = splits.merged_groups(copies, *(codes[rows] for codes in keys.values()))
+    if row_groups is not None and keys and np.bincount(row_groups).max() > _LARGEST_GROUP * len(rows):
         raise DataError(
             f"{table.name} cannot be split: most of its rows are tied together by {listed(map(repr, keys))}. "
             f"Name one column with many values in {setting('groups')}, or make keys inputs with "
             f"{setting('categories')}."
         )
-    return kin
+    return row_groups
 
 
 def _arrays(rows: splits.Rows, y: NDArray[Any], kept: splits.Rows, held: splits.Rows | None) -> Arrays:

@@ -11,7 +11,7 @@ import numpy as np
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.columns.encoding import TableInputs
-from fastdist._data.dataset import COMPARED_VALUES, Dataset, Split, Stored, surveyed
+from fastdist._data.dataset import COMPARED_VALUES, Dataset, Split, StoredReading, surveyed
 from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples
@@ -27,7 +27,7 @@ DIGITS = Path(__file__).with_name("digits.npz")
 
 
 def load_dataset(
-    source: Any, group: Group, *, form: str | None = None, stored: Stored | None = None, **options: Any
+    source: Any, group: Group, *, form: str | None = None, stored: StoredReading | None = None, **options: Any
 ) -> Dataset:
     """Read with the options of `Reading`, for a network that takes `form`. A collective.
 
@@ -103,7 +103,7 @@ def _check(source: Any, name: str, reading: Reading, form: str | None, are_table
 
 
 def _dataset_from_table(
-    source: Any, name: str, reading: Reading, group: Group, stored: Stored | None
+    source: Any, name: str, reading: Reading, group: Group, stored: StoredReading | None
 ) -> Dataset:
     def read(log: Log) -> tuple[Arrays, Any]:
         arrays, inputs, targets, layouts = read_for_training(source, name, reading, log, stored)
@@ -120,4 +120,4 @@ def _dataset_from_table(
     test_rows = arrays["rows_test"] if reading.test is None else None
     decisions = Decisions(reading.state_dict(), layouts, arrays["unused_rows"], test_rows)
     data = Dataset(train, test, inputs, targets, checksums, name, tuple(notes))
-    return replace(data, decisions=decisions, kin=arrays.get("kin"))
+    return replace(data, decisions=decisions, row_groups=arrays.get("row_groups"))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastdist._comm import Group
-from fastdist._data.dataset import Dataset, Stored, inputs_from_json
+from fastdist._data.dataset import Dataset, StoredReading, inputs_from_json
 from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.loading import load_dataset
 from fastdist._data.reading import Reading
@@ -45,10 +45,10 @@ def adopting(data: Dataset, state: dict[str, Any]) -> Dataset:
     return replace(data, inputs=inputs_from_json(state["inputs"]), held_out_rows=state["held_out_rows"])
 
 
-def _stored(origin: Origin, state: dict[str, Any]) -> Stored | None:
+def _stored(origin: Origin, state: dict[str, Any]) -> StoredReading | None:
     """Return what the run stored of its data, or None if it stored nothing or had other options."""
     if state["decisions"] is None or state["decisions"]["options"] != Reading(**origin.options).state_dict():
         return None
     inputs = inputs_from_json(state["inputs"])
     targets = targets_from_json(state["targets"])
-    return Stored(inputs, targets, Decisions(**state["decisions"]))
+    return StoredReading(inputs, targets, Decisions(**state["decisions"]))

@@ -26,7 +26,7 @@ _ADDRESSES = 1 << 44  # of the shared file, whose pages exist only once they are
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingArray:
     """An array that has yet to be decoded. `fill(array, part, parts)` writes one of so many parts."""
 
     name: str
@@ -37,7 +37,7 @@ class Pending:
     advice: str = "Save it as .npy, which is mapped."
 
 
-class Host:
+class HostReaders:
     """The ranks that read one file on one machine. Its methods are collectives of the whole group."""
 
     def __init__(self, group: Group, file: SharedFile | None, ranks: list[int]) -> None:
@@ -46,17 +46,17 @@ class Host:
         self._ranks = ranks
         self._used = 0  # bytes of the shared file
 
-    def decode(self, planned: dict[str, NDArray[Any] | Pending]) -> Arrays:
+    def decode(self, planned: dict[str, NDArray[Any] | PendingArray]) -> Arrays:
         """Return the arrays, with the pending ones decoded. The host's ranks share the work."""
         place, size = self._ranks.index(self._group.rank), len(self._ranks)
-        pending = {key: item for key, item in planned.items() if isinstance(item, Pending)}
+        pending = {key: item for key, item in planned.items() if isinstance(item, PendingArray)}
         with failing_together(self._group, *READ_ERRORS):
             _check_memory(list(pending.values()))
             arrays = {key: self._allocate(item) for key, item in pending.items()}
             # Part 0 does all of an array that cannot be divided, so the ranks take turns to be part 0.
             for turn, (key, item) in enumerate(pending.items()):
                 item.fill(arrays[key], (place - turn) % size, size)
-        return {key: arrays[key] if isinstance(item, Pending) else item for key, item in planned.items()}
+        return {key: arrays[key] if isinstance(item, PendingArray) else item for key, item in planned.items()}
 
     def first(self, find: Callable[[], Any]) -> Any:
         """Call `find` on the host's first rank, and return its result, which must be JSON, on every rank."""
@@ -75,7 +75,7 @@ class Host:
             arrays.update(found)
             return {key: (array.shape, array.dtype.str) for key, array in arrays.items()}, fields
 
-        def planned(key: str, shape: list[int], dtype: str) -> NDArray[Any] | Pending:
+        def planned(key: str, shape: list[int], dtype: str) -> NDArray[Any] | PendingArray:
             if len(self._ranks) == 1:
                 return arrays[key]
 
@@ -83,13 +83,13 @@ class Host:
                 if key in arrays:
                     array[...] = arrays.pop(key)
 
-            return Pending(key, tuple(shape), np.dtype(dtype), fill)
+            return PendingArray(key, tuple(shape), np.dtype(dtype), fill)
 
         descriptions, fields = self.first(read_and_describe)
         plan = {key: planned(key, shape, dtype) for key, (shape, dtype) in descriptions.items()}
         return self.decode(plan), fields
 
-    def _allocate(self, item: Pending) -> NDArray[Any]:
+    def _allocate(self, item: PendingArray) -> NDArray[Any]:
         size = max(1, math.prod(item.shape) * item.dtype.itemsize)
         try:
             if self._file is None or len(self._ranks) == 1:
@@ -110,7 +110,7 @@ class Host:
 
 
 @contextlib.contextmanager
-def host_reading(path: Path, group: Group) -> Iterator[Host]:
+def host_reading(path: Path, group: Group) -> Iterator[HostReaders]:
     """Find the ranks that read this same file on this host. A collective.
 
     A rank that cannot open their shared memory reads the file for itself.
@@ -126,10 +126,10 @@ def host_reading(path: Path, group: Group) -> Iterator[Host]:
         file = open_shared(_ADDRESSES, group.rank, first, gather)
     leaders = gather(group.rank if file is None else first)
     ranks = [rank for rank, leader in enumerate(leaders) if leader == leaders[group.rank]]
-    yield Host(group, file, ranks)
+    yield HostReaders(group, file, ranks)
 
 
-def _check_memory(pending: list[Pending]) -> None:
+def _check_memory(pending: list[PendingArray]) -> None:
     """Refuse arrays that together exceed the available memory, and name the largest."""
     sizes = [math.prod(item.shape) * item.dtype.itemsize for item in pending]
     available = min(memory_limits().values())

@@ -12,7 +12,7 @@ from fastdist._data.examples import Examples, numbers_in
 from fastdist._data.readers.npy import release_pages
 
 Rows: TypeAlias = NDArray[np.int64]
-Kin: TypeAlias = NDArray[np.intp]  # a number for each row, which related rows share
+RowGroups: TypeAlias = NDArray[np.intp]  # a number for each row, which related rows share
 
 _COMBINATIONS_FOR_A_ROW = 100  # with fewer, rows are equal by chance
 # A row with more copies than both of these is a usual value, such as all zeros.
@@ -22,15 +22,17 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def held_out_rows(
-    count: int, classes: NDArray[np.int64] | None = None, parts: int = 5, kin: Kin | None = None
+    count: int, classes: NDArray[np.int64] | None = None, parts: int = 5, row_groups: RowGroups | None = None
 ) -> tuple[Rows, Rows]:
     """Return the rows to train on, and about `count // parts` rows to hold out. No seed changes the choice.
 
     If all of a class is held out, one of its groups goes back to training, unless that leaves nothing held.
     """
-    if kin is None:
-        kin = np.arange(count)
-    _, first_rows, groups, sizes = np.unique(kin, return_index=True, return_inverse=True, return_counts=True)
+    if row_groups is None:
+        row_groups = np.arange(count)
+    _, first_rows, groups, sizes = np.unique(
+        row_groups, return_index=True, return_inverse=True, return_counts=True
+    )
 
     # Each group is drawn where its first row is, so that a few copies leave the other rows' sides unchanged.
     order = permutation(count, 0, 0)
@@ -54,7 +56,7 @@ def held_out_rows(
     return np.flatnonzero(~is_held[groups]), np.flatnonzero(is_held[groups])
 
 
-def joined(*relations: Kin | None) -> Kin | None:
+def merged_groups(*relations: RowGroups | None) -> RowGroups | None:
     """Merge several groupings, so that rows which any chain of them links are in one group.
 
     A row with a negative number is in no group of that grouping.
@@ -63,34 +65,34 @@ def joined(*relations: Kin | None) -> Kin | None:
     if len(given) < 2:
         return given[0] if given else None
     # Each row takes the least number of any row that it is linked to, until nothing changes.
-    kin = np.arange(len(given[0]))
+    row_groups = np.arange(len(given[0]))
     while True:
-        before = kin.copy()
+        before = row_groups.copy()
         for relation in given:
-            least = np.full(relation.max() + 1, len(kin))
-            np.minimum.at(least, relation, kin)
-            np.minimum.at(kin, kin.copy(), least[relation])
-            kin = np.minimum(kin, least[relation])
-        kin = kin[kin]
-        if np.array_equal(kin, before):
-            return kin
+            least = np.full(relation.max() + 1, len(row_groups))
+            np.minimum.at(least, relation, row_groups)
+            np.minimum.at(row_groups, row_groups.copy(), least[relation])
+            row_groups = np.minimum(row_groups, least[relation])
+        row_groups = row_groups[row_groups]
+        if np.array_equal(row_groups, before):
+            return row_groups
 
 
-def _numbered(codes: Kin) -> Kin:
+def _numbered(codes: RowGroups) -> RowGroups:
     """Give each row that has a negative number a group of its own."""
     return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
 
 
-def copies_among(digests: NDArray[np.uint64], columns: Iterable[NDArray[Any]]) -> Kin | None:
+def copies_among(digests: NDArray[np.uint64], columns: Iterable[NDArray[Any]]) -> RowGroups | None:
     """Return groups of the rows with equal digests, or None if chance explains all equal rows."""
     ordered = np.sort(digests)
     if (ordered[1:] != ordered[:-1]).all():
         return None
-    _, kin, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    _, row_groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
     are_copies = (counts > 1) & (counts <= max(_COMMON_COUNT, _COMMON_SHARE * len(digests)))
     if not are_copies.any() or not _allow_many_rows(columns, len(digests)):
         return None
-    return _numbered(np.where(are_copies[kin], kin, -1))
+    return _numbered(np.where(are_copies[row_groups], row_groups, -1))
 
 
 def _allow_many_rows(columns: Iterable[NDArray[Any]], rows: int) -> bool:
@@ -114,7 +116,7 @@ def digests_of_columns(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np
     return digests
 
 
-def copies_of_examples(examples: Examples) -> Kin | None:
+def copies_of_examples(examples: Examples) -> RowGroups | None:
     """Return groups of the equal examples. Examples that are read on demand are not searched."""
     if not isinstance(examples.stored, np.ndarray):
         return None
@@ -154,9 +156,9 @@ def _stir(words: NDArray[np.uint64]) -> None:
     words ^= words >> np.uint64(29)
 
 
-def copies_note(kin: Kin | None) -> list[str]:
+def copies_note(row_groups: RowGroups | None) -> list[str]:
     """Return the log's line on copies, if there are any."""
-    if kin is None:
+    if row_groups is None:
         return []
-    count = len(kin) - len(np.unique(kin))
+    count = len(row_groups) - len(np.unique(row_groups))
     return [f"Copies of an earlier example, which stay on its side of every split: {count:,}"]

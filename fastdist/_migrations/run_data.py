@@ -20,7 +20,7 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.columns.encoding import TableInputs
 from fastdist._data.columns.notation import Notation
-from fastdist._data.dataset import Dataset, Stored, inputs_from_json
+from fastdist._data.dataset import Dataset, StoredReading, inputs_from_json
 from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling
@@ -110,7 +110,7 @@ def _completed(state: State, data: Dataset) -> State:
     return data.state_dict() | {"fingerprint": state["fingerprint"], "inputs": fields, "held_out_rows": held}
 
 
-def _load(origin: Origin, stored: Stored, group: Group) -> Dataset:
+def _load(origin: Origin, stored: StoredReading, group: Group) -> Dataset:
     return load_dataset(origin.source, group, form=origin.form, stored=stored, **origin.options)
 
 
@@ -135,7 +135,7 @@ def _of_table(state: State, origin: Origin, reading: Reading, layout: State, gro
         columns = [run_tables.with_decimal_point(column) for column in encoding.columns]
         notations = [Notation(".")] * (len(targets.names) if isinstance(targets, Values) else 1)
         encoding = replace(encoding, columns=columns, target_notations=notations)
-        return _load(origin, Stored(encoding, targets, decisions), group)
+        return _load(origin, StoredReading(encoding, targets, decisions), group)
 
     # The fingerprint told the rare categories apart, which are now all stored alike.
     features = state["inputs"]["features"]
@@ -165,7 +165,7 @@ def _of_arrays(state: State, origin: Origin, reading: Reading, layout: State, gr
     layouts = {"source": found.layout, "test": {"suffixes": layout["suffixes"]}}
     del found, arrays, examples
     decisions = Decisions({}, layouts, None, None if has_test else held)
-    data = _load(origin, Stored(inputs, targets, decisions), group)
+    data = _load(origin, StoredReading(inputs, targets, decisions), group)
     return data if data.fingerprint == state["fingerprint"] else None
 
 

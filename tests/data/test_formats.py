@@ -14,7 +14,7 @@ from fastdist._comm import ALONE
 from fastdist._data.errors import DataError
 from fastdist._data.readers import npy as formats
 from fastdist._data.readers.npy import npz_members, read_npy
-from fastdist._data.sharing import Host
+from fastdist._data.sharing import HostReaders
 from tests.data.files import IDX_CODES, idx_bytes
 
 idx_arrays = hnp.arrays(st.sampled_from(list(IDX_CODES)), hnp.array_shapes(min_dims=0, min_side=0))
@@ -43,7 +43,7 @@ def npz_bytes(member, compression=zipfile.ZIP_STORED):
 
 
 def decoded(planned):
-    return Host(ALONE, None, [0]).decode({"array": planned})["array"]
+    return HostReaders(ALONE, None, [0]).decode({"array": planned})["array"]
 
 
 def read_idx(path):

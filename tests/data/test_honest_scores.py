@@ -109,8 +109,8 @@ def test_kin_is_every_chain_of_shared_keys(pairs):
     )
     for _ in range(5):
         linked = linked @ linked
-    kin = splits.joined(*keys)
-    np.testing.assert_array_equal(kin[:, None] == kin, linked)
+    row_groups = splits.merged_groups(*keys)
+    np.testing.assert_array_equal(row_groups[:, None] == row_groups, linked)
 
 
 def test_the_log_gives_the_share_of_test_rows_that_training_has():

@@ -21,7 +21,7 @@ _YEAR = re.compile(r"(^|[\W_])(year|yr)$", re.IGNORECASE)
 _ROWS_FOR_A_KEY = 20  # with so many for each value, it is a category
 
 
-class Key(LeftOut):
+class KeyColumn(LeftOut):
     """Raised for a column such as `customer_id`. `codes` numbers each row's value, with -1 for missing."""
 
     def __init__(self, codes: NDArray[np.intp]) -> None:
@@ -53,7 +53,7 @@ def refuse_by_name(candidate: Candidate) -> None:
     if values > FEW and rows == values:
         raise LeftOut("an index" if _UNNAMED_FIRST.fullmatch(column.name) else "identifiers")
     if is_key and values > FEW and rows < _ROWS_FOR_A_KEY * values:
-        raise Key(codes)
+        raise KeyColumn(codes)
 
 
 def refuse_by_content(candidate: Candidate, content: Content, classes: NDArray[np.int64] | None) -> None:

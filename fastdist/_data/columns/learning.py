@@ -55,7 +55,7 @@ class ColumnLearner:
             self.recognised.append((encoding, content))
         except LeftOut as why:
             self._left_out.append(f"{column.name} ({why})")
-            if isinstance(why, identifiers.Key):
+            if isinstance(why, identifiers.KeyColumn):
                 self.keys[column.name] = why.codes
 
     def learn(

@@ -13,9 +13,9 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
 from fastdist._data.readers import hdf5, npy, picture_sets
-from fastdist._data.readers.request import Found, Planned
+from fastdist._data.readers.request import Planned, ReadResult
 from fastdist._data.readers.request import Wanted as Wanted
-from fastdist._data.sharing import READ_ERRORS, Pending, host_reading
+from fastdist._data.sharing import READ_ERRORS, PendingArray, host_reading
 from fastdist._util.files import reason
 from fastdist._util.wording import setting
 
@@ -26,7 +26,7 @@ _IDX_NAME = re.compile(
 )
 
 
-def read_arrays(path: Path, group: Group, wanted: Wanted) -> Found:
+def read_arrays(path: Path, group: Group, wanted: Wanted) -> ReadResult:
     """Read arrays or pictures. Only one rank of each host lists a folder. A collective."""
     with host_reading(path, group) as host:
         names, manifest = host.first(lambda: _contents(path, wanted))
@@ -55,9 +55,9 @@ def _contents(path: Path, wanted: Wanted) -> tuple[list[str] | None, picture_set
     return (None, manifest) if manifest else (names, None)
 
 
-def _plan_arrays(path: Path, names: list[str] | None, wanted: Wanted) -> tuple[Planned, Found]:
+def _plan_arrays(path: Path, names: list[str] | None, wanted: Wanted) -> tuple[Planned, ReadResult]:
     """Find the wanted arrays in a file or a folder, and plan how to read each."""
-    read: Callable[[Path, str], NDArray[Any] | Pending]
+    read: Callable[[Path, str], NDArray[Any] | PendingArray]
     if names is not None:
         arrays, idx = _keys(_NPY_NAME, names), _idx_names(names)
         if arrays and idx:
@@ -68,7 +68,7 @@ def _plan_arrays(path: Path, names: list[str] | None, wanted: Wanted) -> tuple[P
         names, read = hdf5.names_in(path), hdf5.read_dataset
         found = _keys(_HDF5_NAME, names)
     elif wanted.use == "predict" and path.suffix.lower() != ".npz":
-        return {"x_test": npy.read_npy(path)}, Found({}, [], {})
+        return {"x_test": npy.read_npy(path)}, ReadResult({}, [], {})
     else:
         names, read = npy.npz_members(path), npy.read_npz_member
         found = _keys(_NPY_NAME, names)
@@ -79,14 +79,14 @@ def _plan_arrays(path: Path, names: list[str] | None, wanted: Wanted) -> tuple[P
     kinds = ["x"] if wanted.use == "predict" else ["x", "y"]
     keys = [f"{kind}_{split}" for split in splits for kind in kinds]
     planned = {key: read(path, _only(path, key, names, found)) for key in keys}
-    return planned, Found({}, [], {"splits": splits})
+    return planned, ReadResult({}, [], {"splits": splits})
 
 
 def _read_npy_in(folder: Path, name: str) -> NDArray[Any]:
     return npy.read_npy(folder / name)
 
 
-def _read_idx_in(folder: Path, name: str) -> NDArray[Any] | Pending:
+def _read_idx_in(folder: Path, name: str) -> NDArray[Any] | PendingArray:
     return npy.read_idx(folder / name)
 
 

@@ -22,7 +22,7 @@ _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "vali
 _OTHER_PICTURES = (".heic", ".heif", ".jxl", ".svg", ".dcm", ".exr", ".cr2", ".nef", ".arw", ".dng", ".avif")
 
 
-class Choice(NamedTuple):
+class PictureFilter(NamedTuple):
     """Which of a folder's files are its pictures."""
 
     suffixes: tuple[str, ...]
@@ -68,7 +68,7 @@ class Listing(NamedTuple):
                 raise DataError(f"Pillow cannot read {self.folder / name}. Convert it, or remove it.")
 
 
-def splits_in(path: Path, labelled: bool, chosen: Choice, notes: list[str]) -> dict[str, Listing]:
+def splits_in(path: Path, labelled: bool, chosen: PictureFilter, notes: list[str]) -> dict[str, Listing]:
     """Return the pictures by split. Without a folder for either, they are all for training."""
     folders = [folder for folder in _folders_in(path) if folder.name not in chosen.ignored]
     trains, tests = _named(folders, _TRAIN), _named(folders, _TEST)
@@ -125,7 +125,7 @@ def _folders_in(path: Path) -> list[Path]:
         raise DataError(f"cannot read {path}: {reason(error)}") from error
 
 
-def listing_of(folder: Path, chosen: Choice) -> Listing:
+def listing_of(folder: Path, chosen: PictureFilter) -> Listing:
     """List the files in a folder and below it. Links are followed, and hidden files are skipped."""
 
     def refuse(error: OSError) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
-from fastdist._data.sharing import Pending
+from fastdist._data.sharing import PendingArray
 from fastdist._ops.partition import rows_of
 from fastdist._util.files import needed, reason
 
@@ -45,7 +45,7 @@ def names_in(path: Path) -> list[str]:
         return names
 
 
-def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
+def read_dataset(path: Path, name: str) -> NDArray[Any] | PendingArray:
     """Read a data set of text, or plan to read one of numbers."""
 
     def fill(array: NDArray[Any], part: int, parts: int) -> None:
@@ -60,7 +60,7 @@ def read_dataset(path: Path, name: str) -> NDArray[Any] | Pending:
             return np.array(dataset.asstr("utf-8")[()], object)
         if not dataset.shape:
             raise DataError(f"{name} in {path} is no array: it has the shape {dataset.shape}.")
-        return Pending(f"{name} in {path}", dataset.shape, dataset.dtype, fill)
+        return PendingArray(f"{name} in {path}", dataset.shape, dataset.dtype, fill)
 
 
 def _complete_dataset(file: Any, name: str, path: Path, depth: int = 0) -> Any:

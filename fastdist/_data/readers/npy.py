@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
-from fastdist._data.sharing import Pending
+from fastdist._data.sharing import PendingArray
 from fastdist._util.files import reason
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -55,7 +55,7 @@ class _Header:
             raise DataError(f"{name} is damaged: no array has the shape {self.shape}.") from error
 
 
-def read_idx(path: Path) -> NDArray[Any] | Pending:
+def read_idx(path: Path) -> NDArray[Any] | PendingArray:
     """Map an IDX file. If it is gzipped, whatever its name, plan to decode it instead."""
     with _reading(path), path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
@@ -95,7 +95,7 @@ def npz_members(path: Path) -> list[str]:
             return archive.namelist()
 
 
-def read_npz_member(path: Path, member: str) -> Pending:
+def read_npz_member(path: Path, member: str) -> PendingArray:
     name = f"{member.removesuffix('.npy')} in {path}"
 
     @contextmanager
@@ -165,7 +165,7 @@ def _map(file: IO[bytes], header: _Header, name: object) -> NDArray[Any]:
     return header.array(name, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), header.size)
 
 
-def _pending(opened: Callable[[], AbstractContextManager[Any]], header: _Header, name: str) -> Pending:
+def _pending(opened: Callable[[], AbstractContextManager[Any]], header: _Header, name: str) -> PendingArray:
     def fill(array: NDArray[Any], part: int, parts: int) -> None:
         """Decode the whole stream as part 0. Reading on to its end makes it verify its checksum."""
         if part > 0:
@@ -182,4 +182,4 @@ def _pending(opened: Callable[[], AbstractContextManager[Any]], header: _Header,
         if filled != header.nbytes:
             raise header.mismatch(name, filled)
 
-    return Pending(name, header.shape, header.dtype, fill, header.order)
+    return PendingArray(name, header.shape, header.dtype, fill, header.order)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from fastdist._data.errors import DataError
 from fastdist._data.readers import folders, pictures
-from fastdist._data.readers.request import Found, Planned, Wanted
+from fastdist._data.readers.request import Planned, ReadResult, Wanted
 from fastdist._util.files import MissingPackageError
 from fastdist._util.wording import counted, listed, setting
 
@@ -24,7 +24,7 @@ def manifest_of_folder(path: Path, wanted: Wanted) -> Manifest | None:
     """Return the manifest of a folder's pictures, or None if it has none."""
     notes: list[str] = []
     layout = wanted.layout or {}
-    chosen = folders.Choice(tuple(layout.get("suffixes") or _suffixes()), wanted.ignored)
+    chosen = folders.PictureFilter(tuple(layout.get("suffixes") or _suffixes()), wanted.ignored)
     if "folders" in layout:
         places = layout["folders"]
         listings = {split: folders.listing_of(path / place, chosen) for split, place in places.items()}
@@ -35,7 +35,7 @@ def manifest_of_folder(path: Path, wanted: Wanted) -> Manifest | None:
     return _manifest(path, listings, wanted, notes)
 
 
-def plan(path: Path, manifest: Manifest) -> tuple[Planned, Found]:
+def plan(path: Path, manifest: Manifest) -> tuple[Planned, ReadResult]:
     """Plan to decode the manifest's pictures, and return their labels if they have any."""
     shape, depth = manifest["format"]
     form = pictures.Format(tuple(shape), depth)
@@ -49,7 +49,7 @@ def plan(path: Path, manifest: Manifest) -> tuple[Planned, Found]:
             planned[f"y_{split}"] = listing.labels()
         suffixes.update(os.path.splitext(name)[1].lower() for name in files)
     layout = {"splits": list(manifest["files"]), "folders": manifest["folders"], "suffixes": sorted(suffixes)}
-    return planned, Found({}, manifest["notes"], layout, listing.files, form)
+    return planned, ReadResult({}, manifest["notes"], layout, listing.files, form)
 
 
 def _suffixes() -> tuple[str, ...]:

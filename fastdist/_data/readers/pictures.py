@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 from fastdist._data.reading import is_path
-from fastdist._data.sharing import Pending
+from fastdist._data.sharing import PendingArray
 from fastdist._util.files import needed, reason
 from fastdist._util.wording import setting
 
@@ -73,7 +73,7 @@ def format_for(files: Sequence[str], side: int | None, notes: list[str]) -> Form
     return Format((int(height), int(width), channels), depth)
 
 
-def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> Pending:
+def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> PendingArray:
     """Plan to read paths or Pillow's images."""
 
     def fill(array: NDArray[Any], part: int, parts: int) -> None:
@@ -81,7 +81,7 @@ def read_pictures(name: str, pictures: Sequence[Any], wanted: Format) -> Pending
             array[row] = _pixels(pictures[row], wanted)
 
     advice = f"Pass a smaller {setting('image_size')}."
-    return Pending(name, (len(pictures), *wanted.shape), wanted.dtype, fill, advice=advice)
+    return PendingArray(name, (len(pictures), *wanted.shape), wanted.dtype, fill, advice=advice)
 
 
 def _pixels(source: Any, wanted: Format) -> NDArray[Any]:

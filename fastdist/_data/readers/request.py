@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy.typing import NDArray
 
 from fastdist._data.readers import pictures
-from fastdist._data.sharing import Arrays, Pending
+from fastdist._data.sharing import Arrays, PendingArray
 
-Planned: TypeAlias = dict[str, NDArray[Any] | Pending]
+Planned: TypeAlias = dict[str, NDArray[Any] | PendingArray]
 
 
 class Wanted(NamedTuple):
@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
         return ["train", "test"] if self.use == "train" else ["test"]
 
 
-class Found(NamedTuple):
+class ReadResult(NamedTuple):
     """The arrays that a source has given, and how they were found."""
 
     arrays: Arrays  # as they were stored
