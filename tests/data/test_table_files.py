@@ -77,6 +77,7 @@ def book():
     return book
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning:fastdist")  # no reliance on a changing default
 def test_a_sheets_errors_and_merged_cells_are_as_it_shows_them(book, tmp_path):
     sheet = book.active
     sheet["B4"], sheet["C5"] = "south", "#N/A"

@@ -58,11 +58,11 @@ def _chosen_sheet(calamine: Any, book: Any, path: Path, name: str | None) -> Any
         if name not in (each.name for each in sheets):
             names = listed(repr(each.name) for each in sheets)
             raise DataError(f"{path} has no sheet {name!r} for {setting('sheet')}. Its sheets are {names}.")
-        return book.get_sheet_by_name(name)
+        return book.get_sheet_by_name(name, load_merged_cells=True)
     cover = None  # a sheet of one row is a cover, unless there is no other
     for each in sheets:
         if each.visible == calamine.SheetVisibleEnum.Visible:
-            sheet = book.get_sheet_by_name(each.name)
+            sheet = book.get_sheet_by_name(each.name, load_merged_cells=True)
             if sheet.height > 1:
                 return sheet
             if cover is None and sheet.start is not None:
