@@ -17,6 +17,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.lazy import LazyRows, is_lazy
 from fastdist._data.readers.npy import release_pages
 from fastdist._util.from_json import require
+from fastdist._util.wording import setting
 
 _MOST_COLOURS = 4
 _BLOCK_VALUES = 1 << 20
@@ -102,7 +103,7 @@ class Examples:
         if self.stored.ndim not in (2, 3):
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, but signals are (examples, length) or "
-                "(examples, length, channels). Save it so, or use another --model."
+                f"(examples, length, channels). Save it so, or use another {setting('form')}."
             )
         length = self.stored.shape[1]
         channels = self.stored.shape[2] if self.stored.ndim == 3 else 1
@@ -116,12 +117,13 @@ class Examples:
         if len(self.shape) != 3:
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, which gives no height and width of an image. "
-                "Save it as (examples, height, width, channels), or use --model mlp."
+                f"Save it as (examples, height, width, channels), or use {setting('form', 'any')}."
             )
         if self.stored.ndim == 4 and not self.known_shape and _channel_axis(self.stored.shape[1:]) is None:
             raise DataError(
                 f"{self.name} has shape {self.stored.shape}, which is ambiguous: its channels could be first "
-                "or last. Pad the images to a square of another size than the channels, or use --model mlp."
+                "or last. Pad the images to a square of another size than the channels, or use "
+                f"{setting('form', 'any')}."
             )
         return self
 

@@ -97,7 +97,9 @@ def _check(source: Any, name: str, reading: Reading, form: str | None, are_table
             f"{setting('image_size')} is for a folder of pictures, which {name} is not. Leave it out."
         )
     elif form:
-        raise DataError(f"{name} is a table, but this --model takes {form}. Use --model mlp.")
+        raise DataError(
+            f"{name} is a table, but this {setting('form')} takes {form}. Use {setting('form', 'any')}."
+        )
     if reading.test is not None and are_tables["test"] != are_tables["source"]:
         raise DataError(f"{name_of(reading.test, 'test')} and {name} must both be tables, or neither.")
 

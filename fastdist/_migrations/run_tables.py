@@ -78,7 +78,7 @@ def targets_in(
     holds_codes = is_stored_as_text and not former_rules and len(distinct) <= 20 and not is_named_numbers
     if reading.task is None and not holds_codes and (not is_whole or _were_measured(distinct, known.sum())):
         return values, known, names
-    labels = np.where(known, values, 0).astype(np.int64) if is_whole else values
+    labels: NDArray[Any] = np.where(known, values, 0).astype(np.int64) if is_whole else values
     if column.kind == "number" or former_rules:
         return labels, known, column.name
     cells = column.cells()
