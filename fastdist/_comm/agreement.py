@@ -9,7 +9,7 @@ from fastdist._util.files import reason
 
 
 class OutOfMemoryError(MemoryError):
-    """One that every member of a group raises."""
+    """A MemoryError that every member of a group raises together."""
 
 
 def gather_json(group: Group, value: Any) -> list[Any]:
@@ -23,16 +23,23 @@ def failing_together(group: Group, *kinds: type[Exception]) -> Iterator[None]:
 
     The block must not communicate.
     """
-    own: Exception | None = None
-    report, kinds = None, (*kinds, OutOfMemoryError)
+    kinds = (*kinds, OutOfMemoryError)
+    own_error: Exception | None = None
+    own_report = None
     try:
         try:
             yield
         except MemoryError as error:
             raise OutOfMemoryError(reason(error)) from error
     except kinds as error:
-        own, report = error, [[isinstance(error, kind) for kind in kinds].index(True), str(error)]
-    for rank, failure in enumerate(gather_json(group, report)):
-        if failure is not None:
-            kind, message = failure
-            raise own or kinds[kind](f"on rank {rank}: {message}" if rank else message)
+        own_error = error
+        kind_index = next(index for index, kind in enumerate(kinds) if isinstance(error, kind))
+        own_report = [kind_index, str(error)]
+
+    reports = gather_json(group, own_report)
+    if own_error is not None:
+        raise own_error
+    for rank, report in enumerate(reports):
+        if report is not None:
+            kind_index, message = report
+            raise kinds[kind_index](f"on rank {rank}: {message}" if rank else message)

@@ -1,7 +1,8 @@
-"""What members must have in common, but learn without communicating: a sampler's order, or a global batch.
+"""Claims: facts that the members must agree on, but that each one learns without communicating.
 
-A member notes such a claim, and its next header carries a digest of it. The members' digests are compared
-only where they stand for the same sequence of claims, so one member may still read a sampler by itself.
+A sampler's order is one, and a global batch is another. A member notes each claim, and its next header
+carries a digest of them. Two members' digests are compared only if they stand for the same sequence of
+claims, so one member may still read a sampler by itself.
 """
 
 import functools
@@ -10,7 +11,8 @@ from collections.abc import Hashable, Iterable
 
 SAMPLER, BATCH = 1, 2  # the topics, as bits
 DIGEST_BYTES = 16
-_SUBJECT_BYTES = 8  # of a digest: the topics, and which claims were made. The rest is what they said
+# A digest starts with its subject: the topics, and which claims were made. The rest is what they said.
+_SUBJECT_BYTES = 8
 _FAULTS = {
     SAMPLER: (
         "ShardedSamplers that differ in their seed, epoch, weights, length or batch size, so some examples "
@@ -30,7 +32,7 @@ class Claims:
         self.topics = self._subject = self._content = 0
 
     def add(self, topic: int, content: object, place: int = 0) -> None:
-        """Note a claim. Two of one topic are about the same thing only if they have the same `place`."""
+        """Note a claim. Two claims of one topic are compared only if they have the same `place`."""
         self.topics |= topic
         self._subject = zlib.crc32(f"{topic} {place}".encode(), self._subject)
         self._content = zlib.crc32(repr(content).encode(), self._content)
@@ -49,11 +51,16 @@ def claims_among(processes: Hashable) -> Claims:
 
 
 def find_conflict(digests: Iterable[tuple[int, str]]) -> tuple[int, int, str] | None:
-    """Return two members whose claims contradict each other, and what they have, given each one's digest."""
+    """Return two members whose claims contradict each other, and a description of the fault; or None.
+
+    `digests` pairs each member with its digest.
+    """
     first_of_subject: dict[str, tuple[int, str]] = {}
     for member, digest in digests:
-        earlier, expected = first_of_subject.setdefault(digest[:_SUBJECT_BYTES], (member, digest))
+        subject = digest[:_SUBJECT_BYTES]
+        earlier, expected = first_of_subject.setdefault(subject, (member, digest))
         if digest != expected:
-            faults = [fault for topic, fault in _FAULTS.items() if int(digest[0], 16) & topic]
+            topics = int(digest[0], 16)
+            faults = [fault for topic, fault in _FAULTS.items() if topics & topic]
             return earlier, member, " Or they have ".join(faults)
     return None

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+# Reasons why a communicator cannot be used.
 _ENDED = "MPI has been finalized, or the program is ending."
 _CLOSED = (
     "It has been closed, or the mpi4py communicator behind it was freed. To outlast that one, pass "
@@ -38,7 +39,7 @@ def is_mpi_communicator(candidate: Any) -> bool:
 
 
 def check_not_finalized() -> None:
-    """MPI would end the process, with no traceback."""
+    """Raise if MPI has been finalized. An MPI call would then end the process with no traceback."""
     if sys.modules["mpi4py.MPI"].Is_finalized():
         raise CollectiveError(f"A communicator cannot be used now. {_ENDED}")
 
@@ -73,14 +74,16 @@ class Communicator(ProcessGroup):
                 f"mpi4py_comm is {mpi4py_comm!r}, but must be an intracommunicator such as MPI.COMM_WORLD."
             )
         self._timeout = None if timeout is None else real("timeout", timeout, positive=True)
+        self.rank, self.size = 0, 1
         if mpi4py_comm is not None:
             check_not_finalized()
             launcher.check_library(sys.modules["mpi4py.MPI"])
-        self.rank, self.size = (0, 1) if mpi4py_comm is None else (mpi4py_comm.rank, mpi4py_comm.size)
+            self.rank, self.size = mpi4py_comm.rank, mpi4py_comm.size
         self._lock = threading.RLock()
         self._generation = forks.generation
-        self._obstacle: str | None = None
-        self._is_world = self._kept = False
+        self._obstacle: str | None = None  # why no collective can start now
+        self._is_world = False
+        self._kept = False  # whether it outlasts the mpi4py communicator that it was made for
         self._claims = Claims()
         if self.size > 1:
             from fastdist._comm.transports import topology
@@ -117,9 +120,10 @@ class Communicator(ProcessGroup):
                 part.Free()
 
     def close(self) -> None:
-        """Give back its MPI communicators and shared memory, after which it cannot be used. A collective.
+        """Free the communicator's MPI resources and shared memory. A collective.
 
-        It does nothing to `fd.world()`, to one that has a single rank, or to one that is already unusable.
+        The communicator cannot be used afterwards. Closing does nothing to `fd.world()`, to a communicator
+        of one rank, or to one that is already unusable.
 
         Examples
         --------
@@ -141,22 +145,30 @@ class Communicator(ProcessGroup):
             overwrite(target, source)
         elif self._direct is None and type(source) is np.ndarray:  # the usual case, spared two calls
             self._call(self._transport.reduce, source, target, op, what)
-        elif not (
-            self._direct and self._call(self._direct.reduce, self._transport, source, target, op, what)
-        ):
+        else:
+            if self._direct is not None:
+                is_done = self._call(self._direct.reduce, self._transport, source, target, op, what)
+                if is_done:
+                    return
             super()._reduce(source, target, op, what)
 
     def _gather(self, array: Array, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        joined = self._direct and self._call(self._direct.gather, self._transport, array, what)
-        return super()._gather(array, what) if joined is None else joined
+        if self._direct is not None:
+            joined = self._call(self._direct.gather, self._transport, array, what)
+            if joined is not None:
+                return joined
+        return super()._gather(array, what)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
         if self.size == 1:
             return copy_of(array)
-        result = self._direct and self._call(self._direct.broadcast, self._transport, array, root, what)
-        return super()._broadcast(array, root, what) if result is None else result
+        if self._direct is not None:
+            result = self._call(self._direct.broadcast, self._transport, array, root, what)
+            if result is not None:
+                return result
+        return super()._broadcast(array, root, what)
 
     def _barrier(self, what: str) -> None:
         if self.size > 1:
@@ -167,21 +179,24 @@ class Communicator(ProcessGroup):
 
     def _call(self, collective: Callable[..., _T], *args: Any) -> _T:
         """Run one collective at a time, and none after one has failed. The last argument is `what`."""
+        what = args[-1]
         if self._generation != forks.generation:
-            self._refuse_forked_child(args[-1])
+            self._refuse_forked_child(what)
         with self._lock:
             if self._obstacle is not None:
-                raise CollectiveError(f"The communicator is unusable for {args[-1]}. {self._obstacle}")
+                raise CollectiveError(f"The communicator is unusable for {what}. {self._obstacle}")
             # The usual level needs no guard, and taking the lock again is the cheapest way to do nothing.
-            with self._lock if self._thread_level == "multiple" else self._calling_mpi(args[-1]):
+            thread_guard = self._lock if self._thread_level == "multiple" else self._calling_mpi(what)
+            with thread_guard:
                 try:
                     self._obstacle = _BUSY
                     if self._claims.topics:
-                        args = *args[:-1], args[-1] + CLAIMS_MARK + self._claims.take()
+                        with_claims = what + CLAIMS_MARK + self._claims.take()
+                        args = (*args[:-1], with_claims)
                     result = collective(*args)
                     self._obstacle = None
                 except BaseException as error:
-                    self._abandon(error, args[-1].partition(CLAIMS_MARK)[0])
+                    self._abandon(error, what)
                     raise
         return result
 
@@ -189,13 +204,14 @@ class Communicator(ProcessGroup):
         return thread_level.respecting(self._thread_level, sys.modules["mpi4py.MPI"], what)
 
     def _abandon(self, error: BaseException, what: str) -> None:
-        """This rank has fallen out of step with the others, for good."""
+        """Make the communicator unusable, because an error has put this rank out of step with the others."""
         if self.size > 1 and self._obstacle in (None, _BUSY):
             self._obstacle = f"It had an earlier error: {str(error) or type(error).__name__}"
             if not getattr(error, "_shared", False):
                 failure.leave_unfinished(what)
 
     def _leave(self) -> Callable[[], bool] | None:
+        """See `failure.Member`."""
         if not self._lock.acquire(timeout=0.5):
             failure.leave_unfinished("a collective in another thread")
             return None
@@ -208,10 +224,12 @@ class Communicator(ProcessGroup):
             self._lock.release()
 
     def _gone_from(self, comm: Any) -> list[int]:
+        """See `failure.Member`."""
         if not self._lock.acquire(blocking=False):
             return []
         try:
-            if not (gone := self._transport.gone()):
+            gone = self._transport.gone()
+            if not gone:
                 return []
             ranks = self._connection.comm.group.Translate_ranks(gone, comm.group)
         finally:

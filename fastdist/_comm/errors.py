@@ -14,8 +14,11 @@ from fastdist._util.wording import listed
 
 LEAVING = "the end of the program"
 CLOSING = "the closing of a communicator"
-CLAIMS_MARK = "\0"
-_TEXT_BYTES = HEADER_BYTES - DIGEST_BYTES - 8
+CLAIMS_MARK = "\0"  # separates a collective's description from the digest of the claims
+
+# A header is a text, a digest of claims, and a number of rows.
+_ROWS_BYTES = 8
+_TEXT_BYTES = HEADER_BYTES - DIGEST_BYTES - _ROWS_BYTES
 
 
 class CollectiveError(RuntimeError):
@@ -42,19 +45,22 @@ class CollectiveError(RuntimeError):
 
 @functools.lru_cache(maxsize=4096)
 def header(what: str, rows: int = 0) -> bytes:
-    """What a member says it is doing. Every header has one size, so that exchanging them is always safe.
+    """Return the header in which a member says what it is doing.
 
-    After CLAIMS_MARK, `what` may have the digest of some `Claims`, which not every member need give.
+    Every header has the same size, so exchanging them is safe even when the members disagree. `what` may
+    end in CLAIMS_MARK and the digest of some `Claims`, which not every member has to give.
     """
     what, _, claims = what.partition(CLAIMS_MARK)
     text = what.encode(errors="backslashreplace")
     if len(text) > _TEXT_BYTES:
-        text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
-    return text.ljust(_TEXT_BYTES) + claims.encode().ljust(DIGEST_BYTES) + rows.to_bytes(8, "little")
+        ending = b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
+        text = text[: _TEXT_BYTES - len(ending)] + ending
+    digest = claims.encode().ljust(DIGEST_BYTES)
+    return text.ljust(_TEXT_BYTES) + digest + rows.to_bytes(_ROWS_BYTES, "little")
 
 
 def agreed_rows(headers: Sequence[bytes], ranks: Sequence[int] | None = None) -> list[int]:
-    """Each member's number of rows, which may differ; all else in the headers must not.
+    """Return each member's number of rows, or raise if the headers disagree on anything else.
 
     `ranks` names the members, if they are only some of their group.
     """
@@ -64,16 +70,17 @@ def agreed_rows(headers: Sequence[bytes], ranks: Sequence[int] | None = None) ->
         if len(set(texts)) > 1:
             doings = [text.decode(errors="replace").rstrip() for text in texts]
             raise disagreement("rank", zip(members, doings, strict=True))
-        digests = [item[_TEXT_BYTES:-8] for item in headers]
+        digests = [item[_TEXT_BYTES:-_ROWS_BYTES] for item in headers]
         if len(set(digests)) > 1:
             check_claims("rank", zip(members, map(bytes.decode, digests), strict=True))
     except CollectiveError as error:
         error._shared = ranks is None
         raise
-    return [int.from_bytes(item[-8:], "little") for item in headers]
+    return [int.from_bytes(item[-_ROWS_BYTES:], "little") for item in headers]
 
 
 def check_claims(member: str, digests: Iterable[tuple[int, str]]) -> None:
+    """Raise if two members' claims contradict each other. `member` is the word "rank" or "replica"."""
     conflict = find_conflict(digests)
     if conflict is not None:
         one, other, fault = conflict
@@ -81,6 +88,7 @@ def check_claims(member: str, digests: Iterable[tuple[int, str]]) -> None:
 
 
 def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveError:
+    """Return the error that lists what each member was doing."""
     sides: dict[str, list[int]] = {}
     for rank, what in doings:
         sides.setdefault(what, []).append(rank)
@@ -95,11 +103,16 @@ def disagreement(member: str, doings: Iterable[tuple[int, str]]) -> CollectiveEr
 
 
 def departure(me: int, what: str, gone: Iterable[int]) -> CollectiveError:
-    return disagreement("rank", [(me, what.partition(CLAIMS_MARK)[0]), *((rank, LEAVING) for rank in gone)])
+    """Return the error of a rank that waits in `what` for ranks that have left."""
+    doings = [(me, what.partition(CLAIMS_MARK)[0])]
+    doings += [(rank, LEAVING) for rank in gone]
+    return disagreement("rank", doings)
 
 
 def naming(member: str, ranks: Sequence[int]) -> str:
-    return f"{member}{'s' * (len(ranks) > 1)} {listed(map(str, ranks), 16)}"
+    """Return words such as "rank 1" or "replicas 0, 2"."""
+    noun = f"{member}s" if len(ranks) > 1 else member
+    return f"{noun} {listed(map(str, ranks), 16)}"
 
 
 def default_timeout() -> float:
@@ -115,13 +128,15 @@ class Deadline:
     """One wait for other members: silent at first, then a warning, then an error."""
 
     def __init__(self, what: str, timeout: float, who: str, late: Callable[[], str] = str) -> None:
-        self._what, self._timeout, self._who, self._late = what.partition(CLAIMS_MARK)[0], timeout, who, late
+        """`who` names the member that waits. `late` returns the names of those that it waits for, or ""."""
+        self._what = what.partition(CLAIMS_MARK)[0]
+        self._timeout, self._who, self._late = timeout, who, late
         self._start = time.monotonic()
         self._warned = False
         self.warning_time = min(60.0, timeout / 2)
 
     def check(self) -> float:
-        """Return the seconds waited so far."""
+        """Warn or raise if it is time to, and return the seconds waited so far."""
         waited = time.monotonic() - self._start
         if waited > self.warning_time and not self._warned:
             self._warned = True

@@ -1,4 +1,4 @@
-"""The end of a rank, by exception or by exit, never leaves the others waiting."""
+"""Hooks that keep the other ranks from waiting for ever when this one exits or raises."""
 
 import atexit
 import contextlib
@@ -22,10 +22,10 @@ class Member(Protocol):
     """This rank's side of a communicator."""
 
     def _leave(self) -> Callable[[], bool] | None:
-        """As `Transport.leave`; None if there is nobody to tell."""
+        """Do as `Transport.leave`, or return None if the other ranks cannot be told."""
 
     def _gone_from(self, comm: Any) -> list[int]:
-        """The ranks of another mpi4py communicator that this one has seen leave."""
+        """Return the ranks that this communicator has seen leave, by their numbers in `comm`."""
 
 
 _members: list[Member] = []
@@ -34,13 +34,14 @@ _must_finalize = False
 
 
 def install_hooks() -> None:
-    """Loads no MPI, and the hooks do nothing until it runs."""
+    """Install the exit and exception hooks. This loads no MPI, and the hooks do nothing until MPI runs."""
     _register_exit()
     if getattr(sys.excepthook, "func", None) is not _on_exception:
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
 
 
 def watch(member: Member) -> None:
+    """Have a communicator tell its other ranks when this process ends."""
     install_hooks()
     _register_finalize()
     _members.append(member)
@@ -56,16 +57,20 @@ def finalize_at_exit() -> None:
 
 
 def leave_unfinished(what: str) -> None:
-    """Other ranks may wait in this collective for good, so this rank's exit must end the job."""
+    """Note a collective in which other ranks may still wait, so that this rank's exit ends the job."""
     _unfinished.append(what)
 
 
 def gone_from(comm: Any) -> list[int]:
+    """Return the ranks of an mpi4py communicator that any of our communicators has seen leave."""
     return sorted({rank for member in tuple(_members) for rank in member._gone_from(comm)})
 
 
 def unlink_mpich_files() -> None:
-    """MPICH removes its shared memory only in MPI_Finalize. Once all ranks map it, it needs no name."""
+    """Unlink MPICH's shared memory, which needs no name once all the ranks have mapped it.
+
+    MPICH itself removes the files only in MPI_Finalize, so a killed job would leave them behind.
+    """
     with contextlib.suppress(OSError):
         mapped = Path("/proc/self/maps").read_text(errors="replace")
         for path in set(re.findall(r" (/dev/shm/mpich_shm_\w+)$", mapped, re.MULTILINE)):
@@ -97,14 +102,18 @@ def _register_exit() -> None:
 
 @functools.cache
 def _register_finalize() -> None:
-    """MPI deletes COMM_SELF's attributes first thing in a program's own MPI.Finalize()."""
+    """Leave every communicator in a program's MPI.Finalize(), which first deletes COMM_SELF's attributes."""
     mpi = sys.modules["mpi4py.MPI"]
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), True)
+    key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _leave_all())
+    mpi.COMM_SELF.Set_attr(key, True)
 
 
 def _running_mpi() -> Any:
-    mpi = None if forks.inherited_mpi else sys.modules.get("mpi4py.MPI")
-    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
+    """Return mpi4py's MPI module if this process may call it now, and otherwise None."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or forks.inherited_mpi:
+        return None
+    return mpi if mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
 def _on_exception(
@@ -116,28 +125,38 @@ def _on_exception(
     try:
         report(kind, error, trace)
     finally:
-        if (mpi := _running_mpi()) is not None and mpi.COMM_WORLD.size > 1:
+        mpi = _running_mpi()
+        if mpi is not None and mpi.COMM_WORLD.size > 1:
             abort(f"raised {kind.__name__}", 130 if issubclass(kind, KeyboardInterrupt) else 1)
 
 
 def _on_exit() -> None:
-    if (mpi := _running_mpi()) is not None:
+    mpi = _running_mpi()
+    if mpi is not None:
         _leave_all()
         if _must_finalize:
             mpi.Finalize()
 
 
 def _leave_all() -> None:
-    """Leaving is each communicator's last collective, so a rank that waits in another one learns of it."""
+    """Leave every communicator. Leaving is a collective, so a rank that waits in another one learns of it."""
     if forks.inherited_mpi:
         return
     try:
-        waiting = [] if _unfinished else [answered for member in _members if (answered := member._leave())]
+        waiting = []
+        if not _unfinished:
+            for member in _members:
+                answered = member._leave()  # which may itself find a collective unfinished
+                if answered is not None:
+                    waiting.append(answered)
         _members.clear()
         if _unfinished:
             abort(f"never finished {_unfinished[0]}")
         _flush()
-        while waiting := [answered for answered in waiting if not answered()]:
+        while True:
+            waiting = [answered for answered in waiting if not answered()]
+            if not waiting:
+                return
             time.sleep(0.002)
     except KeyboardInterrupt:
         abort("was interrupted", 130)

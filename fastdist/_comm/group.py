@@ -31,6 +31,7 @@ UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maxim
 
 @functools.lru_cache(maxsize=4096)
 def label(operation: str, shape: Shape, dtype: np.dtype[Any]) -> str:
+    """Return the description of a collective on which its members must agree."""
     return f"{operation} of {dtype} {shape}"
 
 
@@ -45,14 +46,18 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def _gather(self, array: Array, what: str) -> Array:
-        """A new array: the members' rows in rank order."""
+        """Return a new array with the members' rows in rank order."""
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        """`op` is sum, min or max. The arrays are flat and not half precision, and may be the same."""
-        getattr(self._gather(source[None], what), op)(axis=0, out=target)
+        """Write the sum, min or max of the members' `source` into `target`.
+
+        The two arrays are flat and not of half precision, and may be the same array.
+        """
+        rows = self._gather(source[None], what)
+        getattr(rows, op)(axis=0, out=target)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        """A new array: a copy of the root's."""
+        """Return a new copy of the root's array."""
         return self._gather(array[None], what)[root, ...]
 
     def _barrier(self, what: str) -> None:
@@ -92,7 +97,9 @@ class Group(abc.ABC):
         array([1., 2.])
         """
         if can_sum_into(array, out) and type(op) is str and op == "sum":  # the usual call, in half the time
-            source, target = (array, out) if array.ndim == 1 else (array.ravel(), out.ravel())
+            source, target = array, out
+            if array.ndim != 1:
+                source, target = array.ravel(), out.ravel()
             self._reduce(source, target, op, reduction_label(op, array.shape, array.dtype))
             return out
         if isinstance(array, (list, tuple)):
@@ -151,7 +158,7 @@ class Group(abc.ABC):
     def _reduce_array(self, array: Array, op: str, out: Array, what: str) -> Array:
         backend = backend_for(array)
         source = c_ordered(array, compute_dtype(array.dtype))
-        if source is not array:
+        if source is not array:  # a copy, which may be overwritten
             target = source
         elif out is array or (out is not None and _can_receive(out, array)):
             target = out
@@ -174,11 +181,12 @@ class Group(abc.ABC):
             raise ValueError(f"array is a list of {len(arrays)} arrays, so out must be one too.")
         backend = backend_for(arrays[0] if arrays else None)
         for i, array in enumerate(arrays):
-            reduction_label(op, array.shape, array.dtype)
+            reduction_label(op, array.shape, array.dtype)  # raises for a dtype that cannot hold the result
             arrays[i] = beside(backend, f"array[{i}]", items[i], array, "array[0]")
             if out is not None:
                 check_out(f"out[{i}]", out[i], array.shape, array.dtype, backend)
-        what = f"all_reduce({op}) of [{', '.join(f'{a.dtype} {a.shape}' for a in arrays)}]"
+        forms = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+        what = f"all_reduce({op}) of [{forms}]"
         if not arrays:
             self._barrier(what)
 
@@ -188,8 +196,11 @@ class Group(abc.ABC):
                 places = [i for i, array in enumerate(arrays) if array.dtype == dtype]
                 flat = backend.xp.concatenate([arrays[i].ravel() for i in places])
                 self._reduce_array(flat, op, flat, what)
+                start = 0
                 for i in places:
-                    results[i], flat = flat[: arrays[i].size].reshape(arrays[i].shape), flat[arrays[i].size :]
+                    stop = start + arrays[i].size
+                    results[i] = flat[start:stop].reshape(arrays[i].shape)
+                    start = stop
             if out is None:
                 return results
             for target, result in zip(out, results, strict=True):
@@ -211,11 +222,8 @@ class OverPrimitives(Transport):
         return self._group._gather(rows, what)
 
 
+# A transport, and the function through which each of its collectives must be called.
 Route: TypeAlias = tuple[Transport, Callable[..., Any]]
-
-
-def route_of(group: Group, what: str) -> Route:
-    return group._route(what)
 
 
 def claim(group: Group, topic: int, content: object, place: int = 0) -> None:
@@ -226,6 +234,7 @@ def claim(group: Group, topic: int, content: object, place: int = 0) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def reduction_label(op: str, shape: Shape, dtype: np.dtype[Any]) -> str:
+    """Return the `label` of an all-reduce, or raise if the dtype cannot hold its result."""
     kinds = {"sum": "iuc", "mean": "c"}.get(op, "iub")
     if not is_float(dtype) and (dtype.kind not in kinds or dtype.itemsize > 16):
         raise TypeError(f"array has dtype {dtype}, which cannot hold a {op!r}. Convert it to float64 first.")
@@ -233,5 +242,6 @@ def reduction_label(op: str, shape: Shape, dtype: np.dtype[Any]) -> str:
 
 
 def _can_receive(out: Array, source: Array) -> bool:
+    """Return whether a reduction of `source` can be written straight into `out`."""
     usable = out.flags.c_contiguous and as_array("out", out) is out
     return usable and (not overlap(out, source) or same_elements(out, source))

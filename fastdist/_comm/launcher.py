@@ -8,9 +8,9 @@ import os
 import signal
 import socket
 import sys
-from pathlib import Path
 from typing import Any
 
+from fastdist._comm import process_tree
 from fastdist._comm.errors import naming
 from fastdist._util.arguments import choice
 
@@ -20,22 +20,24 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCI
 _MPI_MARKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
 # The innermost launcher comes first.
 _LOCAL_RANK_VARIABLES = (
-    *("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"),
-    *("PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"),
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
+    "SLURM_LOCALID",
 )
 TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _TORCHRUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 # A rank's children have the rank's values of these, and the ranks of another launch do not.
-_LAUNCH_VARIABLES = (
-    *(*_SIZE_VARIABLES, *_RANK_VARIABLES, *_MPI_MARKS, *_TORCHRUN_VARIABLES),
-    *("PMIX_NAMESPACE", "PMI_JOBID", "PALS_APID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"),
-)
+_JOB_VARIABLES = ("PMIX_NAMESPACE", "PMI_JOBID", "PALS_APID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
+_LAUNCH_VARIABLES = _SIZE_VARIABLES + _RANK_VARIABLES + _MPI_MARKS + _TORCHRUN_VARIABLES + _JOB_VARIABLES
 # The number of ranks on this host, and a rank's place among them.
 _HOST_VARIABLES = {
     "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALNRANKS": "MPI_LOCALRANKID",
 }
-_LAUNCHERS = ("hydra_pmi_proxy", "mpirun", "mpiexec", "orte", "prte")
 _RANK_PID = "_FASTDIST_RANK_PID"
 _PR_SET_PDEATHSIG = 1
 # What Open MPI's --bind-to, --map-by, --cpu-set and --rankfile become, in its versions 4 and 5.
@@ -44,18 +46,18 @@ RUN_ALONE = "If this is no MPI job, set FASTDIST_MPI=0, and each process will ru
 
 
 def switch(variable: str) -> bool | None:
-    """A setting of 0 or 1; None if it is unset."""
+    """Return an environment variable of 0 or 1 as a boolean, or None if it is unset."""
     setting = os.environ.get(variable, "").strip()
     return choice(variable, setting, ("0", "1")) == "1" if setting else None
 
 
 def claim_rank() -> None:
-    """A rank's children inherit the launcher's variables, but are no ranks."""
+    """Mark this process as the rank, since its children will inherit the launcher's variables too."""
     os.environ[_RANK_PID] = json.dumps({"pid": os.getpid(), **_this_launch()})
 
 
 def is_child_of_rank() -> bool:
-    """Whether a rank started this process itself. A job that it submits has a launcher in between."""
+    """Return whether a rank started this process directly, with no new launcher in between."""
     claimed = _claimed_launch()
     if not claimed or claimed.get("pid") == os.getpid():
         return False
@@ -63,7 +65,10 @@ def is_child_of_rank() -> bool:
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun is the innermost launcher. An MPI launcher that its worker starts inherits from it."""
+    """Return whether torchrun is the innermost launcher.
+
+    Its variables alone do not tell: if one of its workers starts an MPI job, those ranks inherit them.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return False
     claimed = _claimed_launch()
@@ -72,26 +77,31 @@ def under_torchrun() -> bool:
         return False
     own = {f"{name}={os.environ[name]}".encode() for name in _TORCHRUN_VARIABLES if name in os.environ}
     with contextlib.suppress(OSError):
-        return not own <= set((_launcher() / "environ").read_bytes().split(b"\0"))
+        # If an MPI launcher above this process has the same variables, torchrun stands above that one.
+        return not own <= process_tree.environment(process_tree.mpi_launcher())
     return True
 
 
 def has_peers() -> bool:
-    """Whether an MPI launcher has started this process as one of several."""
+    """Return whether an MPI launcher has started this process as one of several."""
     if is_child_of_rank():
         return False
-    if (setting := switch("FASTDIST_MPI")) is not None:
+    setting = switch("FASTDIST_MPI")
+    if setting is not None:
         return setting
     if under_torchrun():  # its workers inherit the variables of the launcher that started it
         return False
-    # Any of them, since a job of several ranks may have been submitted by one that was alone.
+    # The largest size counts, since a job of several ranks may have been submitted by one that was alone.
     sizes = [int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()]
-    return max(sizes) > 1 if sizes else any(name in os.environ for name in _MPI_MARKS)
+    if sizes:
+        return max(sizes) > 1
+    return any(name in os.environ for name in _MPI_MARKS)
 
 
 def has_torch_peers() -> bool:
-    """Whether torchrun, or a launcher that sets the same variables, has started this one of several."""
-    if is_child_of_rank() or switch("FASTDIST_MPI") is not None or _first_of(("WORLD_SIZE",))[1] < 2:
+    """Return whether torchrun, or a launcher with its variables, started this process as one of several."""
+    _, size = _first_of(("WORLD_SIZE",))
+    if is_child_of_rank() or switch("FASTDIST_MPI") is not None or size < 2:
         return False
     return under_torchrun() or (not has_peers() and all(name in os.environ for name in TORCH_VARIABLES))
 
@@ -103,6 +113,7 @@ def end_with_torchrun() -> None:
 
 
 def rank() -> int:
+    """Return this process's rank as its launcher gives it, or 0."""
     return _first_of(_RANK_VARIABLES)[1]
 
 
@@ -118,14 +129,19 @@ def library_name(mpi: Any) -> str:
 
 
 def check_library(mpi: Any) -> None:
-    """With another MPI's launcher, every rank believes that it is alone, or MPI aborts as it starts."""
+    """Raise if the launcher belongs to another MPI than the library that mpi4py has loaded.
+
+    Every rank would otherwise believe that it is alone, or MPI would abort as it starts.
+    """
     variable, promised = _first_of(_SIZE_VARIABLES)
     if mpi.Is_initialized():
-        foreign, finding = mpi.COMM_WORLD.size < promised, f"sees {mpi.COMM_WORLD.size}"
+        foreign = mpi.COMM_WORLD.size < promised
+        finding = f"sees {mpi.COMM_WORLD.size}"
     else:
         is_open_mpis = variable == "OMPI_COMM_WORLD_SIZE" and promised > 1
         lacks_pmix = mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version().lower()
-        foreign, finding = lacks_pmix and is_open_mpis, "cannot talk to it"
+        foreign = lacks_pmix and is_open_mpis
+        finding = "cannot talk to it"
     if foreign and has_peers():
         cause = (
             "the launcher belongs to another MPI than the library that mpi4py loaded. Use that library's "
@@ -144,7 +160,7 @@ def check_library(mpi: Any) -> None:
 
 
 def warn_of_a_step_without_pmi(mpi: Any) -> None:
-    """Open MPI ends the process as it starts there, unless it was linked with Slurm's own PMI-1."""
+    """Warn in a Slurm step without PMI, where Open MPI ends the process unless it has Slurm's own PMI-1."""
     has_pmi = "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
     is_step = _first_of(_SIZE_VARIABLES)[0] == "SLURM_STEP_NUM_TASKS"
     if is_step and not has_pmi and mpi.get_vendor()[0] == "Open MPI":
@@ -154,11 +170,11 @@ def warn_of_a_step_without_pmi(mpi: Any) -> None:
 
 
 def cores_before_binding() -> int:
-    """How many Open MPI's launcher has, if it has bound the ranks unasked. Otherwise 0."""
+    """Return the number of cores of Open MPI's launcher if it chose the ranks' binding itself, or else 0."""
     asked = any("_MCA_" in name and name.endswith(_PLACEMENTS) for name in os.environ)
     if "OMPI_COMM_WORLD_SIZE" in os.environ and not asked:
         with contextlib.suppress(OSError):
-            launcher = _launcher()  # first, as only Linux has it and the next call
+            launcher = process_tree.mpi_launcher()  # raises outside Linux, which alone has the next call
             return len(os.sched_getaffinity(int(launcher.name)))
     return 0
 
@@ -167,10 +183,10 @@ def ended_neighbours() -> str:
     """Name this host's ranks that are no longer running. Empty if there are none, or it cannot be told."""
     variable, expected = _first_of(tuple(_HOST_VARIABLES))
     try:
-        running = _children_of_launcher()
+        running = process_tree.running_children(process_tree.mpi_launcher())
         if not variable or not running or len(running) >= expected:
             return ""
-        settings = {item for process in running for item in (process / "environ").read_bytes().split(b"\0")}
+        settings = {item for process in running for item in process_tree.environment(process)}
     except OSError:
         return ""
     ended = [i for i in range(expected) if f"{_HOST_VARIABLES[variable]}={i}".encode() not in settings]
@@ -180,19 +196,25 @@ def ended_neighbours() -> str:
 
 
 def _first_of(variables: tuple[str, ...]) -> tuple[str, int]:
-    """Return the first that is set, with its number. One that an earlier launch left comes last."""
+    """Return the name and number of the first variable that is set, or ("", 0).
+
+    A variable that was inherited from an earlier launch comes last.
+    """
     claimed = _claimed_launch()
     found = [(name, os.environ[name]) for name in variables if os.environ.get(name, "").isdecimal()]
     if claimed.get("pid") != os.getpid():
         found.sort(key=lambda item: claimed.get(item[0]) == item[1])
-    return (found[0][0], int(found[0][1])) if found else ("", 0)
+    if not found:
+        return "", 0
+    name, text = found[0]
+    return name, int(text)
 
 
 def _this_launch() -> dict[str, str]:
     """Return what tells this process's launch from another."""
     launch = {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
     with contextlib.suppress(OSError):
-        launch["launcher"] = f"{_launcher().name} on {socket.gethostname()}"
+        launch["launcher"] = f"{process_tree.mpi_launcher().name} on {socket.gethostname()}"
     return launch
 
 
@@ -202,21 +224,3 @@ def _claimed_launch() -> dict[str, Any]:
         return dict(json.loads(os.environ.get(_RANK_PID, "{}")))
     except (TypeError, ValueError):
         return {}
-
-
-def _launcher() -> Path:
-    """Its folder in Linux's /proc. There may be a wrapper script between it and a rank."""
-    ancestor = Path("/proc", str(os.getppid()))
-    while not _status(ancestor, "Name").startswith(_LAUNCHERS):
-        ancestor = Path("/proc", _status(ancestor, "PPid"))  # process 0 has no folder
-    return ancestor
-
-
-def _children_of_launcher() -> list[Path]:
-    pids = [pid for path in _launcher().glob("task/*/children") for pid in path.read_text().split()]
-    return [Path("/proc", pid) for pid in pids if not _status(Path("/proc", pid), "State").startswith("Z")]
-
-
-def _status(process: Path, field: str) -> str:
-    text = "\n" + (process / "status").read_text(errors="replace")
-    return text.partition(f"\n{field}:")[2].partition("\n")[0].strip()

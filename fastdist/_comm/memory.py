@@ -24,6 +24,8 @@ _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)
 
 
 class SharedFile:
+    """An open file of shared memory. Its descriptor is closed when this object is collected."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
@@ -35,29 +37,46 @@ class SharedFile:
 
 def open_shared(size: int, me: int, leader: int, gather: GatherJson) -> SharedFile | None:
     """Open the file that the member `leader` makes, or return None if this member cannot. A collective."""
-    file = offer = None
-    name = f"fastdist-{uuid.uuid4().hex}"
-    if me == leader and (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC)) >= 0:
-        with contextlib.suppress(OSError):
-            os.ftruncate((made := SharedFile(descriptor)).descriptor, size)
-            file, offer = made, (f"/proc/{os.getpid()}/fd/{descriptor}", name)
-    offer = gather(offer)[leader]
+    file = address = None
+    if me == leader:
+        name = f"fastdist-{uuid.uuid4().hex}"
+        file = _create(name, size)
+        if file is not None:
+            address = (f"/proc/{os.getpid()}/fd/{file.descriptor}", name)
+    address = gather(address)[leader]
+    if me == leader or address is None:
+        return file
+    path, name = address
     with contextlib.suppress(OSError):
         # In another container, that process number may be a stranger's.
-        if offer and me != leader and offer[1] in os.readlink(offer[0]):
-            file = SharedFile(os.open(offer[0], os.O_RDWR))
+        if name in os.readlink(path):
+            return SharedFile(os.open(path, os.O_RDWR))
+    return None
+
+
+def _create(name: str, size: int) -> SharedFile | None:
+    descriptor = _memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        return None
+    file = SharedFile(descriptor)
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        return None
     return file
 
 
 def shared_zeros(
     size: int, me: int, leader: int, gather: GatherJson, keep: Callable[[SharedFile], object] = id
 ) -> NDArray[np.uint8] | None:
-    """Return bytes that the members with one `leader` share; None on all if any has none. A collective.
+    """Return zeroed bytes that the members with the same `leader` share. A collective.
 
-    `keep` is given the file, and may raise OSError to refuse it.
+    If any member cannot map them, every member gets None. `keep` is called with the file, and may raise
+    OSError to refuse it.
     """
     memory = None
-    if file := open_shared(size, me, leader, gather):
+    file = open_shared(size, me, leader, gather)
+    if file is not None:
         with contextlib.suppress(OSError):
             keep(file)
             memory = file.map(size)

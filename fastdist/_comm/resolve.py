@@ -61,7 +61,7 @@ def _has_torch_group() -> bool:
 
 
 def resolve_group(comm: Any) -> Group:
-    """The group that a `comm=` argument means."""
+    """Return the group that a `comm=` argument means."""
     if comm is None:
         return ALONE
     if isinstance(comm, Group):
@@ -82,22 +82,23 @@ def resolve_group(comm: Any) -> Group:
 
 
 def keep(group: Group) -> None:
-    """For an object that holds on to a group, which then outlasts the mpi4py communicator behind it."""
+    """Make a group outlast the mpi4py communicator behind it, for an object that holds on to the group."""
     if isinstance(group, Communicator):
         group._kept = True
 
 
 def is_usable(group: Group) -> bool:
-    """False for a communicator that has been closed, or has had an error."""
+    """Return whether a group can start a collective. A communicator cannot after an error, or once closed."""
     return not isinstance(group, Communicator) or group._obstacle is None
 
 
 def launch_size() -> int:
-    """That of `world()` if it has been called, and otherwise 1."""
+    """Return the size of `world()` if it has been called, and otherwise 1."""
     return (_torch_world or _world or ALONE).size
 
 
 def rank_on_host(group: Group) -> int:
+    """Return this process's place among its host's ranks: those of the launch if known, else the group's."""
     if isinstance(group, Communicator):
         launch = _world if _world is not None and _world.size > 1 else group
         return launch._connection.rank_on_host if launch.size > 1 else 0
@@ -106,7 +107,7 @@ def rank_on_host(group: Group) -> int:
 
 
 def describe() -> dict[str, str]:
-    """Never starts MPI, and never communicates."""
+    """Return what `show_config` prints about the launch. This neither starts MPI nor communicates."""
     mpi = sys.modules.get("mpi4py.MPI")
     facts = {"MPI": "not started" if mpi is None else launcher.library_name(mpi)}
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
@@ -121,11 +122,12 @@ def describe() -> dict[str, str]:
 
 @functools.cache
 def _wrapper_key() -> int:
+    """Return the MPI attribute under which an mpi4py communicator keeps its `Communicator`."""
     return sys.modules["mpi4py.MPI"].Comm.Create_keyval(delete_fn=_on_free)
 
 
 def _on_free(comm: Any, key: int, wrapper: Communicator) -> None:
-    """MPI_Comm_free is a collective, and so may hold one."""
+    """Close the wrapper of a communicator that is being freed. Both are collectives, so this may wait."""
     if not wrapper._kept:
         wrapper.close()
 
@@ -146,13 +148,16 @@ def _join_launch() -> Communicator:
 
 
 def _point_out_unused_cores(launch: Communicator) -> None:
-    """Open MPI binds each of one or two ranks to a single core."""
-    if not (cores := launcher.cores_before_binding()) or threads.is_chosen():
+    """Warn if Open MPI's binding leaves cores idle. It binds each of one or two ranks to a single core."""
+    cores = launcher.cores_before_binding()
+    if not cores or threads.is_chosen():
         return
     used = launch._connection.cores_in_use if launch.size > 1 else len(threads.usable_cores())
-    if used + 1 <= min([cores, *limits.cpu_quotas().values()]):
+    available = min([cores, *limits.cpu_quotas().values()])
+    if used + 1 <= available:
         logging.getLogger("fastdist").warning(
             "fastdist: warning: Open MPI has bound this host's ranks to %d of its %d cores. To use them all, "
             "pass --bind-to none to mpirun, or start more ranks.",
-            *(used, cores),
+            used,
+            cores,
         )

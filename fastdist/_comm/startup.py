@@ -50,6 +50,7 @@ def library_for_jobs() -> str:
 
 
 def _load() -> Any:
+    """Import mpi4py's MPI module without starting MPI."""
     try:
         import mpi4py
 
@@ -69,20 +70,24 @@ def _load() -> Any:
 
 
 def _wanted_level(mpi: Any) -> int:
-    """As it loads, mpi4py copies its environment variables to `rc`."""
+    """Return the thread level to ask for. mpi4py has copied its environment variables to `rc` by now."""
     rc = sys.modules["mpi4py"].rc
     level = choice("MPI4PY_RC_THREAD_LEVEL", rc.thread_level, thread_level.LEVELS)
-    return getattr(mpi, f"THREAD_{level.upper() if rc.threads else 'SINGLE'}")
+    if not rc.threads:
+        level = "single"
+    return getattr(mpi, f"THREAD_{level.upper()}")
 
 
 def _initialize(mpi: Any, level: int) -> None:
-    """As mpi4py's Init_thread, which would hold the GIL and so stop the watchdog."""
+    """Start MPI through ctypes. mpi4py's Init_thread would hold the GIL, and so stop the watchdog."""
     try:
         init_thread = ctypes.CDLL(mpi.__file__).MPI_Init_thread
     except (OSError, AttributeError):
         mpi.Init_thread(level)
         return
-    if code := init_thread(None, None, level, ctypes.byref(ctypes.c_int())):
+    provided = ctypes.c_int()
+    code = init_thread(None, None, level, ctypes.byref(provided))
+    if code:
         raise mpi.Exception(code)
     if sys.modules["mpi4py"].rc.errors == "exception":
         for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
@@ -90,7 +95,7 @@ def _initialize(mpi: Any, level: int) -> None:
 
 
 def _watch(started: threading.Event, timeout: float) -> None:
-    """No exception can get MPI_Init to return, so this ends the process."""
+    """End the job if a rank has left or the deadline passes. No exception can make MPI_Init return."""
     deadline = Deadline("the start of MPI", timeout, f"rank {launcher.rank()}")
     ended, polls = "", 0
     while not started.wait(_POLL_SECONDS):

@@ -12,14 +12,14 @@ from fastdist._comm.resolve import ALONE
 from fastdist._comm.transports.base import WHOLE, Buffer, Division
 
 _BUCKET_VALUES = 1 << 18
-_Bucket: TypeAlias = list[tuple[int, slice]]  # some values of each of some arrays
+_Bucket: TypeAlias = list[tuple[int, slice]]  # each item is an array's number and a slice of that array
 
 
 class Sums:
-    """One member's way to add up a global batch. Its methods are collectives.
+    """Adds up values over a global batch, for one member of a group. Its methods are collectives.
 
-    With `grains`, its part of the batch, every sum follows the tree and has the same bits on any number of
-    members. Without, each member sums its own examples as it likes, and is one leaf.
+    `grains` is this member's part of the batch. With it, every sum follows the tree and has the same bits on
+    any number of members. Without it, each member sums its own examples in any order, and counts as one leaf.
     """
 
     __slots__ = ("_call", "_transport", "alone", "division", "grains", "group", "sends_in_background")
@@ -35,16 +35,19 @@ class Sums:
             self.sends_in_background = self._transport.sends_in_background
 
     def total(self, table: tree.Table, what: str, statistics: bool = False) -> Buffer:
-        """Return the sum of the members' float64 tables, or their merged statistics. It spoils `table`."""
+        """Return the sum of the members' float64 tables, or their merged statistics, overwriting `table`."""
         if self.group.size == 1:
             return tree.total(table, statistics)
         return self._call(self._transport.total, tree.roots(table, statistics), statistics, what)
 
     def merge(self, own: Statistics, what: str) -> Statistics:
         """Return the statistics of all the members' batches, on the device of this one's."""
-        backend, table = backend_for(own.packed), np.empty((1, 1 + own.packed.size))
-        table[0, 0], table[0, 1:] = tree.leaf(self.group.rank), backend.to_host(own.packed).ravel()
-        return Statistics(backend.put(self.total(table, what, True).reshape(own.packed.shape)))
+        backend = backend_for(own.packed)
+        table = np.empty((1, 1 + own.packed.size))
+        table[0, 0] = tree.leaf(self.group.rank)
+        table[0, 1:] = backend.to_host(own.packed).ravel()
+        merged = self.total(table, what, statistics=True)
+        return Statistics(backend.put(merged.reshape(own.packed.shape)))
 
     def gather(self, rows: Buffer, what: str) -> Buffer:
         """Return all the members' rows of a NumPy matrix, for a sum that has few terms."""
@@ -67,7 +70,7 @@ class Sums:
         """Write the sums of large flat arrays of one dtype, in the tree's order.
 
         `terms` has, for each of the `totals`, an array for each of this member's `nodes`. The first may be
-        the total itself. Each member of a division adds up its own part, and gets the rest from the others.
+        the total itself. Each member adds up its own shard, and gets the rest from the others.
         """
         for bucket in _buckets(totals):
             width = sum(values.stop - values.start for _, values in bucket)
@@ -78,7 +81,8 @@ class Sums:
             (joined,) = self.gather_each([table], [True], what)
             total = tree.total_of_part(joined, self.division.part_of((width,)))
             if self.division.members > 1:
-                total = self.gather((total if self.division.counts else total[:0])[:, None], what).ravel()
+                own = total if self.division.counts else total[:0]
+                total = self.gather(own[:, None], what).ravel()
             _scatter(total, bucket, totals)
 
     def add_up_in_any_order(self, arrays: list[Buffer], what: str) -> None:
@@ -97,6 +101,7 @@ class Sums:
         return None if self.group.size == 1 else self._call(self._transport.shared_zeros, size, what)
 
     def barrier_of_division(self, what: str) -> None:
+        """Wait for the members that have the other shards."""
         self._call(self._transport.barrier_of_division, what)
 
 
@@ -119,6 +124,7 @@ def _buckets(arrays: list[Buffer]) -> Iterator[_Bucket]:
 
 
 def _scatter(joined: Buffer, bucket: _Bucket, arrays: list[Buffer]) -> None:
+    """Copy a bucket's joined values back to their places in the arrays."""
     start = 0
     for number, values in bucket:
         stop = start + values.stop - values.start

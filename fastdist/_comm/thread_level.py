@@ -10,13 +10,14 @@ _inside = threading.RLock()
 
 
 def provided(mpi: Any) -> str:
+    """Return the name of the thread level that MPI provides."""
     level = mpi.Query_thread()
     return next(name for name in LEVELS if getattr(mpi, f"THREAD_{name.upper()}") == level)
 
 
 @contextlib.contextmanager
 def respecting(level: str, mpi: Any, what: str) -> Iterator[None]:
-    """For a block that calls MPI."""
+    """Guard a block that calls MPI: raise if the thread level does not allow this thread to call it now."""
     if level == "multiple":
         yield
         return

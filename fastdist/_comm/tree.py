@@ -32,18 +32,22 @@ def leaf(grain: int) -> int:
 
 def parent(node: int) -> int:
     span = node & -node  # the number of grains under the node
-    return node - span if node & 2 * span else node + span
+    is_right_child = node & (2 * span)
+    return node - span if is_right_child else node + span
 
 
 def count_grains(examples: int) -> int:
     """Return the number of grains in a batch, which is the most members that it can keep busy."""
-    power_of_two = 1 << (examples // _GRAIN_OF_LARGE_BATCH).bit_length() >> 1
+    large_grains = examples // _GRAIN_OF_LARGE_BATCH
+    power_of_two = (1 << large_grains.bit_length()) >> 1  # the largest up to large_grains, or 0
     return min(examples, max(_USUAL_GRAINS, power_of_two))
 
 
 def grains_held(count: int, member: int, members: int) -> range:
-    """Return the grains that a member holds, of a batch that has so many."""
-    return range(-(-count * member // members), -(-count * (member + 1) // members))
+    """Return the grains that a member holds, of a batch with `count` grains."""
+    first = (count * member + members - 1) // members  # rounded up
+    stop = (count * (member + 1) + members - 1) // members
+    return range(first, stop)
 
 
 class Grains:
@@ -59,7 +63,10 @@ class Grains:
         self._length = edges[-1] - edges[0]
 
     def cut(self, rows: int) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
-        """Return the grains' nodes, and their edges in an array that has as many rows for each example."""
+        """Return the grains' nodes, and their edges in an array of `rows` rows.
+
+        The array may have several rows for each example, as long as every example has the same number.
+        """
         if rows == self._length:
             return self._nodes, self._edges
         if self._length == 0:
@@ -86,11 +93,13 @@ class Subtrees(Generic[_Term]):
     def add(self, node: int, term: _Term) -> None:
         while self.nodes and _core.parent_of(self.nodes[-1], node):
             self.nodes.pop()
-            node, term = parent(node), self._add(self.sums.pop(), term)
+            term = self._add(self.sums.pop(), term)
+            node = parent(node)
         self.nodes.append(node)
         self.sums.append(term)
 
 
 def total_of_part(table: Table, part: slice) -> NDArray[Any]:
     """Return the sum of some of a table's values, so that members can each add up their own part."""
-    return total(np.concatenate([table[:, :1], table[:, 1:][:, part]], axis=1))
+    nodes, values = table[:, :1], table[:, 1:]
+    return total(np.concatenate([nodes, values[:, part]], axis=1))

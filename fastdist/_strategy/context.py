@@ -6,7 +6,7 @@ from typing import Any
 from fastdist._backend import Array, backend_for, move
 from fastdist._backend.arrays import copy_of, overwrite
 from fastdist._comm import Group, tree
-from fastdist._comm.group import Route, claim, route_of
+from fastdist._comm.group import Route, claim
 from fastdist._strategy.cluster import Frame, Replica, entered
 from fastdist._strategy.reductions import exact_mean
 from fastdist._strategy.step import current_step
@@ -19,7 +19,7 @@ class ReplicaContext(Group):
     def __init__(self, replica: Replica) -> None:
         self._replica, self._cluster = replica, replica.cluster
         self.rank, self.size = replica.rank, replica.size
-        self._is_whole_rank = self.size == self._cluster.comm.size  # and so is every other replica
+        self._one_per_rank = self.size == self._cluster.comm.size
 
     def __repr__(self) -> str:
         return f"<replica {self.rank} of {self.size} on {self._replica.backend.name}>"
@@ -42,17 +42,20 @@ class ReplicaContext(Group):
         cluster = self._cluster
 
         def call(arguments: list[Sequence[Any]]) -> Any:
+            merged = [_regroup(values) for values in zip(*arguments, strict=True)]
             with entered(Frame(cluster, busy_in="merge_call")):
-                return fn(cluster.strategy, *map(_regroup, zip(*arguments, strict=True)))
+                return fn(cluster.strategy, *merged)
 
-        what = f"merge_call of {getattr(fn, '__name__', type(fn).__name__)} with {len(args)} arguments"
-        return select(self._replica.once(what, None, call, args), self._replica.index, len(cluster.replicas))
+        name = getattr(fn, "__name__", type(fn).__name__)
+        result = self._replica.once(f"merge_call of {name} with {len(args)} arguments", None, call, args)
+        return select(result, self._replica.index, len(cluster.replicas))
 
     def _reduce(self, source: Array, target: Array, op: str, what: str) -> None:
-        cluster, may_wrap = self._cluster, op == "sum" and source.dtype.kind in "iu" and self.size > 1
+        cluster = self._cluster
+        may_wrap = op == "sum" and source.dtype.kind in "iu" and self.size > 1
 
         def reduce(pairs: list[tuple[Array, Array]]) -> None:
-            sources = [pair[0] for pair in pairs]
+            sources = [sent for sent, _ in pairs]
             total = cluster.sum_integers(sources, what) if may_wrap else cluster.combine(sources, op, what)
             for _, receiver in pairs:
                 overwrite(receiver, total)
@@ -75,23 +78,25 @@ class ReplicaContext(Group):
         return self._receive(what, lambda arrays: self._cluster.join(arrays, what), array)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        comm, (worker, index) = self._cluster.comm, self._cluster.locate(root)
+        comm = self._cluster.comm
+        worker, index = self._cluster.locate(root)
         sender = index if worker == comm.rank else 0
         return self._receive(what, lambda arrays: comm._broadcast(arrays[sender], worker, what), array)
 
     def _route(self, what: str) -> Route:
         self._replica.require_inside(what)
-        return route_of(self._cluster.comm, what) if self._is_whole_rank else super()._route(what)
+        return self._cluster.comm._route(what) if self._one_per_rank else super()._route(what)
 
     def _grains(self, rows: int) -> tree.Grains | None:
         if not self._cluster.reproducible:
             return None
-        if (step := current_step()) and step.sums and step.sums.group is self:
+        step = current_step()
+        if step and step.sums and step.sums.group is self:
             return step.sums.grains
         return self._replica.find_grains(rows, strictly=False)
 
     def _receive(self, what: str, collective: Callable[[list[Array]], Array], array: Array) -> Array:
-        """The collective's result, as this replica's own array on the device of the one it sent."""
+        """Run a collective once for the rank, and return this replica's own copy, on `array`'s device."""
         shared = self._replica.once(what, None, collective, array)
         moved = move(shared, backend_for(array))
         return copy_of(shared) if moved is shared and self._replica.has_neighbours else moved
@@ -116,11 +121,16 @@ def check_call(fn: Any, args: Any, name: str = "fn") -> None:
 
 
 def replica_behind(group: Group) -> Replica | None:
+    """Return the replica of a replica context, or None for any other group."""
     return group._replica if isinstance(group, ReplicaContext) else None
 
 
 def _regroup(values: Sequence[Any]) -> Any:
+    """Return one argument of `merge_call`: the object that all the replicas passed, or a `PerReplica`."""
     first = values[0]
     is_data = hasattr(first, "ndim") or isinstance(first, int | float | complex | tuple | list | dict)
-    same = all(value is first or (type(value) is type(first) is str and value == first) for value in values)
+    if type(first) is str:
+        same = all(type(value) is str and value == first for value in values)
+    else:
+        same = all(value is first for value in values)
     return first if same and not is_data else PerReplica(values)

@@ -20,18 +20,23 @@ LINGER_SECONDS = 3.0
 
 
 class Division(NamedTuple):
-    """How members divide work whose result all of them need. Each host may do all of it for itself."""
+    """One member's shard of work whose result every member needs, such as a sum of gradients or an update.
+
+    The work is cut into `members` shards, and this member has number `place`. On several hosts, each host
+    cuts up the whole work among its own ranks, so the same shard exists once on every host.
+    """
 
     place: int
     members: int
-    counts: bool = True  # False if another member does the same part, and stands for this one in a sum
+    counts: bool = True  # False if another member has the same shard, and stands for this one in a sum
 
     def rows_of(self, rows: int) -> slice:
+        """Return this shard's rows, out of so many."""
         return slice(rows * self.place // self.members, rows * (self.place + 1) // self.members)
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def part_of(self, shape: tuple[int, ...]) -> slice:
-        """Of the flattened array. A matrix is divided between its rows."""
+        """Return this shard's slice of a flattened array of that shape. A row is never cut."""
         width = shape[-1] if len(shape) > 1 else 1
         rows = self.rows_of(math.prod(shape) // max(width, 1))
         return slice(rows.start * width, rows.stop * width)
@@ -41,7 +46,10 @@ WHOLE = Division(0, 1)
 
 
 class Transport:
-    """A subclass supplies four collectives, and may have a faster way for those that are built on them.
+    """Moves arrays between the members of a group.
+
+    A subclass supplies `barrier`, `reduce`, `gather` and `broadcast`. The other collectives are built on
+    those, and a subclass overrides them where it has a faster way.
 
     Every call first checks that the members agree on `what`, and ends by the deadline. Buffers are C-ordered
     NumPy arrays.
@@ -69,7 +77,10 @@ class Transport:
         raise NotImplementedError
 
     def leave(self) -> Callable[[], bool]:
-        """Tell the other MPI ranks that this one is done. The result says whether all have answered."""
+        """Tell the other MPI ranks that this one is done, without waiting.
+
+        Return a function to poll, which says whether all of them have answered.
+        """
         raise NotImplementedError
 
     def gone(self) -> list[int]:
@@ -79,7 +90,8 @@ class Transport:
     def gather_json(self, value: Any, what: str) -> list[Any]:
         """Return every member's value, in rank order."""
         line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8)
-        return [json.loads(text) for text in self.gather(line[:, None], what).tobytes().splitlines()]
+        lines = self.gather(line[:, None], what).tobytes().splitlines()
+        return [json.loads(text) for text in lines]
 
     def total(self, table: tree.Table, statistics: bool, what: str) -> Buffer:
         """Return the sum of the members' float64 subtrees, or their merged statistics."""
@@ -88,9 +100,11 @@ class Transport:
     def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
         """Return each matrix with the rows of all the members, to be read until the next call.
 
-        Of those that are `tables`, the rows may have been combined into larger subtrees.
+        `tables` says which matrices are tables of the tree of sums. Their rows may come back combined into
+        larger subtrees.
         """
-        return self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)(what)
+        arrive = self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)
+        return arrive(what)
 
     def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
         """Do `gather_each` in two halves, each a collective. The matrices must not change in between."""
@@ -106,9 +120,12 @@ class Transport:
         return arrive
 
     def shared_zeros(self, size: int, what: str) -> Buffer | None:
-        """Return new bytes that the members of a division share, or None on all if any cannot."""
+        """Return zeroed bytes shared with the members that have the other shards.
+
+        If any member cannot have them, every member gets None.
+        """
         return None
 
     def barrier_of_division(self, what: str) -> None:
-        """Wait for the members that divide work with this one."""
+        """Wait for the members that have the other shards."""
         self.barrier(what)

@@ -1,4 +1,7 @@
-"""Collectives of GPU arrays: straight to a CUDA-aware MPI. mpi4py never waits for a stream, so they do."""
+"""Collectives that hand GPU arrays straight to a CUDA-aware MPI.
+
+mpi4py never waits for a CUDA stream, so each collective synchronizes before it calls MPI.
+"""
 
 import ctypes
 import importlib.util
@@ -18,7 +21,7 @@ from fastdist._comm.transports.base import Transport
 
 
 def mpi_is_cuda_aware() -> bool:
-    """Open MPI, MPICH and its relatives all answer this question, but mpi4py does not wrap it."""
+    """Ask the MPI library whether it takes GPU memory. mpi4py does not wrap that call."""
     if MPI.get_vendor()[0] != "Open MPI" and MPI.Get_version() < (4, 0):
         return False  # MPICH 3.4 has a wrong assertion there, which ends the process
     try:
@@ -28,7 +31,9 @@ def mpi_is_cuda_aware() -> bool:
 
 
 def can_go_direct() -> bool:
-    if (setting := launcher.switch("FASTDIST_CUDA_AWARE_MPI")) is not None:
+    """Return whether this rank may hand GPU arrays straight to MPI."""
+    setting = launcher.switch("FASTDIST_CUDA_AWARE_MPI")
+    if setting is not None:
         return setting
     # A GPU job may make its communicator before it imports CuPy.
     may_use_gpu = sys.modules.get("cupy") is not None or (
@@ -59,8 +64,10 @@ class CudaAwareCollectives:
         return True
 
     def gather(self, transport: Transport, array: Array, what: str) -> Array:
-        backend, counts = backend_for(array), _vote(transport, array, what, len(array))
-        sizes = [count * math.prod(array.shape[1:]) * array.itemsize for count in counts]
+        backend = backend_for(array)
+        counts = _vote(transport, array, what, len(array))
+        row_bytes = math.prod(array.shape[1:]) * array.itemsize
+        sizes = [count * row_bytes for count in counts]
         if not 0 < sum(sizes) <= exchange.MAX_COUNT:
             return None
         joined = backend.empty((sum(counts), *array.shape[1:]), array.dtype)
@@ -83,5 +90,6 @@ class CudaAwareCollectives:
 
 def _vote(transport: Transport, array: Array, what: str, rows: int = 0) -> list[int]:
     """Return the ranks' numbers of rows if every rank's array is on a GPU, and otherwise an empty list."""
-    on_gpu, counts = transport.gather(np.array([[backend_for(array) is not CPU, rows]], np.int64), what).T
+    own = np.array([[backend_for(array) is not CPU, rows]], np.int64)
+    on_gpu, counts = transport.gather(own, what).T
     return counts.tolist() if on_gpu.all() else []

@@ -25,7 +25,10 @@ _VALUE_START = HEADER_BYTES + 8
 
 
 class Combiner(NamedTuple):
-    """What `decode` is given lasts only until the next message, so `combine` must not keep it."""
+    """How an exchange turns values into bytes and back, and combines two of them.
+
+    The bytes that `decode` is given last only until the next message, so `combine` must not keep them.
+    """
 
     encode: Callable[[Any], Buffer]
     decode: Callable[[Buffer], Any]
@@ -33,63 +36,89 @@ class Combiner(NamedTuple):
 
 
 class Exchange:
+    """Combines one value from every rank, by point-to-point messages in the order of `schedule`.
+
+    A message is a header, the value's size, and the value itself if that is short. An `eager` exchange is for
+    a `Transfer`. It has a tag of its own, so its messages never meet those of the other kind.
+    """
+
     def __init__(self, comm: MPI.Intracomm, hosts: Sequence[Sequence[int]], *, eager: bool = False) -> None:
-        """An `eager` one is for a `Transfer`. Its messages never meet those of the other kind."""
-        self._comm, self._steps, self._eager = comm, schedule(comm.rank, hosts), eager
+        self._comm, self._eager = comm, eager
+        self._hops = schedule(comm.rank, hosts)
         self._inbox = bytearray(_VALUE_START + INLINE_BYTES)
         self._inline = np.frombuffer(self._inbox, np.uint8)[_VALUE_START:]
         self.agreed = True
         self._result: Any = None
 
     def take_result(self) -> Any:
+        """Return the last run's combined value, and let go of it."""
         result, self._result = self._result, None
         return result
 
     def run(self, header: bytes, value: Any, operation: Combiner) -> Iterator[MPI.Request]:
-        """Wait for each request in turn. Then all ranks have the same `agreed` and, if so, result."""
-        comm, inbox, (encode, decode, combine) = self._comm, self._inbox, operation
-        tag, most = (_EAGER_TAG, _EAGER_BYTES) if self._eager else (_TAG, MAX_COUNT)
-        for peer, sends, place in self._steps:
-            requests, rest = [], None
+        """Yield MPI requests, each of which the caller must complete before it asks for the next.
+
+        Afterwards every rank has the same `agreed` and, if that is True, the same result.
+        """
+        comm, inbox = self._comm, self._inbox
+        encode, decode, combine = operation
+        tag = _EAGER_TAG if self._eager else _TAG
+        piece_bytes = _EAGER_BYTES if self._eager else MAX_COUNT
+        for peer, sends, place in self._hops:
+            requests = []
+            long_value = None
             if sends:
                 data = self._inline[:0] if header is _DISSENT else encode(value)
-                start = header + data.nbytes.to_bytes(8, "little")
-                rest = data if data.nbytes > INLINE_BYTES else None
-                requests.append(comm.Isend(start + data.tobytes() if rest is None else start, peer, tag))
+                message = header + data.nbytes.to_bytes(8, "little")
+                if data.nbytes > INLINE_BYTES:
+                    long_value = data
+                else:
+                    message += data.tobytes()
+                requests.append(comm.Isend(message, peer, tag))
+
             arrival = [] if place is None else [comm.Irecv(inbox, peer, tag)]
             if not self._eager:  # long values start together, or one's handshake would queue behind the other
                 yield from arrival
-            if rest is not None:
-                requests += [comm.Isend(part, peer, tag) for part in in_pieces(as_bytes(rest), most)]
+            if long_value is not None:
+                parts = in_pieces(as_bytes(long_value), piece_bytes)
+                requests += [comm.Isend(part, peer, tag) for part in parts]
             if self._eager:
                 yield from arrival
+
             if place is not None:
                 size = int.from_bytes(inbox[HEADER_BYTES:_VALUE_START], "little")
-                data = self._inline[:size] if size <= INLINE_BYTES else np.empty(size, np.uint8)
-                if size > INLINE_BYTES:
-                    requests += [comm.Irecv(part, peer, tag) for part in in_pieces(data, most)]
+                if size <= INLINE_BYTES:
+                    data = self._inline[:size]
+                else:
+                    data = np.empty(size, np.uint8)
+                    requests += [comm.Irecv(part, peer, tag) for part in in_pieces(data, piece_bytes)]
             yield from requests
+
             if place is None:
                 continue
             if header is _DISSENT or not inbox.startswith(header):
                 header = _DISSENT
             elif place == "instead":
                 value = decode(data)
+            elif place == "after":
+                value = combine(value, decode(data))
             else:
-                value = combine(value, decode(data)) if place == "after" else combine(decode(data), value)
-        self.agreed, self._result = header is not _DISSENT, value
+                value = combine(decode(data), value)
+        self.agreed = header is not _DISSENT
+        self._result = value
 
 
 class Transfer:
-    """An exchange on which the ranks have agreed, and which goes on while they compute. One at a time."""
+    """An exchange that goes on while the ranks compute. They have agreed on it, and have one at a time."""
 
     def __init__(self, exchange: Exchange, value: Any, operation: Combiner) -> None:
-        self._exchange, self._requests = exchange, exchange.run(header(""), value, operation)
+        self._exchange = exchange
+        self._requests = exchange.run(header(""), value, operation)
         self.result: Any = None
         self._take_next()
 
     def Test(self) -> bool:
-        """As a request's: it makes what progress it can, and says whether all is done."""
+        """Make what progress is possible and return whether all is done, as `MPI.Request.Test` does."""
         while self._request is not None and self._request.Test():
             self._take_next()
         return self._request is None

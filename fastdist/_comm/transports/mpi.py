@@ -22,7 +22,7 @@ from fastdist._core import HEADER_BYTES, sum_of_two
 
 # Two ranks cannot do better than to swap their arrays, but that takes memory for two more.
 _PAIR_BYTES = 1 << 22
-_QUICK_TESTS = 200  # of a request, before the clock is started
+_QUICK_TESTS = 200  # how often a request is tested before the deadline's clock is started
 # Most ranks end together, and then have no need to tell each other.
 _QUIET_LEAVE_SECONDS = 0.5
 
@@ -30,6 +30,7 @@ _QUIET_LEAVE_SECONDS = 0.5
 def finish(
     request: MPI.Request | Transfer, deadline: Deadline, meanwhile: Callable[[float], None] | None = None
 ) -> None:
+    """Poll a request until it is done. Between polls, `meanwhile` is called with the seconds waited."""
     while not request.Test():
         waited = deadline.check()
         if meanwhile is not None:
@@ -66,14 +67,19 @@ _CONCATENATION = Combiner(np.asarray, np.asarray, lambda *parts: np.concatenate(
 
 
 class Messages(Transport):
-    """Small data travels with the header. For large data, the ranks agree first, and then use MPI's own."""
+    """The transport that uses MPI alone.
+
+    Small data travels with the header. For large data the ranks agree first, and then call one of MPI's
+    non-blocking collectives.
+    """
 
     name = "MPI"
     sends_in_background = True
 
     def __init__(self, comm: MPI.Intracomm, hosts: list[list[int]], timeout: float) -> None:
-        self.comm, self.rank, self.size, self._timeout = comm, comm.rank, comm.size, timeout
-        self.division = Division(0, 1, comm.rank == 0)
+        self.comm, self._timeout = comm, timeout
+        self.rank, self.size = comm.rank, comm.size
+        self.division = Division(0, 1, counts=comm.rank == 0)  # every rank does all the work
         self._who = f"rank {comm.rank}"
         self._exchange, self._stragglers = Exchange(comm, hosts), Stragglers(comm)
         self.background = Exchange(comm, hosts, eager=True)
@@ -102,13 +108,15 @@ class Messages(Transport):
 
     def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
         own = pieces.of_member(self.rank, matrices)
-        return pieces.joined(self._agree(what, own, self._joining(matrices, tables)), len(matrices))
+        everyones = self._agree(what, own, self._joining(matrices, tables))
+        return pieces.joined(everyones, len(matrices))
 
     def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
         self.meet_for_transfer(what)
         return self.start_joining(pieces.of_member(self.rank, matrices), matrices, tables)
 
     def meet_for_transfer(self, what: str) -> None:
+        """Agree on a new transfer, and finish the previous one."""
         self.barrier(what)  # so that a rank that is late or astray is named by all
         if self._transfer is not None:
             self._finish(self._transfer, what)
@@ -118,7 +126,8 @@ class Messages(Transport):
 
         def arrive(what: str) -> list[Buffer]:
             self._finish(transfer, what)
-            joined, transfer.result = pieces.joined(transfer.result, len(like)), None
+            joined = pieces.joined(transfer.result, len(like))
+            transfer.result = None
             if self._transfer is transfer:
                 self._transfer = self._pending = None
             return joined
@@ -126,6 +135,7 @@ class Messages(Transport):
         return arrive
 
     def reduce_over(self, comm: MPI.Intracomm, source: Buffer, target: Buffer, op: str, what: str) -> None:
+        """Reduce with MPI's own collective, among ranks that have agreed, and give NumPy's result."""
         if op != "sum" and source.dtype.kind == "f":
             keys = _ordered_integers(source, op)
             self.reduce_over(comm, keys, keys, op, what)
@@ -160,8 +170,13 @@ class Messages(Transport):
         own = [np.array([[len(rows)]]), rows if small else rows[:0]]
         message = self._agree(what, pieces.encode(pieces.of_member(self.rank, own)), _CONCATENATION)
         lengths, joined = pieces.joined(pieces.decode(message, own), 2)
-        if len(joined) == sum(counts := lengths[:, 0].tolist()):
+        counts = lengths[:, 0].tolist()
+        if len(joined) == sum(counts):
             return joined
+        return self._gather_agreed(rows, counts, what)
+
+    def _gather_agreed(self, rows: Buffer, counts: list[int], what: str) -> Buffer:
+        """Gather rows of bytes with MPI's own collectives, once every rank's number of rows is known."""
         joined = np.empty((sum(counts), rows.shape[1]), np.uint8)
         sizes = [count * rows.shape[1] for count in counts]
         starts = list(itertools.accumulate(sizes, initial=0))[:-1]
@@ -177,13 +192,14 @@ class Messages(Transport):
 
     def broadcast(self, data: Buffer, root: int, what: str) -> None:
         if data.nbytes <= INLINE_BYTES:
-            data[...] = self._agree(what, data if self.rank == root else _NOTHING, _CONCATENATION)
+            own = data if self.rank == root else _NOTHING
+            data[...] = self._agree(what, own, _CONCATENATION)
         else:
             self.barrier(what)
             self._broadcast_agreed(data, root, what)
 
     def shared_zeros(self, size: int, what: str) -> Buffer | None:
-        return np.zeros(size, np.uint8)  # each rank is a division of its own
+        return np.zeros(size, np.uint8)  # each rank has the only shard, so nobody shares them
 
     def leave(self) -> Callable[[], bool]:
         steps = self._leaving()
@@ -199,7 +215,7 @@ class Messages(Transport):
         return self._stragglers.gone(self._meetings + 1)
 
     def drain(self, what: str) -> None:
-        """A collective. An announcement still on its way would reach whatever reuses the communicator."""
+        """Wait until no message is on its way, since it would reach whatever reuses `comm`. A collective."""
         deadline = Deadline(what, self._timeout, self._who)
         while not self._is_quiet():
             self._stragglers.listen()
@@ -207,6 +223,7 @@ class Messages(Transport):
         finish(self.comm.Ibarrier(), deadline, lambda _: self._stragglers.listen())
 
     def _leaving(self) -> Iterator[bool]:
+        """Take part in the last meeting without blocking: yield False for as long as it is unfinished."""
         start = time.monotonic()
 
         def requests() -> Iterator[MPI.Request]:
@@ -232,7 +249,7 @@ class Messages(Transport):
                 yield False
 
     def _is_quiet(self) -> bool:
-        """An exception may have left a transfer on its way."""
+        """Return whether all that this rank sent has arrived. An exception may have left a transfer going."""
         return self._stragglers.all_delivered() and (self._transfer is None or self._transfer.Test())
 
     def _broadcast_agreed(self, data: Buffer, root: int, what: str) -> None:
@@ -247,7 +264,7 @@ class Messages(Transport):
         )
 
     def _agree(self, what: str, value: Any, operation: Combiner) -> Any:
-        """Everyone's values combined, to be used before the next call."""
+        """Check that the ranks agree on `what`, and return the combined value, valid until the next call."""
         self._meetings += 1
         self._run(value, operation, what)
         if self._exchange.agreed:
@@ -257,10 +274,12 @@ class Messages(Transport):
         # Only now are all the headers needed. They may differ just in claims that only some ranks made.
         self._finish(self.comm.Iallgather(header(what), self._headers), what)
         starts = range(0, len(self._headers), HEADER_BYTES)
-        agreed_rows([bytes(self._headers[start : start + HEADER_BYTES]) for start in starts])
+        headers = [bytes(self._headers[start : start + HEADER_BYTES]) for start in starts]
+        agreed_rows(headers)  # raises if the ranks really disagree
         return self._agree(what.partition(CLAIMS_MARK)[0], value, operation)
 
     def _run(self, value: Any, operation: Combiner, what: str) -> None:
+        """Run one exchange. The deadline is set up only if a request is slow, which few are."""
         wait = None
         self._pending = requests = self._exchange.run(header(what), value, operation)
         for request in requests:
@@ -274,13 +293,16 @@ class Messages(Transport):
                 wait(request)
 
     def _waiting_for_all(self, what: str) -> Callable[[MPI.Request], None]:
+        """Return a function that waits for a request, and meanwhile finds out who is late or has left."""
         deadline = Deadline(what, self._timeout, self._who, lambda: self._stragglers.absent(self._meetings))
 
         def meanwhile(waited: float) -> None:
             if waited > deadline.warning_time / 2:
                 self._stragglers.announce(self._meetings)
-            if waited > _QUIET_LEAVE_SECONDS and (gone := self._stragglers.gone(self._meetings)):
-                raise departure(self.rank, what, gone)
+            if waited > _QUIET_LEAVE_SECONDS:
+                gone = self._stragglers.gone(self._meetings)
+                if gone:
+                    raise departure(self.rank, what, gone)
 
         return functools.partial(finish, deadline=deadline, meanwhile=meanwhile)
 
@@ -290,7 +312,10 @@ class Messages(Transport):
 
 
 def _ordered_integers(values: Buffer, op: str) -> Buffer:
-    """Integers that sort as the floats do, with NaN winning. MPI's minimum of a NaN differs between ranks."""
+    """Return integers that sort as the floats do, except that NaN wins.
+
+    MPI's own minimum or maximum of a NaN differs between ranks.
+    """
     keys = _flip_negatives(values.view(f"i{values.itemsize}"))
     limits = np.iinfo(keys.dtype)
     keys[np.isnan(values)] = limits.max if op == "max" else limits.min

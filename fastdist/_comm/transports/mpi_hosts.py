@@ -26,6 +26,8 @@ class _Leaders(Transport):
 
 
 class MpiHosts(TwoLevels):
+    """Sends small data as messages among `everyone`, and combines large data within each host first."""
+
     sends_in_background = True
 
     def __init__(

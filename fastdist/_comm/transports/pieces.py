@@ -15,6 +15,8 @@ _LABEL = struct.Struct("=qqq")  # the rank, the matrix and the number of rows
 
 
 class Piece(NamedTuple):
+    """One rank's rows of one matrix, which is given by its number."""
+
     rank: int
     matrix: int
     rows: Buffer
@@ -25,7 +27,7 @@ def of_member(rank: int, matrices: Sequence[Buffer]) -> list[Piece]:
 
 
 def encode(pieces: Sequence[Piece]) -> Buffer:
-    """Messages may be joined end to end. Every piece stays aligned."""
+    """Return the pieces as one message. Each is aligned, and stays so if messages are joined end to end."""
     sizes = [_LABEL.size + _padded(piece.rows.nbytes) for piece in pieces]
     message, start = np.zeros(sum(sizes), np.uint8), 0
     for (rank, number, rows), size in zip(pieces, sizes, strict=True):
@@ -36,29 +38,29 @@ def encode(pieces: Sequence[Piece]) -> Buffer:
 
 
 def decode(message: Buffer, like: Sequence[Buffer]) -> list[Piece]:
-    """Views of the message. The matrices have the dtypes and widths of those in `like`."""
+    """Return the pieces as views of the message. `like` gives each matrix's dtype and width."""
     pieces, start = [], 0
     while start < len(message):
         rank, number, length = _LABEL.unpack_from(message.data, start)
-        rows: Buffer = np.ndarray(
-            (length, like[number].shape[1]), like[number].dtype, message, start + _LABEL.size
-        )
+        shape = (length, like[number].shape[1])
+        rows: Buffer = np.ndarray(shape, like[number].dtype, message, start + _LABEL.size)
         pieces.append(Piece(rank, number, rows))
         start += _LABEL.size + _padded(rows.nbytes)
     return pieces
 
 
 def combined(pieces: Sequence[Piece], tables: Sequence[bool]) -> list[Piece]:
-    """With each of the `tables` reduced to the roots of its largest subtrees."""
+    """Return the pieces, with each of the `tables` reduced to the roots of its largest subtrees."""
     kept = [piece for piece in pieces if not tables[piece.matrix]]
-    for number, rows in enumerate(_by_matrix([p for p in pieces if tables[p.matrix]], len(tables))):
+    of_tables = [piece for piece in pieces if tables[piece.matrix]]
+    for number, rows in enumerate(_by_matrix(of_tables, len(tables))):
         if rows:
             kept.append(Piece(0, number, tree.roots(np.concatenate(rows))))
     return kept
 
 
 def joined(pieces: Sequence[Piece], matrices: int) -> list[Buffer]:
-    """New arrays: each matrix with its rows in rank order."""
+    """Return each matrix as a new array, with its rows in rank order."""
     return [np.concatenate(rows) for rows in _by_matrix(pieces, matrices)]
 
 
@@ -70,4 +72,4 @@ def _by_matrix(pieces: Sequence[Piece], matrices: int) -> list[list[Buffer]]:
 
 
 def _padded(size: int) -> int:
-    return -(-size // 8) * 8
+    return (size + 7) // 8 * 8

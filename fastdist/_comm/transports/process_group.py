@@ -16,9 +16,9 @@ from fastdist._util import forks
 
 
 class ProcessGroup(Group):
-    """Its members are processes. A GPU's arrays travel through pinned host memory."""
+    """A group whose members are processes. A GPU's arrays travel through pinned host memory."""
 
-    _generation: int  # of the process that made it
+    _generation: int  # `forks.generation` in the process that made the group
     _claims: Claims
 
     @abc.abstractmethod
@@ -35,19 +35,25 @@ class ProcessGroup(Group):
         if type(source) is np.ndarray or backend_for(source) is CPU:
             call(transport.reduce, source, target, op, what)
             return
-        call(transport.reduce, staged := _staged(source), staged, op, what)
+        staged = _staged(source)
+        call(transport.reduce, staged, staged, op, what)
         overwrite(target, staged)
 
     def _gather(self, array: Array, what: str) -> Array:
-        (transport, call), row_shape = self._route(what), array.shape[1:]
-        own = as_bytes(_staged(array)).reshape(len(array), math.prod(row_shape) * array.itemsize)
+        transport, call = self._route(what)
+        row_shape = array.shape[1:]
+        row_bytes = math.prod(row_shape) * array.itemsize
+        own = as_bytes(_staged(array)).reshape(len(array), row_bytes)
         rows = call(transport.gather, own, what)
-        return backend_for(array).put(rows.reshape(-1).view(array.dtype).reshape(len(rows), *row_shape))
+        joined = rows.reshape(-1).view(array.dtype).reshape(len(rows), *row_shape)
+        return backend_for(array).put(joined)
 
     def _broadcast(self, array: Array, root: int, what: str) -> Array:
-        (transport, call), backend = self._route(what), backend_for(array)
+        transport, call = self._route(what)
+        backend = backend_for(array)
         if self.rank == root:
-            call(transport.broadcast, as_bytes(_staged(result := copy_of(array))), root, what)
+            result = copy_of(array)
+            call(transport.broadcast, as_bytes(_staged(result)), root, what)
             return result
         staged = backend.empty_pinned(array.shape, array.dtype)
         call(transport.broadcast, as_bytes(staged), root, what)
@@ -70,5 +76,7 @@ class ProcessGroup(Group):
 
 def _staged(array: Array) -> Buffer:
     """Return a host array itself, or a device array's values once the stream has produced them."""
-    gpu = backend_for(array)
-    return array if gpu is CPU else gpu.to_host(array, out=gpu.empty_pinned(array.shape, array.dtype))
+    backend = backend_for(array)
+    if backend is CPU:
+        return array
+    return backend.to_host(array, out=backend.empty_pinned(array.shape, array.dtype))

@@ -1,11 +1,10 @@
 """The transport between the ranks of one host: a window of shared memory, and a gate of atomics in it."""
 
 import functools
-import itertools
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +28,7 @@ _MOST_LAYOUTS = 64
 
 
 def window_bytes(ranks: int) -> int:
+    """Return the size of the window: a mailbox, two slots and a flag for each rank."""
     return ranks * (_core.MAILBOX_BYTES + 2 * SLOT_BYTES + 1)
 
 
@@ -37,8 +37,15 @@ def _combine(rows: Buffer, op: str) -> Buffer:
         return UFUNCS[op].reduce(rows, axis=0, dtype=rows.dtype)
 
 
+class _PostedMatrices(NamedTuple):
+    """Where `post` puts some matrices in shared memory."""
+
+    wholes: list[Buffer]  # each matrix, with the rows of all the ranks
+    own_rows: list[Buffer]  # the part of each that this rank writes
+
+
 class SharedMemory(Transport):
-    """Each rank writes to its own slot, meets the others, and reads theirs.
+    """The transport within a host: each rank writes to its own slot, meets the others, and reads theirs.
 
     There are two sets of slots, used by alternate meetings: a rank cannot come round to writing a slot
     again until everyone has reached the meeting in between, and so has finished reading it.
@@ -55,12 +62,12 @@ class SharedMemory(Transport):
         timeout: float,
         poll: Callable[[], object],
     ) -> None:
-        """`window` is of zeros that the `ranks` share. `poll` is called again and again while one is late."""
+        """`window` is zeroed memory that the `ranks` share. `poll` is called repeatedly while one is late."""
         self.ranks, self.rank, self.size = ranks, ranks.index(me), len(ranks)
         self.division = Division(self.rank, self.size)
         self._timeout, self._poll = timeout, poll
         self._matrices: Buffer = np.empty(0, np.uint8)  # where `post` lays them out
-        self._layouts: dict[tuple[Any, ...], tuple[list[Buffer], list[Buffer]]] = {}
+        self._layouts: dict[tuple[Any, ...], _PostedMatrices] = {}
         mailboxes, slots, self._has_left = np.split(window, [self.size * _core.MAILBOX_BYTES, -self.size])
         self._slots = slots.reshape(2, self.size, SLOT_BYTES)
         self._slots[:, self.rank] = 0  # the first write decides which memory node a page is on
@@ -103,35 +110,50 @@ class SharedMemory(Transport):
         own = np.array([list(map(len, matrices))], np.int64)
         # After this meeting, nobody is still reading the last matrices.
         lengths = self.gather(own, what)
-        key = lengths.tobytes(), *[(matrix.shape[1], matrix.dtype) for matrix in matrices]
-        if (layout := self._layouts.get(key) or self._lay_out(key, lengths, what)) is None:
-            return super().gather_each(matrices, [], what), lengths
-        wholes, parts = layout
-        for part, matrix in zip(parts, matrices, strict=True):
+        forms = [(matrix.shape[1], matrix.dtype) for matrix in matrices]
+        key = (lengths.tobytes(), *forms)
+        layout = self._layouts.get(key)
+        if layout is None:
+            layout = self._lay_out(forms, lengths, what)
+            if layout is None:
+                return super().gather_each(matrices, [], what), lengths
+            self._layouts[key] = layout
+        for part, matrix in zip(layout.own_rows, matrices, strict=True):
             part[...] = matrix
         self.barrier(what)
-        return wholes, lengths
+        return layout.wholes, lengths
 
     def _lay_out(
-        self, key: tuple[Any, ...], lengths: Buffer, what: str
-    ) -> tuple[list[Buffer], list[Buffer]] | None:
-        """Return each matrix in shared memory and this rank's rows of it, or None without the memory."""
-        shapes = [(rows, *kind) for rows, kind in zip(lengths.sum(axis=0).tolist(), key[1:], strict=True)]
-        sizes = (-(-rows * width * dtype.itemsize // 64) * 64 for rows, width, dtype in shapes)
-        *starts, size = itertools.accumulate(sizes, initial=0)
+        self, forms: list[tuple[int, np.dtype[Any]]], lengths: Buffer, what: str
+    ) -> _PostedMatrices | None:
+        """Place matrices in shared memory, or return None if there is none to be had.
+
+        `forms` has each matrix's width and dtype, and `lengths[rank, matrix]` a rank's number of rows.
+        """
+        heights = lengths.sum(axis=0).tolist()
+        starts = []
+        size = 0
+        for height, (width, dtype) in zip(heights, forms, strict=True):
+            starts.append(size)
+            cache_lines = (height * width * dtype.itemsize + 63) // 64
+            size += 64 * cache_lines
+
         if size > len(self._matrices) or len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
         if size > len(self._matrices):
-            if (larger := self.shared_zeros(size, what)) is None:
+            larger = self.shared_zeros(size, what)
+            if larger is None:
                 return None
             self._matrices = larger
-        wholes: list[Buffer] = [
-            np.ndarray((rows, width), dtype, self._matrices, start)
-            for (rows, width, dtype), start in zip(shapes, starts, strict=True)
-        ]
-        own = zip(wholes, lengths[: self.rank].sum(axis=0), lengths[self.rank], strict=True)
-        self._layouts[key] = wholes, [whole[first : first + rows] for whole, first, rows in own]
-        return self._layouts[key]
+
+        layout = _PostedMatrices([], [])
+        rows_before = lengths[: self.rank].sum(axis=0)
+        for number, (width, dtype) in enumerate(forms):
+            whole: Buffer = np.ndarray((heights[number], width), dtype, self._matrices, starts[number])
+            first = rows_before[number]
+            layout.wholes.append(whole)
+            layout.own_rows.append(whole[first : first + lengths[self.rank, number]])
+        return layout
 
     def shared_zeros(self, size: int, what: str) -> Buffer | None:
         return memory.shared_zeros(size, self.rank, 0, lambda value: self.gather_json(value, what))
@@ -162,11 +184,13 @@ class SharedMemory(Transport):
         me = self.ranks[self.rank]
         deadline = Deadline(what, self._timeout, f"rank {me}", lambda: naming("rank", those_with(None)))
         while None in self._gate.headers():
-            if gone := those_with(header(LEAVING)):
+            gone = those_with(header(LEAVING))
+            if gone:
                 raise departure(me, what, gone)
             deadline.check()
             self._poll()
             time.sleep(2e-4)
         # On one host of several, a place in the window is not a rank.
         is_one_of_several = self.ranks[-1] != self.size - 1
-        agreed_rows([item or b"" for item in self._gate.headers()], self.ranks if is_one_of_several else None)
+        headers = [item or b"" for item in self._gate.headers()]
+        agreed_rows(headers, self.ranks if is_one_of_several else None)

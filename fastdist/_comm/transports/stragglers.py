@@ -10,7 +10,11 @@ _WITNESSES = 32
 
 
 class Stragglers:
-    """A rank that has waited long tells the others which meeting it is at, negated if it is leaving."""
+    """Finds the ranks that are late or have left, by announcements.
+
+    A rank that has waited long announces the number of the meeting that it is at. A rank that is leaving
+    announces the negative of that number. Whoever has announced nothing is late.
+    """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
@@ -22,7 +26,7 @@ class Stragglers:
     def announce(self, meeting: int) -> None:
         if self._announced != meeting:
             self._announced = meeting
-            self.all_delivered()
+            self.all_delivered()  # forgets the finished sends
             listeners = self._others if meeting > 0 else self._others[:_WITNESSES]
             self._sends += [self._comm.Issend(np.array([meeting], np.int64), rank) for rank in listeners]
 
@@ -31,17 +35,19 @@ class Stragglers:
         return not self._sends
 
     def listen(self) -> None:
+        """Receive the announcements that have arrived, without waiting."""
         status, meeting = MPI.Status(), np.zeros(1, np.int64)
         while (message := self._comm.Improbe(tag=0, status=status)) is not None:
             message.Recv(meeting)
             self._heard[status.source] = int(meeting[0])
 
     def absent(self, meeting: int) -> str:
+        """Name the ranks that have not announced this meeting, or return "" if all have."""
         self.listen()
         late = [rank for rank in sorted(self._others) if abs(self._heard.get(rank, 0)) < meeting]
         return naming("rank", late) if late else ""
 
     def gone(self, meeting: int) -> list[int]:
-        """The ranks that left in place of coming to this meeting."""
+        """Return the ranks that left instead of coming to this meeting."""
         self.listen()
         return sorted(rank for rank, heard in self._heard.items() if -meeting <= heard < 0)

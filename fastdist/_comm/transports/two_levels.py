@@ -10,13 +10,15 @@ from fastdist._comm.transports.shared import SharedMemory
 
 
 class TwoLevels(Transport):
+    """Combines data within each host, then between the hosts' first ranks, and hands the result back."""
+
     name = "shared memory on each host, MPI between them"
 
     def __init__(self, host: SharedMemory, leaders: Transport | None, hosts: list[list[int]]) -> None:
         """`leaders` joins the first ranks of the `hosts`, and is None on every other rank."""
         self._host, self._leaders, self._hosts = host, leaders, hosts
         self.rank, self.size = host.ranks[host.rank], sum(map(len, hosts))
-        self.division = Division(host.rank, host.size, 0 in host.ranks)
+        self.division = Division(host.rank, host.size, counts=0 in host.ranks)
 
     def barrier(self, what: str) -> None:
         self._host.barrier(what)
@@ -42,22 +44,25 @@ class TwoLevels(Transport):
         else:
             self._host.barrier(what)
         if self._leaders is not None:
-            self._leaders.broadcast(data, [root in ranks for ranks in self._hosts].index(True), what)
+            root_host = next(number for number, ranks in enumerate(self._hosts) if root in ranks)
+            self._leaders.broadcast(data, root_host, what)
         self._host.broadcast(data, 0, what)
 
     def gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> list[Buffer]:
-        return self.start_gather_each(matrices, tables, what)(what)
+        arrive = self.start_gather_each(matrices, tables, what)
+        return arrive(what)
 
     def start_gather_each(self, matrices: list[Buffer], tables: list[bool], what: str) -> Arrival:
         host = self._host
         wholes, lengths = host.post(matrices, what)
         if self._leaders is None:
+            # The host's first rank will post everyone's rows, and this rank adds none.
             return functools.partial(host.gather_each, [matrix[:0] for matrix in matrices], tables)
-        own = [
-            pieces.Piece(rank, number, rows)
-            for number, whole in enumerate(wholes)
-            for rank, rows in zip(host.ranks, np.split(whole, lengths[:-1, number].cumsum()), strict=True)
-        ]
+        own = []
+        for number, whole in enumerate(wholes):
+            by_rank = np.split(whole, lengths[:-1, number].cumsum())
+            for rank, rows in zip(host.ranks, by_rank, strict=True):
+                own.append(pieces.Piece(rank, number, rows))
         # A copy, since the host's memory has other uses before the transfer ends.
         own = pieces.decode(pieces.encode(pieces.combined(own, tables)), matrices)
         arrive = self._leaders.start_joining(own, matrices, tables)
