@@ -6,12 +6,17 @@ import numpy as np
 
 from fastdist import _core
 from fastdist._backend import compiled
-from fastdist._comm import describe
+from fastdist._comm import describe, startup
 from fastdist._util.threads import get_num_threads
 
 
-def show_config() -> None:
+def show_config(*, load_mpi: bool = False) -> None:
     """Print the versions, the instruction set, the threads, and MPI's state. It never communicates.
+
+    Parameters
+    ----------
+    load_mpi : bool
+        In a process that has not started MPI, load the library that a job would use, and name it.
 
     Examples
     --------
@@ -19,7 +24,10 @@ def show_config() -> None:
     fastdist: ...
     instruction set: ...
     """
-    print_facts(facts_of_config())
+    facts = facts_of_config()
+    if load_mpi and facts["MPI"] == "not started":
+        facts["MPI"] = f"not started; a job would load {startup.library_for_jobs()}"
+    print_facts(facts)
 
 
 def print_facts(facts: dict[str, str]) -> None:
