@@ -52,16 +52,22 @@ def dtype_named(name: str) -> np.dtype[Any]:
 def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any], version: int = 1) -> None:
     """Write the arrays, with each field as JSON in the metadata.
 
-    A checkpoint gets the first format that has all its parts, from `version` on, for older readers' sake.
+    A checkpoint gets the lowest format version, from `version` up, that can hold it, so that older releases
+    can read it if possible.
     """
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     # safetensors writes an array's memory as it lies, whatever the strides.
     dense = {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
-    pairs = {name: a[..., None].view(a.real.dtype) for name, a in dense.items() if a.dtype.kind == "c"}
-    dense, fields = dense | pairs, {**fields, **({"complex": list(pairs)} if pairs else {})}
-    version = max(version, 2 if pairs else 1) if kind == CHECKPOINT else FORMAT_VERSIONS[kind]
+    complex_names = [name for name, array in dense.items() if array.dtype.kind == "c"]
+    for name in complex_names:
+        dense[name] = dense[name][..., None].view(dense[name].real.dtype)
+    if complex_names:
+        fields = {**fields, "complex": complex_names}
+        version = max(version, 2)
+    if kind != CHECKPOINT:
+        version = FORMAT_VERSIONS[kind]
     metadata = {name: json.dumps(value, allow_nan=False) for name, value in fields.items()}
     metadata |= {"kind": kind, "format_version": str(version)}
     metadata["checksum"] = _checksum(dense, metadata)
@@ -75,7 +81,7 @@ def write(path: Path, kind: str, arrays: Arrays, fields: Mapping[str, Any], vers
 
 
 def _sort_metadata(path: Path, metadata: dict[str, str]) -> None:
-    """safetensors lists the metadata in a random order, and equal contents should be equal files."""
+    """Sort a file's metadata in place, so that equal contents give equal files. safetensors shuffles it."""
     opening = b'{"__metadata__":'
     with path.open("r+b") as file:
         file.seek(8)
@@ -85,7 +91,10 @@ def _sort_metadata(path: Path, metadata: dict[str, str]) -> None:
 
 
 def read(path: Path, kind: str) -> Contents:
-    """Straight into the arrays. safetensors' reader would copy them, and panic if memory ran out."""
+    """Read a file of that kind straight into new arrays, without verifying its checksum.
+
+    safetensors' own reader would copy the arrays, and panic if memory ran out.
+    """
     try:
         with path.open("rb") as file:
             entries, metadata = _header(file, path)
@@ -110,7 +119,10 @@ def _read_arrays(file: IO[bytes], entries: dict[str, Any], path: Path) -> Arrays
 def _unknown_version(
     file: IO[bytes], entries: dict[str, Any], metadata: dict[str, str], path: Path, versions: list[str]
 ) -> CheckpointError:
-    """A file is not newer but damaged if its checksum is that of a version that we know."""
+    """Return the error for a version that we do not know, which means a newer file or a damaged one.
+
+    The file is damaged if its checksum would be right with one of the known `versions`.
+    """
     others = {name: text for name, text in metadata.items() if name != "checksum"}
     version = metadata.get("format_version")
     is_damaged = not str(version).isdecimal()
@@ -127,18 +139,20 @@ def _unknown_version(
 
 
 def parse(contents: Contents, path: Path) -> tuple[Arrays, dict[str, Any]]:
-    """The arrays and fields of what `read` returned."""
+    """Verify the checksum of what `read` returned, and return its arrays and fields."""
     arrays, metadata = dict(contents.arrays), dict(contents.metadata)
     if metadata.pop("checksum", None) != _checksum(arrays, metadata):
         raise CheckpointError(f"{path} is damaged: its checksum does not match. Use an earlier copy.")
     del metadata["kind"], metadata["format_version"]
     fields = {name: json.loads(text) for name, text in metadata.items()}
     for name in fields.pop("complex", ()):
-        arrays[name] = arrays[name].view(f"c{2 * arrays[name].itemsize}")[..., 0]
+        pairs = arrays[name]
+        arrays[name] = pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
     return arrays, fields
 
 
 def _header(file: IO[bytes], path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Read a safetensors header, and return its entries for the arrays, and its metadata."""
     size = int.from_bytes(file.read(8), "little")
     try:
         entries = json.loads(file.read(size) if size <= _LARGEST_HEADER else b"")
@@ -148,7 +162,10 @@ def _header(file: IO[bytes], path: Path) -> tuple[dict[str, Any], dict[str, str]
 
 
 def _layout(entries: dict[str, Any], size: int, path: Path) -> dict[str, tuple[list[int], np.dtype[Any]]]:
-    """The arrays in the file's order. They must fill it exactly, so a header's claim costs no memory."""
+    """Return each array's shape and dtype, in the file's order.
+
+    The arrays must fill the `size` bytes exactly, so a false header is refused before it costs any memory.
+    """
     layout, end = {}, 0
     try:
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
@@ -177,9 +194,10 @@ def _check_kind(metadata: dict[str, str], path: Path, kind: str) -> None:
 
 
 def _checksum(arrays: Arrays, metadata: dict[str, str]) -> str:
-    """Covers the meaning and not the layout, which safetensors is free to choose."""
+    """Return a checksum of the contents. It ignores their layout, which safetensors is free to choose."""
     names = sorted(arrays)
-    outline = [sorted(metadata.items()), [[n, arrays[n].dtype.name, arrays[n].shape] for n in names]]
+    forms = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
+    outline = [sorted(metadata.items()), forms]
     digest = hashlib.sha256(json.dumps(outline).encode())
     for name in names:
         digest.update(as_bytes(arrays[name]).data)

@@ -1,4 +1,4 @@
-"""The error of this package."""
+"""The error that checkpoints and model files raise."""
 
 from fastdist._util.wording import EscapedError
 

@@ -17,8 +17,9 @@ def gather_replicas(encoding: Encoding, group: Group) -> None:
     if not incomplete:
         return
     with failing_together(group, CheckpointError):
-        for name in incomplete.keys() - own.keys():
-            raise CheckpointError(f"cannot save {name!r}: it is 'on_read', so every member must pass it.")
+        for name in incomplete:
+            if name not in own:
+                raise CheckpointError(f"cannot save {name!r}: it is 'on_read', so every member must pass it.")
     for name, count in incomplete.items():
         encoding.arrays[name] = group.all_gather(encoding.arrays[name])
         if len(encoding.arrays[name]) != count:
@@ -29,7 +30,7 @@ def gather_replicas(encoding: Encoding, group: Group) -> None:
 
 
 def refuse_own_values(own: dict[str, int], group: Group) -> None:
-    """Raise on all if a member has other `digests` than member 0. A collective."""
+    """Raise on every member if any one's `digests` differ from member 0's. A collective."""
     first = gather_json(group, own if group.rank == 0 else None)[0]
     with failing_together(group, CheckpointError):
         for name, digest in own.items():

@@ -29,7 +29,7 @@ from fastdist._strategy.variable import Variable
 
 @dataclass(frozen=True)
 class Restoration:
-    """`write(new)` restores one object, and `write(old)` takes that back."""
+    """One change that loading makes: `write(new)` restores an object, and `write(old)` undoes that."""
 
     name: str
     write: Callable[[Any], object]
@@ -38,14 +38,14 @@ class Restoration:
 
 
 def can_restore(target: Any) -> bool:
-    """Whether `target` holds anything that can be written in place, as a plain value cannot."""
+    """Return whether `target` holds anything that can be written in place. A plain value does not."""
     if is_array(target) or isinstance(target, np.random.Generator) or hasattr(target, "load_state_dict"):
         return True
     return any(map(can_restore, _children(target).values()))
 
 
 def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Restoration]:
-    """The changes that would restore `target` from `node`, after every check that needs no write."""
+    """Yield the changes that would restore `target` from `node`, after every check that needs no write."""
     if isinstance(target, Variable) and storage_of(target).on_read:
         yield _plan_replicas(target, node, arrays, name)
     elif is_array(target):
@@ -59,7 +59,7 @@ def plan(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Restorat
 
 
 def refuse_unfilled(target: Any, node: Any, name: str) -> None:
-    """Raise for a container that is still to get its Variables, which would then start from the beginning."""
+    """Raise if the file has Variables for a container that has none yet. Their values would be lost."""
     if isinstance(target, Mapping | list | tuple) and holds_variables(node):
         raise CheckpointError(
             f"{name!r} holds Variables in the file, but has none to load them into. Create them first: for "
@@ -68,16 +68,20 @@ def refuse_unfilled(target: Any, node: Any, name: str) -> None:
 
 
 def _plan_object(target: Any, node: Any, arrays: Arrays, name: str) -> Iterator[Restoration]:
-    state, later = decode(node, arrays), []
+    """Yield the changes for an object with `load_state_dict`, whose "on_read" variables are set apart."""
+    state = decode(node, arrays)
     variables = on_read_variables(target)
     nodes = child_nodes(node, arrays) if variables else {}
+    of_replicas = []
     for key in variables.keys() & nodes.keys():
-        later.append(_plan_replicas(variables[key], nodes[key], arrays, f"{name}/{key}"))
+        of_replicas.append(_plan_replicas(variables[key], nodes[key], arrays, f"{name}/{key}"))
         state[key] = to_numpy(variables[key])
-    # Undoing the whole object would not give each replica its own value back, so that comes last.
-    yield from (Restoration(change.name, change.write, change.old, change.old) for change in later)
+    # Undoing the whole object would not give each replica its own value back. Changes are undone in reverse,
+    # so these, which change nothing on the way in, put the replicas' values back last.
+    for change in of_replicas:
+        yield Restoration(change.name, change.write, change.old, change.old)
     yield Restoration(name, functools.partial(_load_state, target), state, _state_of(target))
-    yield from later
+    yield from of_replicas
 
 
 def _plan_generator(target: Any, saved: Any, name: str) -> Restoration:
@@ -88,7 +92,10 @@ def _plan_generator(target: Any, saved: Any, name: str) -> Restoration:
 
 
 def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Restoration:
-    """Give each replica of an "on_read" variable its own value or, on other replicas, the same aggregate."""
+    """Return the change that gives each replica of an "on_read" variable its own saved value.
+
+    If the number of replicas has changed, they get values with the same aggregate instead.
+    """
     storage = storage_of(target)
     assert storage.cluster is not None
     count, how = storage.cluster.size, storage.aggregation
@@ -106,23 +113,27 @@ def _plan_replicas(target: Variable, node: Any, arrays: Arrays, name: str) -> Re
             rows[1:] = 0
 
     def write(state: tuple[list[Any], float]) -> None:
-        storage.set_each(state[0])
-        storage.debias_weight = state[1]
+        values, debias_weight = state
+        storage.set_each(values)
+        storage.debias_weight = debias_weight
 
-    new = [rows[rank, ...] for rank in storage.cluster.ranks], node.get("debias_weight", 0.0)
-    return Restoration(name, write, new, (list(map(copy_of, storage.originals())), storage.debias_weight))
+    new_values = [rows[rank, ...] for rank in storage.cluster.ranks]
+    old_values = [copy_of(array) for array in storage.originals()]
+    new = (new_values, node.get("debias_weight", 0.0))
+    return Restoration(name, write, new, (old_values, storage.debias_weight))
 
 
 def _load_state(target: Any, state: Any) -> None:
     target.load_state_dict(state)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         for part in _parts(target, set()):
             if isinstance(part, torch.optim.Optimizer):
                 _match_strides(torch, part)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
-    """`value` and all in it that can load a state, such as the optimizer in a wrapper or a user's trainer."""
+    """Yield `value` and everything in it that can load a state, such as the optimizer in a user's trainer."""
     if id(value) in seen or not (hasattr(value, "load_state_dict") or isinstance(value, list | tuple | dict)):
         return
     seen.add(id(value))
@@ -132,7 +143,10 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _match_strides(torch: Any, optimizer: Any) -> None:
-    """Lay slots out as their parameters, which need not lie as they did: fused steps pair by address."""
+    """Give a torch optimizer's slots the strides of their parameters.
+
+    A fused step pairs elements by address, and the parameters need not lie in memory as they did when saved.
+    """
     for parameter, slots in optimizer.state.items():
         for name, slot in _children(slots).items():
             elementwise = is_tensor(parameter) and is_tensor(slot) and slot.shape == parameter.shape
@@ -141,7 +155,7 @@ def _match_strides(torch: Any, optimizer: Any) -> None:
 
 
 def _state_of(target: Any) -> Any:
-    """Our own state dicts are copies already. Others, such as torch's, may share the live memory."""
+    """Return a copy of an object's state. Our own state dicts are copies already, but torch's are not."""
     ours = str(getattr(target.state_dict, "__module__", "")).startswith("fastdist.")
     return target.state_dict() if ours else copy.deepcopy(target.state_dict())
 

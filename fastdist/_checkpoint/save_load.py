@@ -133,18 +133,19 @@ def _check_names(objects: object) -> None:
 
 
 def _from_first_member(group: Group, contents: container.Contents | None, path: Path) -> container.Contents:
-    """In pieces, so that no member holds the arrays twice."""
+    """Return member 0's contents on every member. They travel in pieces, so nobody holds them twice."""
     if contents is not None and group.size == 1:
         return contents
     held, metadata = contents or ({}, {})
     own = {name: (array.shape, array.dtype.name) for name, array in held.items()}
     forms, metadata = gather_json(group, (own, metadata))[0]
     with failing_together(group, CheckpointError), _explained(f"cannot load {path}"):
-        contents = contents or container.Contents(
-            {name: np.empty(shape, container.dtype_named(dtype)) for name, (shape, dtype) in forms.items()},
-            metadata,
-        )
-        # Inside a broadcast, the others would not hear of a lack of room.
+        if contents is None:
+            arrays = {
+                name: np.empty(shape, container.dtype_named(dtype)) for name, (shape, dtype) in forms.items()
+            }
+            contents = container.Contents(arrays, metadata)
+        # Try out the room that a broadcast needs. If it ran out in there, the others would not hear of it.
         np.empty(4 * _PIECE_BYTES, np.uint8)
     for array in contents.arrays.values():
         for piece in in_pieces(as_bytes(array), _PIECE_BYTES):
@@ -155,8 +156,9 @@ def _from_first_member(group: Group, contents: container.Contents | None, path: 
 def _plan(
     objects: Mapping[str, Any], nodes: dict[str, Any], arrays: container.Arrays
 ) -> tuple[list[restore.Restoration], dict[str, Any]]:
-    """The changes to make, and the entries that they leave over."""
-    if missing := [name for name in objects if name not in nodes]:
+    """Return the changes to make, and the file's entries that are not restored in place."""
+    missing = [name for name in objects if name not in nodes]
+    if missing:
         raise CheckpointError(f"it holds {list(nodes)}, but not {missing}")
     changes: list[restore.Restoration] = []
     for name, target in objects.items():
@@ -171,11 +173,11 @@ def _plan(
 
 @contextmanager
 def _explained(context: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Users' objects may raise anything, and the other members must hear of it."""
+    """Turn whatever a user's object raises into a CheckpointError, which the other members then hear of."""
     try:
         yield
     except unless:
         raise
     except Exception as error:
-        detail = reason(error) if isinstance(error, MemoryError) else str(error) or type(error).__name__
+        detail = reason(error) if isinstance(error, MemoryError) else (str(error) or type(error).__name__)
         raise CheckpointError(f"{context}: {detail}") from error

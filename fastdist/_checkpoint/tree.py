@@ -31,11 +31,12 @@ def is_array(value: object) -> bool:
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
-    """Anything that `is_array`, on the host. It may share the original's memory."""
+    """Return anything that `is_array` as a NumPy array, which may share the original's memory."""
     if isinstance(value, Variable):
         return storage_of(value).state().value
     if is_tensor(value):
-        torch, tensor = sys.modules["torch"], value.detach().cpu().resolve_conj().resolve_neg()
+        torch = sys.modules["torch"]
+        tensor = value.detach().cpu().resolve_conj().resolve_neg()
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
         return tensor.numpy()
@@ -50,7 +51,7 @@ def to_tensor(array: NDArray[Any]) -> Any:
 
 
 def on_read_variables(value: Any) -> dict[str, Variable]:
-    """Return those of a layer, by their names in its state dict, which has only one rank's part of them."""
+    """Return a layer's "on_read" variables by name. Its state dict has only this rank's part of them."""
     variables = named_variables(value) if isinstance(value, Layer) else {}
     return {name: variable for name, variable in variables.items() if storage_of(variable).on_read}
 
@@ -67,6 +68,7 @@ class Encoding:
         self.version = 1  # the first format that has all these nodes
 
     def encode(self, value: Any, path: str) -> Any:
+        """Return the node of a value, and keep its arrays under names that start with `path`."""
         if isinstance(value, Variable):
             return self._variable(value, path)
         if is_tensor(value):
@@ -102,8 +104,10 @@ class Encoding:
         )
 
     def _state_of(self, value: Any) -> Any:
+        """Return an object's state dict, with a layer's "on_read" variables in place of their values."""
         state = value.state_dict()
-        for name, variable in named_variables(value).items() if isinstance(value, Layer) else ():
+        variables = named_variables(value) if isinstance(value, Layer) else {}
+        for name, variable in variables.items():
             self._note_cluster(variable)
             if storage_of(variable).on_read and name in state:
                 state[name] = variable
@@ -111,7 +115,8 @@ class Encoding:
 
     def _note_cluster(self, variable: Variable) -> None:
         cluster = storage_of(variable).cluster
-        self.rounds_alike &= cluster is None or cluster.rounds_alike
+        if cluster is not None and not cluster.rounds_alike:
+            self.rounds_alike = False
 
     def _variable(self, variable: Variable, path: str) -> dict[str, Any]:
         self._note_cluster(variable)
@@ -119,9 +124,13 @@ class Encoding:
         if storage.on_read and storage.cluster is not None:
             own = storage.originals() if storage.replica() is None else [storage.current()]
             name = self._store(np.stack([move(array, CPU) for array in own]), path)
-            self.replicas[name], self.version = storage.cluster.size, 3
-            how, weight = storage.aggregation, storage.debias_weight
-            return {"replicas": name, "aggregation": how, "debias_weight": weight}
+            self.replicas[name] = storage.cluster.size
+            self.version = 3
+            return {
+                "replicas": name,
+                "aggregation": storage.aggregation,
+                "debias_weight": storage.debias_weight,
+            }
         state = storage.state()
         node = {"array": self._store(state.value, path), "debias_weight": state.debias_weight}
         if state.remainder is not None:
@@ -129,6 +138,7 @@ class Encoding:
         return node
 
     def _store(self, array: NDArray[Any], name: str) -> str:
+        """Keep an array for the file, and return the unique name that it gets there."""
         if array.dtype.name not in SAVED_DTYPES or isinstance(array, np.ma.MaskedArray):
             raise TypeError(
                 f"cannot save {name!r}, a {type(array).__name__} of {array.dtype}. Arrays must be plain ones "
@@ -141,7 +151,7 @@ class Encoding:
 
 
 def _memory_order(tensor: Any) -> dict[str, list[int]]:
-    """A fused optimizer pairs a slot's elements with its parameter's by address, so that order is state."""
+    """Return a node's entry for a tensor's order in memory, on which a fused optimizer depends."""
     if tensor.is_contiguous():
         return {}
     return {"order": list(dense_order(tuple(tensor.shape), tensor.stride(), 1)[0])}
@@ -155,7 +165,7 @@ def holds_variables(node: Any) -> bool:
 
 
 def child_nodes(node: Any, arrays: Arrays) -> dict[Any, Any]:
-    """A container's undecoded items by key or position; none for anything else."""
+    """Return the nodes of a container's items, by key or position. Any other node has none."""
     match node:
         case list(items) | {"tuple": items}:
             return dict(enumerate(items))
@@ -165,6 +175,7 @@ def child_nodes(node: Any, arrays: Arrays) -> dict[Any, Any]:
 
 
 def decode(node: Any, arrays: Arrays) -> Any:
+    """Return the value that a node stands for. An object comes back as its state dict."""
     if isinstance(node, list):
         return [decode(item, arrays) for item in node]
     match node:
@@ -172,11 +183,14 @@ def decode(node: Any, arrays: Arrays) -> Any:
             return arrays[name]
         case {"replicas": name, "aggregation": how}:
             rows = arrays[name]
-            return rows if how is None and (rows != rows[:1]).any() else combine_rows(rows, how)
+            if how is None and (rows != rows[:1]).any():
+                return rows  # they differ, and nothing says how to combine them
+            return combine_rows(rows, how)
         case {"generator": bits}:
             return _generator(decode(bits, arrays))
         case {"tensor": name, "order": order} if sys.modules.get("torch"):
-            return to_tensor(arrays[name]).permute(order).contiguous().permute(np.argsort(order).tolist())
+            in_memory_order = to_tensor(arrays[name]).permute(order).contiguous()
+            return in_memory_order.permute(np.argsort(order).tolist())
         case {"tensor": name}:
             return to_tensor(arrays[name]) if sys.modules.get("torch") else arrays[name]
         case {"scalar": name}:

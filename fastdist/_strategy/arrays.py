@@ -15,7 +15,7 @@ def read_only(array: Array) -> Array:
 
 
 def can_hold(dtype: np.dtype[Any], array: Array) -> bool:
-    """Floats may be rounded, but nothing may be truncated or wrap around."""
+    """Return whether the dtype can hold the values. Floats may be rounded, but not truncated or wrapped."""
     if _kind(array.dtype) > _kind(dtype):
         return False
     if dtype.kind not in "iu" or np.can_cast(array.dtype, dtype) or array.size == 0:
@@ -27,11 +27,13 @@ def can_hold(dtype: np.dtype[Any], array: Array) -> bool:
 def narrowed(integers: Array, dtype: np.dtype[Any]) -> Array:
     """Return exact integers in the dtype of the terms that they were summed from, which must hold them."""
     limits = np.iinfo(dtype)
-    for value in (int(integers.min()), int(integers.max())) if integers.size else ():
+    extremes = [int(integers.min()), int(integers.max())] if integers.size else []
+    for value in extremes:
         if not limits.min <= value <= limits.max:
             raise OverflowError(f"A sum is {value}, which {dtype} cannot hold. Use a wider dtype, or floats.")
     return integers.astype(dtype)
 
 
 def _kind(dtype: np.dtype[Any]) -> int:
+    """Rank a dtype among booleans, integers, floats and complex numbers, in that order."""
     return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)

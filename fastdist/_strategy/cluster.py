@@ -44,26 +44,26 @@ class Cluster:
         self.strategy = strategy  # what users know it by
         self.backends, self.comm, self.home, self.mirrored = backends, comm, home, mirrored
         self.reproducible = reproducible
-        what = f"the creation of a {'reproducible ' * reproducible}strategy"
+        what = "the creation of a reproducible strategy" if reproducible else "the creation of a strategy"
         counts, on_cpu = comm._gather(np.array([[len(backends), home is CPU]]), what).T
         self.rounds_alike = len(set(on_cpu)) == 1  # whether an update gives every rank the same bits
-        self.counts: list[int] = counts.tolist()
+        self.counts: list[int] = counts.tolist()  # each rank's number of replicas
         self._starts = list(itertools.accumulate(self.counts, initial=0))
         self.size = self._starts[-1]
         self.ranks = range(self._starts[comm.rank], self._starts[comm.rank + 1])  # of the local replicas
         # The storages of the variables that the ranks created together, by the order of their creation.
         self.variables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.creations = itertools.count()
-        self.writes = 0  # to what an optimizer updates, by anything but its step
+        self.writes = 0  # how often anything but an optimizer's step has written to a parameter
         self.replicas = [Replica(self, index) for index in range(len(backends))]
 
     def locate(self, rank: int) -> tuple[int, int]:
-        """The worker that has a replica, and the replica's place there."""
+        """Return the member of `comm` that holds a replica, and the replica's index there."""
         worker = bisect.bisect_right(self._starts, rank) - 1
         return worker, rank - self._starts[worker]
 
     def combine(self, arrays: list[Array], op: str, what: str, *, in_place: bool = False) -> Array:
-        """The local replicas' flat arrays reduced in order, then over the ranks. A collective."""
+        """Reduce the local replicas' flat arrays in order, and then over the ranks. A collective."""
         total = arrays[0] if in_place else copy_of(arrays[0])
         backend = backend_for(total)
         for array in arrays[1:]:
@@ -77,6 +77,7 @@ class Cluster:
         """Do as `combine` for a sum of integers, but raise where it would wrap around."""
         dtype = arrays[0].dtype
         wide = dtype if dtype == np.uint64 else np.dtype(np.int64)
+        # The high and the low 32 bits are summed apart, so that neither sum can overflow.
         halves = []
         for array in arrays:
             values = move(array, CPU).astype(wide)
@@ -87,7 +88,7 @@ class Cluster:
         return move(narrowed((high << 32) + low, dtype), backend_for(arrays[0]))
 
     def join(self, arrays: list[Array], what: str) -> Array:
-        """The local replicas' rows, then those of all the ranks. A collective."""
+        """Return the rows of all the replicas of all the ranks, given the local ones. A collective."""
         if len(arrays) == 1:
             return self.comm._gather(arrays[0], what)
         backend = backend_for(arrays[0])
@@ -97,7 +98,7 @@ class Cluster:
 
 
 class Replica:
-    """One of this rank's replicas. `index` counts among those, and `rank` among all."""
+    """One of this rank's replicas. `index` is its place on this rank, and `rank` its place in the job."""
 
     group: Group  # its ReplicaContext, which the strategy supplies
 
@@ -112,10 +113,14 @@ class Replica:
         return rows_of(self.rank, self.size, examples, self.cluster.reproducible)
 
     def find_grains(self, rows: int, *, strictly: bool) -> tree.Grains | None:
-        """Return its part of the global batch, if the replicas' rows are whole grains. A collective."""
+        """Return this replica's part of the global batch, if all have whole grains. A collective.
+
+        Otherwise return None or, if `strictly`, raise.
+        """
         found = self.group._gather(np.array([rows]), "a forward pass in training").tolist()
         parts = [tree.grains_of(sum(found), member, self.size) for member in range(self.size)]
-        if found == (wanted := [part.rows.stop - part.rows.start for part in parts]):
+        wanted = [part.rows.stop - part.rows.start for part in parts]
+        if found == wanted:
             return parts[self.rank]
         if strictly:
             raise ValueError(
@@ -158,6 +163,8 @@ class Replica:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """Where a thread is: in which strategy's scope, and in which of its replicas."""
+
     cluster: Cluster
     replica: Replica | None = None  # None across replicas
     busy_in: str | None = None  # the call inside which `run` cannot start
@@ -181,13 +188,13 @@ def entered(frame: Frame | None) -> Iterator[None]:
 
 
 def current_replica() -> Replica | None:
-    """None anywhere but inside `strategy.run`."""
+    """Return the replica that this thread is running, or None outside `strategy.run`."""
     frame = current.frame
     return None if frame is None else frame.replica
 
 
 def once_per_rank(what: str, subject: object, action: Callable[[], _T]) -> _T:
-    """Inside `run`, all of the rank's replicas get the result of replica 0's `action`."""
+    """Call `action` once on this rank. Inside `run`, every local replica gets the first one's result."""
     replica = current_replica()
     return action() if replica is None else replica.once(what, subject, lambda _: action())
 

@@ -1,4 +1,4 @@
-"""Noticing that the ranks' copies of a variable have parted.
+"""Finding out whether the ranks' copies of a variable have drifted apart.
 
 Each rank updates its own copies, from the same gradients. Anything else that writes them is the user's code,
 which may have run on one rank only.
@@ -29,8 +29,8 @@ class DriftCheck:
     def vote(self) -> bool:
         """Return whether this rank wants a comparison in this step. Any rank's vote is enough.
 
-        It does after a write, and again once that has had a step to take effect. Writes in every step, as
-        for clipping, wait for the regular comparison.
+        A rank votes for one after a write, and again when that write has had a step to take effect. Writes
+        that come in every step, as for clipping, wait for the regular comparison.
         """
         is_written = self._cluster.writes != self._writes
         wanted = is_written != self._was_written or self._steps % STEPS_BETWEEN_COMPARISONS == 0
@@ -60,7 +60,7 @@ class DriftCheck:
             )
 
     def _follow_first_rank(self) -> None:
-        """A CPU and a GPU round an update differently, so ranks with both are brought together instead."""
+        """Give every rank the parameters of rank 0, since a CPU and a GPU round an update differently."""
         with Writing(self._parameters) as arrays:
             for storage, array in zip(self._parameters, arrays, strict=True):
                 with storage.backend.activate():
@@ -69,12 +69,14 @@ class DriftCheck:
 
 def find_differing(group: Group, variables: Mapping[int, Storage], what: str) -> str | None:
     """Describe a variable that has one number and different values on two members, if any. A collective."""
-    own = [number << 32 | checksum(storage.value) for number, storage in variables.items()]
-    numbers = np.unique(group._gather(np.array(own, np.int64), what)) >> 32
+    # A variable's number is in the high bits, so it is repeated in the unique keys if its checksums differ.
+    own = [(number << 32) | checksum(storage.value) for number, storage in variables.items()]
+    keys = np.unique(group._gather(np.array(own, np.int64), what))
+    numbers = keys >> 32
     repeated = numbers[1:][numbers[1:] == numbers[:-1]]
     if repeated.size == 0:
         return None
     storage = variables.get(int(repeated[0]))
-    return (
-        "a variable" if storage is None else f"the variable {storage.name!r} of shape {storage.value.shape}"
-    )
+    if storage is None:
+        return "a variable"
+    return f"the variable {storage.name!r} of shape {storage.value.shape}"

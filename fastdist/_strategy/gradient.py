@@ -8,10 +8,10 @@ from fastdist._comm.transports.base import Division
 
 
 class Gradient:
-    """A share: the replicas' gradients add up to that of the global batch.
+    """One replica's share of a gradient. The replicas' shares add up to the gradient of the global batch.
 
-    Clearing only sets a flag, so that a step's first product can be written instead of added. A reproducible
-    sum leaves each replica with the whole of it in one part of the array, and in effect zero elsewhere.
+    Clearing only sets a flag, so that a step's first product can be written instead of added. After a
+    reproducible sum, a replica has the whole gradient in its shard of the array, and the rest counts as zero.
     """
 
     __slots__ = ("array", "backend", "cleared", "divided", "exposed")
@@ -23,6 +23,7 @@ class Gradient:
         self.exposed = False  # a user may hold the array, so it has to hold the truth
 
     def read(self) -> Array:
+        """Return the array, after writing any zeros that were only implied."""
         if self.cleared:
             self.set(0)
         elif self.divided is not None:
@@ -75,7 +76,9 @@ class Gradient:
             part += values.astype(part.dtype, copy=False)
 
     def move_into(self, array: Array) -> None:
-        before, self.array = None if self.cleared else self.read(), array
+        """Keep the gradient in another array from now on."""
+        before = None if self.cleared else self.read()
+        self.array = array
         if before is not None:
             self.set(before)
 

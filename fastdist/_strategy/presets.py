@@ -12,7 +12,8 @@ from fastdist._strategy.strategy import Strategy
 def _backends(devices: Any, place_on_host: int = 0) -> list[Backend]:
     if not isinstance(devices, list | tuple) or not devices:
         raise ValueError(f"devices is {devices!r}, but must be a list of names, such as ['cpu', 'cpu'].")
-    return [backend_named(device, place_on_host * len(devices) + i) for i, device in enumerate(devices)]
+    first = place_on_host * len(devices)  # among the host's replicas, by which a plain "gpu" is chosen
+    return [backend_named(device, first + index) for index, device in enumerate(devices)]
 
 
 class OneDeviceStrategy(Strategy):

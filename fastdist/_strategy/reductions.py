@@ -15,6 +15,7 @@ from fastdist._util.arguments import integer
 def reduce_values(
     cluster: Cluster, op: str, values: Sequence[Any], axis: int | None, what: str = ""
 ) -> Array:
+    """Reduce one value from every replica, given the local ones, as `strategy.reduce` does. A collective."""
     convert = as_floats if op == "mean" else as_array
     arrays = [convert("result", value) for value in values]
     if op == "sum" and arrays[0].dtype == bool:
@@ -32,7 +33,9 @@ def reduce_values(
         if count == 0 and op != "sum":
             raise ValueError(f"No replica has any rows on axis {axis}, so they have no {op}.")
         arrays = [_reduce_rows(array, op, axis) for array in arrays]
-        dtype = dtype if is_float(dtype) else arrays[0].dtype
+        if not is_float(dtype):
+            dtype = arrays[0].dtype  # NumPy sums small integers in a wider dtype
+
     _require_alike(arrays, 0)
     shape = arrays[0].shape
     flat = [c_ordered(array, compute_dtype(array.dtype)).ravel() for array in arrays]
@@ -45,7 +48,9 @@ def reduce_values(
         if op == "mean":
             total = total / count
         if op == "mean" and axis is None and cluster.reproducible:
-            total = exact_mean(total, cluster.combine(flat, "min", what), cluster.combine(flat, "max", what))
+            least = cluster.combine(flat, "min", what)
+            most = cluster.combine(flat, "max", what)
+            total = exact_mean(total, least, most)
         return c_ordered(total, dtype).reshape(shape)[()]
 
 
@@ -55,6 +60,7 @@ def exact_mean(mean: Array, least: Array, most: Array) -> Array:
 
 
 def gather_values(cluster: Cluster, values: Sequence[Any]) -> Array:
+    """Join the rows of every replica, given the local ones. A collective."""
     arrays = [c_ordered(as_array("result", value)) for value in values]
     arrays = [array.reshape(1) if array.ndim == 0 else array for array in arrays]
     _require_alike(arrays, 1)
@@ -62,6 +68,7 @@ def gather_values(cluster: Cluster, values: Sequence[Any]) -> Array:
 
 
 def _reduce_rows(array: Array, op: str, axis: int) -> Array:
+    """Reduce one replica's array along an axis. For a mean, return the sum."""
     backend = backend_for(array)
     with backend.activate():
         if op in ("sum", "mean"):
@@ -69,11 +76,17 @@ def _reduce_rows(array: Array, op: str, axis: int) -> Array:
         if array.shape[axis] > 0:
             return backend.xp.asarray(getattr(array, op)(axis))
         # A replica without rows offers what every other value beats.
-        if is_float(array.dtype) or array.dtype == bool:
-            ends: tuple[Any, Any] = (False, True) if array.dtype == bool else (-np.inf, np.inf)
-        else:
-            ends = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
-        return backend.xp.full(tuple(np.delete(array.shape, axis)), ends[op == "min"], array.dtype)
+        lowest, highest = _limits_of(array.dtype)
+        shape = tuple(np.delete(array.shape, axis))
+        return backend.xp.full(shape, highest if op == "min" else lowest, array.dtype)
+
+
+def _limits_of(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind == "b":
+        return False, True
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def _require_alike(arrays: list[Array], first_axis: int) -> None:

@@ -27,6 +27,8 @@ class _Cancelled(BaseException):
 
 @dataclass(frozen=True, slots=True)
 class Meeting:
+    """A replica's report that it waits for the others, so that one action can be run for them all."""
+
     what: str
     subject: object  # the same object on every replica
     action: Callable[[list[Any]], Any]  # replica 0's is called, once, with every replica's payload
@@ -39,8 +41,8 @@ class _ResultOrError:
     error: BaseException | None = None
 
 
-class _Line(threading.local):
-    """A replica thread's connection to its coordinator."""
+class _Mailboxes(threading.local):
+    """The queues between a replica's thread and its coordinator."""
 
     pid: int
     index: int
@@ -48,27 +50,32 @@ class _Line(threading.local):
     reports: queue.SimpleQueue[Any]
 
 
-_line = _Line()
+_mailboxes = _Mailboxes()
 
 
 def meet(meeting: Meeting) -> Any:
-    """From a replica's thread: wait for the others, and return the action's result."""
-    if _line.pid != os.getpid():
+    """Wait for the other replicas, and return the action's result. Call it from a replica's thread."""
+    if _mailboxes.pid != os.getpid():
         raise CollectiveError(
             f"A forked child of a replica called {meeting.what}, which only the replica can."
         )
-    _line.reports.put((_line.index, meeting))
-    reply = _line.inbox.get()
+    _mailboxes.reports.put((_mailboxes.index, meeting))
+    reply = _mailboxes.inbox.get()
     if reply is None:
-        _line.inbox.put(None)  # the threads are shut down: every later wait must see that too
+        _mailboxes.inbox.put(None)  # the threads are shut down: every later wait must see that too
     if reply is None or reply.error is not None:
         raise _Cancelled
     return reply.result
 
 
 def _serve(index: int, inbox: queue.SimpleQueue[Any], reports: queue.SimpleQueue[Any]) -> None:
-    _line.pid, _line.index, _line.inbox, _line.reports = os.getpid(), index, inbox, reports
-    while (job := inbox.get()) is not None:
+    """Run a replica's jobs on this thread, until None arrives."""
+    _mailboxes.pid, _mailboxes.index = os.getpid(), index
+    _mailboxes.inbox, _mailboxes.reports = inbox, reports
+    while True:
+        job = inbox.get()
+        if job is None:
+            return
         reports.put((index, _attempt(job, index)))
         del job  # it refers to the strategy, whose collection ends this thread
 
@@ -133,7 +140,7 @@ class ReplicaThreads:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """Threads take turns, with a deadline: the run in progress may be waiting for this very thread."""
+        """Wait for another thread's run to end, with a deadline: that run may be waiting for this thread."""
         deadline = Deadline("strategy.run", default_timeout(), "a thread", lambda: "another thread's run")
         while not self._lock.acquire(timeout=_POLL_SECONDS):
             deadline.check()
@@ -143,13 +150,17 @@ class ReplicaThreads:
             self._lock.release()
 
     def _coordinate(self, job: Callable[[int], Any]) -> _ResultOrError:
+        """Start the job on every thread, and hold the meetings until all are done or one has failed."""
         for inbox in self._inboxes:
             # A new thread would not see the caller's context variables, np.errstate among them.
             context = contextvars.copy_context()
             inbox.put(lambda index, context=context: context.run(job, index))
         while True:
             reports = self._collect([None] * len(self._ranks))
-            if (error := self._first_error(reports)) is not None or (error := self._disagreement(reports)):
+            error = self._first_error(reports)
+            if error is None:
+                error = self._disagreement(reports)
+            if error is not None:
                 reply = _ResultOrError(error=error)
             elif isinstance(reports[0], Meeting):
                 reply = _attempt(reports[0].action, [report.payload for report in reports])
@@ -166,7 +177,8 @@ class ReplicaThreads:
         deadline = None
         while None in reports:
             try:
-                index, reports[index] = self._reports.get(timeout=_POLL_SECONDS)
+                index, report = self._reports.get(timeout=_POLL_SECONDS)
+                reports[index] = report
             except queue.Empty:
                 deadline = deadline or self._deadline(reports)
                 try:
@@ -177,17 +189,17 @@ class ReplicaThreads:
         return reports
 
     def _deadline(self, reports: list[Any]) -> Deadline | None:
-        """Replicas may compute for as long as they like, while nobody waits for them."""
+        """Return a deadline if a replica is waiting or has failed. Until then, all may compute at leisure."""
 
         def late() -> str:
-            return naming(
-                "replica", [rank for rank, r in zip(self._ranks, reports, strict=True) if r is None]
-            )
+            busy = [rank for rank, report in zip(self._ranks, reports, strict=True) if report is None]
+            return naming("replica", busy)
 
         for rank, report in zip(self._ranks, reports, strict=True):
-            if isinstance(report, Meeting) or (report is not None and report.error is not None):
-                what = report.what if isinstance(report, Meeting) else f"raising {report.error!r}"
-                return Deadline(what, default_timeout(), f"replica {rank}", late)
+            if isinstance(report, Meeting):
+                return Deadline(report.what, default_timeout(), f"replica {rank}", late)
+            if report is not None and report.error is not None:
+                return Deadline(f"raising {report.error!r}", default_timeout(), f"replica {rank}", late)
         return None
 
     def _first_error(self, reports: list[Any]) -> BaseException | None:
@@ -199,19 +211,31 @@ class ReplicaThreads:
         return None
 
     def _disagreement(self, reports: list[Any]) -> CollectiveError | None:
+        """Return an error unless the replicas are all done, or all at the same meeting."""
+        first = reports[0]
+
         def doing(report: Meeting | _ResultOrError) -> str:
             if isinstance(report, _ResultOrError):
                 return "the end of the function"
-            elsewhere = report.subject is not getattr(reports[0], "subject", report.subject)
-            return report.what + " (on another object)" * (elsewhere and report.what == reports[0].what)
+            if (
+                isinstance(first, Meeting)
+                and report.what == first.what
+                and report.subject is not first.subject
+            ):
+                return f"{report.what} (on another object)"
+            return report.what
 
         doings = list(map(doing, reports))
-        return (
-            disagreement("replica", zip(self._ranks, doings, strict=True)) if len(set(doings)) > 1 else None
-        )
+        if len(set(doings)) == 1:
+            return None
+        return disagreement("replica", zip(self._ranks, doings, strict=True))
 
     def _cancel(self, reports: list[Any], reply: _ResultOrError) -> None:
-        while waiting := [index for index, report in enumerate(reports) if isinstance(report, Meeting)]:
+        """Unwind the replicas that wait in a meeting, and in any that they reach as they unwind."""
+        while True:
+            waiting = [index for index, report in enumerate(reports) if isinstance(report, Meeting)]
+            if not waiting:
+                return
             for index in waiting:
                 reports[index] = None
                 self._inboxes[index].put(reply)

@@ -15,9 +15,10 @@ from fastdist._util.randomness import Key
 
 
 class Step:
-    """Every operation is given this record and saves it, so that backward has the inputs that forward had.
+    """What a pass depends on beside its data: the mode, the sums over the batch, dropout's keys and buffers.
 
-    It belongs to the replica in which it was made.
+    Every operation is given the step and saves it, so that backward has the inputs that forward had. A step
+    belongs to the replica in which it was made.
     """
 
     buffers: _core.Buffers | None = None  # for arrays on the CPU
@@ -33,6 +34,7 @@ class Step:
         self.identity = object()  # shared with its copies in the other mode
 
     def in_mode(self, training: bool) -> "Step":
+        """Return this step, or a copy of it if the mode is the other one."""
         if training is self.training:
             return self
         other = copy.copy(self)
@@ -52,7 +54,7 @@ class Step:
         return self.buffers.empty(shape, dtype, strides)
 
     def __enter__(self) -> None:
-        """Be the step of whatever users' code calls, since their signatures have no place for it."""
+        """Become the thread's current step, for users' layers, whose signatures have no place for it."""
         current.steps += (self,)
 
     def __exit__(self, *error: object) -> None:

@@ -30,7 +30,11 @@ class VariableState(NamedTuple):
 
 
 class Storage:
-    """It takes `array` over, without communicating. With no cluster, any strategy may read it."""
+    """The arrays and gradients behind one `Variable`.
+
+    Creating a storage takes `array` over, and does not communicate. A storage with no cluster may be read
+    under any strategy.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Storage:
         self.place(array, cluster)
 
     def place(self, array: Array, cluster: Cluster | None) -> None:
+        """Make `array` the value, with the copies that the cluster's replicas need, and no gradients."""
         backends = [] if cluster is None else cluster.backends
         self._local: list[Array]  # what each local replica reads; None where it must fetch from home
         self._mirrors: list[Array] = []
@@ -53,7 +58,9 @@ class Storage:
             self._local = [copy_of(move(array, backend)) for backend in backends]
             array = self._local[0]
         else:
-            mirrors = {b: move(array, b) for b in backends if cluster is not None and cluster.mirrored}
+            mirrors = {}
+            if cluster is not None and cluster.mirrored:
+                mirrors = {backend: move(array, backend) for backend in backends}
             self._mirrors = [mirror for mirror in mirrors.values() if mirror is not array]
             self._local = [mirrors.get(backend) for backend in backends]
         self._home, self.cluster = array, cluster
@@ -62,7 +69,7 @@ class Storage:
 
     @contextlib.contextmanager
     def moved_to(self, cluster: Cluster) -> Iterator[None]:
-        """Belong to another cluster for a block, from rank 0's value on. Entering is a collective."""
+        """Move to another cluster for a block, starting from rank 0's value. Entering is a collective."""
         own = {name: getattr(self, name) for name in _PLACEMENT}
         what = label(f"the start of variable {self.name!r}", self._home.shape, self._home.dtype)
         self.set(cluster.comm._broadcast(self._home, 0, what))
@@ -78,6 +85,7 @@ class Storage:
 
     @property
     def is_sum_of_shares(self) -> bool:
+        """True if the variable's value is the sum of the replicas' own values."""
         return self.on_read and self.aggregation == "sum"
 
     def require_owner(self, cluster: Cluster) -> None:
@@ -88,7 +96,7 @@ class Storage:
             )
 
     def replica(self) -> Replica | None:
-        """The current replica of this variable's strategy; None across replicas and outside its scope."""
+        """Return the current replica, or None across replicas and outside every scope."""
         frame = current.frame
         if frame is None:
             return None
@@ -97,7 +105,7 @@ class Storage:
         return frame.replica
 
     def current(self) -> Array:
-        """The array that the current replica reads."""
+        """Return the array that the current replica reads."""
         frame = current.frame
         if frame is not None and frame.cluster is not self.cluster:
             self.require_owner(frame.cluster)
@@ -126,7 +134,7 @@ class Storage:
         return tuple(read_only(self._home if array is None else array) for array in arrays)
 
     def gradient(self, index: int | None = None) -> Gradient:
-        """That of the current replica, or of the local one with this index."""
+        """Return the gradient of the current replica, or of the local replica with this index."""
         if self.cluster is None or not is_float(self._home.dtype):
             raise TypeError(
                 f"The variable {self.name!r} has no gradient: it is an average, or not of floats."
@@ -145,7 +153,7 @@ class Storage:
         return gradient
 
     def checked(self, name: str, value: Any) -> Array:
-        """`value` with this variable's shape and dtype."""
+        """Return `value` with this variable's shape and dtype, or raise if it does not fit them."""
         refuse_per_replica(name, value)
         array, shape, dtype = as_array(name, value), self._home.shape, self._home.dtype
         if array.shape not in (shape, ()):
@@ -166,14 +174,18 @@ class Storage:
         cluster = replica.cluster
         what = label(f"{call} on {self.name!r}", self._home.shape, self._home.dtype)
 
-        replica.once(what, self, lambda values: update(_aggregate(cluster, how, values, what)), value)
+        def update_with_aggregate(values: list[Array]) -> None:
+            update(_aggregate(cluster, how, values, what))
+
+        replica.once(what, self, update_with_aggregate, value)
 
     def originals(self) -> list[Array]:
-        """The arrays that are no mirrors: one, or for an "on_read" variable one for each local replica."""
+        """Return the arrays that are not mirrors: the home array, or each local one if "on_read"."""
         return self._local if self.on_read else [self._home]
 
     def modify(self, change: Callable[[Array], None]) -> None:
-        if self.cluster is not None and self._gradients[0] is not None:
+        """Call `change` on each of the `originals`, and then update the mirrors."""
+        if self.cluster is not None and self._gradients[0] is not None:  # so it is being trained
             self.cluster.writes += 1
         with Writing([self]):
             for array in self.originals():
@@ -197,6 +209,7 @@ class Storage:
         self.modify(replace)
 
     def state(self) -> VariableState:
+        """Return a copy on the host of all that is saved. This never communicates."""
         array = self._home if self.replica() is None else self.current()
         value = move(array, CPU).copy()
         if self.on_read and self.replica() is None:
@@ -262,5 +275,5 @@ value_of = operator.attrgetter("_storage.value")
 
 
 def is_variable(candidate: object) -> bool:
-    """For the modules that come before `Variable`."""
+    """Return whether an object is a `Variable`, for the modules that cannot import that class."""
     return isinstance(getattr(candidate, "_storage", None), Storage)

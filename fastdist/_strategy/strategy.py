@@ -9,7 +9,7 @@ from fastdist._comm import ALONE, Group
 from fastdist._comm.group import OPERATIONS
 from fastdist._strategy.cluster import Cluster, Frame, Replica, current, entered
 from fastdist._strategy.context import ReplicaContext, check_call
-from fastdist._strategy.dataset import DistributedDataset, Position
+from fastdist._strategy.dataset import BatchCursor, DistributedDataset
 from fastdist._strategy.reductions import gather_values, reduce_values
 from fastdist._strategy.rendezvous import ReplicaThreads
 from fastdist._strategy.storage import is_variable, storage_of
@@ -18,7 +18,7 @@ from fastdist._util.arguments import choice, flag, integer
 
 
 class Strategy:
-    """What users may do with a `Cluster`."""
+    """The public methods of every strategy. Its replicas and their devices are in its `Cluster`."""
 
     def __init__(
         self,
@@ -36,8 +36,9 @@ class Strategy:
         self._cluster = cluster = Cluster(self, backends, comm, home, mirrored, bool(reproducible))
         for replica in cluster.replicas:
             replica.group = ReplicaContext(replica)
-        self._across, self._merging = Frame(cluster), Frame(cluster, busy_in="merge_call")
-        self._position = Position(())  # in the last plain iterable that run_steps was given
+        self._across = Frame(cluster)
+        self._merging = Frame(cluster, busy_in="merge_call")
+        self._cursor = BatchCursor(())  # in the last plain iterable that run_steps was given
         self._threads = ReplicaThreads(cluster.ranks)
 
     def __repr__(self) -> str:
@@ -89,17 +90,18 @@ class Strategy:
         check_call(fn, args)
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs is a {type(kwargs).__name__}, but must be a dict.")
-        count = len(self._cluster.replicas)
+        replicas = self._cluster.replicas
+        count = len(replicas)
         calls = [
             (select(args, index, count), select(dict(kwargs), index, count) if kwargs else {})
             for index in range(count)
         ]
         if count == 1:
-            return PerReplica((self._cluster.replicas[0].call(fn, *calls[0]),))
+            result = replicas[0].call(fn, *calls[0])
+            return PerReplica((result,))
         with entered(self._merging):
-            return PerReplica(
-                self._threads.run(lambda index: self._cluster.replicas[index].call(fn, *calls[index]))
-            )
+            results = self._threads.run(lambda index: replicas[index].call(fn, *calls[index]))
+        return PerReplica(results)
 
     def local_results(self, result: Any) -> tuple[Any, ...]:
         """Return a tuple of `result` as each of this rank's replicas sees it. It never communicates.
@@ -112,9 +114,8 @@ class Strategy:
         self._own_frame()
         if is_variable(result):
             return storage_of(result).local_values(self._cluster)
-        return tuple(
-            select(result, index, len(self._cluster.replicas)) for index in range(len(self._cluster.replicas))
-        )
+        count = len(self._cluster.replicas)
+        return tuple(select(result, index, count) for index in range(count))
 
     def reduce(self, op: str, result: Any, axis: int | None = None) -> Any:
         """Combine a result, or an "on_read" variable, over all replicas. A collective.
@@ -135,9 +136,8 @@ class Strategy:
         """
         self._require_across("strategy.reduce")
         choice("op", op, OPERATIONS)
-        return map_leaves(
-            lambda parts: reduce_values(self._cluster, op, self._read(parts), axis), self._alike(result)
-        )
+        results = self._matching_results(result)
+        return map_leaves(lambda parts: reduce_values(self._cluster, op, self._read(parts), axis), results)
 
     def gather(self, result: Any) -> Any:
         """Join all replicas' results along axis 0, in replica order. A collective.
@@ -148,7 +148,8 @@ class Strategy:
         array([ 1,  2,  3, 10])
         """
         self._require_across("strategy.gather")
-        return map_leaves(lambda parts: gather_values(self._cluster, self._read(parts)), self._alike(result))
+        results = self._matching_results(result)
+        return map_leaves(lambda parts: gather_values(self._cluster, self._read(parts)), results)
 
     def update(self, variable: Any, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
         """Call ``fn(variable, *args)`` once and return its result. Its writes reach every copy.
@@ -173,7 +174,8 @@ class Strategy:
     def run_steps(self, step_fn: Callable[[Any], Any], iterator: Iterable[Any], iterations: int) -> Any:
         """Call ``step_fn(next(iterator))`` across the replicas `iterations` times; return the last result.
 
-        Given the same data set again, it goes on with the next batches, or after the last with a new pass.
+        Given the same data set again, it continues with the next batches, or starts a new pass if the last
+        one has just ended.
 
         Examples
         --------
@@ -185,9 +187,10 @@ class Strategy:
         self._require_across("strategy.run_steps")
         check_call(step_fn, (), "step_fn")
         _check_batches("iterator", iterator)
-        iterations, result = integer("iterations", iterations), None
+        iterations = integer("iterations", iterations)
+        result = None
         with self.scope():
-            for inputs in self._position_in(iterator).read(iterations):
+            for inputs in self._cursor_in(iterator).read(iterations):
                 result = step_fn(inputs)
         return result
 
@@ -222,16 +225,17 @@ class Strategy:
             )
         return DistributedDataset(self._cluster, batches, sharded)
 
-    def _position_in(self, batches: Iterable[Any]) -> Position:
+    def _cursor_in(self, batches: Iterable[Any]) -> BatchCursor:
         if isinstance(batches, DistributedDataset):
-            return batches.position
+            return batches.cursor
         if isinstance(batches, Iterator):
-            return Position(batches)
-        if batches is not self._position.batches:
-            self._position = Position(batches)
-        return self._position
+            return BatchCursor(batches)
+        if batches is not self._cursor.batches:
+            self._cursor = BatchCursor(batches)
+        return self._cursor
 
     def _own_frame(self) -> Frame | None:
+        """Return the thread's frame, or raise if it is in the scope of another strategy."""
         frame = current.frame
         if frame is not None and frame.cluster is not self._cluster:
             raise RuntimeError(
@@ -247,22 +251,28 @@ class Strategy:
                 "or use the replica context's all_reduce, all_gather or merge_call."
             )
 
-    def _alike(self, result: Any) -> tuple[Any, ...]:
-        """The local results, once all ranks have the same keys: their items are paired up by order alone."""
+    def _matching_results(self, result: Any) -> tuple[Any, ...]:
+        """Return the local results, after checking that any dicts in them have the same keys on all ranks.
+
+        The ranks pair their items up by order alone, so different keys would go unnoticed.
+        """
         results = self.local_results(result)
-        if self._cluster.comm.size > 1 and "{" in (outline := nesting(results[0])):
-            self._cluster.comm._barrier(f"a result nested as {outline}")
+        if self._cluster.comm.size > 1:
+            outline = nesting(results[0])
+            if "{" in outline:
+                self._cluster.comm._barrier(f"a result nested as {outline}")
         return results
 
     def _read(self, parts: Sequence[Any]) -> list[Any]:
-        """A Variable among a replica's results stands for that replica's copy."""
-        return [self.local_results(p)[i] if is_variable(p) else p for i, p in enumerate(parts)]
+        """Return the replicas' results, with each Variable replaced by that replica's value of it."""
+        return [
+            self.local_results(part)[index] if is_variable(part) else part for index, part in enumerate(parts)
+        ]
 
 
 def _check_batches(name: str, batches: Any) -> None:
-    if isinstance(batches, Mapping | str) or not (
-        hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
-    ):
+    is_iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    if not is_iterable or isinstance(batches, Mapping | str):
         raise TypeError(f"{name} is a {type(batches).__name__}, but must be an iterable of batches.")
 
 
@@ -308,6 +318,7 @@ def current_cluster() -> Cluster:
 
 
 def require_replica(call: str) -> Replica:
+    """Return the current replica, or the only one. Raise across several, naming `call`."""
     frame = current.frame
     if frame is not None and frame.replica is not None:
         return frame.replica

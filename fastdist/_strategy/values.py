@@ -57,7 +57,7 @@ def refuse_per_replica(name: str, value: Any) -> None:
 
 
 def select(value: Any, index: int, replicas: int) -> Any:
-    """One local replica's view of a value. A container with no per-replica part stays the same object."""
+    """Return one local replica's view of a value. A container with no per-replica part is not copied."""
     if isinstance(value, PerReplica):
         if len(value._values) != replicas:
             raise ValueError(
@@ -72,7 +72,9 @@ def select(value: Any, index: int, replicas: int) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    return [leaf for child in _children(value) for leaf in leaves(child)] if is_nest(value) else [value]
+    if not is_nest(value):
+        return [value]
+    return [leaf for child in _children(value) for leaf in leaves(child)]
 
 
 def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -> Any:
@@ -90,18 +92,20 @@ def map_leaves(function: Callable[[Sequence[Any]], Any], nests: Sequence[Any]) -
 
 
 def nesting(value: Any) -> str:
-    """How a value is nested, in words on which ranks can agree."""
+    """Return how a value is nested, in words on which ranks can agree."""
     if not is_nest(value):
         return "array"
     if not isinstance(value, dict):
         return f"({', '.join(map(nesting, value))})"
-    # The text of any other key may hold an address.
-    names = {key: key if isinstance(key, str | int | np.integer) else "key" for key in value}
-    return f"{{{', '.join(f'{names[key]}: {nesting(value[key])}' for key in sorted(value, key=repr))}}}"
+    entries = []
+    for key in sorted(value, key=repr):
+        name = key if isinstance(key, str | int | np.integer) else "key"  # other text may hold an address
+        entries.append(f"{name}: {nesting(value[key])}")
+    return "{" + ", ".join(entries) + "}"
 
 
 def is_nest(value: Any) -> bool:
-    # A list of numbers is an array.
+    """Return whether a value is a container of other values. A list of numbers counts as an array."""
     return isinstance(value, tuple | dict) or (isinstance(value, list) and not _only_numbers(value))
 
 

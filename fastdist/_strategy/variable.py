@@ -15,7 +15,7 @@ from fastdist._comm.group import label
 from fastdist._strategy.arrays import narrowed, read_only
 from fastdist._strategy.cluster import created_once
 from fastdist._strategy.storage import Storage
-from fastdist._strategy.strategy import cluster_of, current_cluster
+from fastdist._strategy.strategy import current_cluster
 from fastdist._strategy.values import refuse_per_replica
 from fastdist._util.arguments import choice, flag
 
@@ -67,14 +67,16 @@ class Variable:
         array = c_ordered(as_array("value", value))
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name is {name!r}, but must be a string.")
-        name, trainable = "Variable" if name is None else name, flag("trainable", trainable)
+        name = "Variable" if name is None else name
+        trainable = flag("trainable", trainable)
         choice("aggregation", aggregation, (None, "sum", "mean", "only_first_replica"))
         on_read = choice("synchronization", synchronization, ("on_write", "on_read")) == "on_read"
-        if (aggregation == "mean" and not is_float(array.dtype)) or (
-            aggregation == "sum" and array.dtype == bool
-        ):
+        is_mean_of_integers = aggregation == "mean" and not is_float(array.dtype)
+        is_sum_of_booleans = aggregation == "sum" and array.dtype == bool
+        if is_mean_of_integers or is_sum_of_booleans:
             raise TypeError(f"value has dtype {array.dtype}, which cannot hold a {aggregation}. Pass floats.")
-        cluster, what = current_cluster(), label(f"variable {name!r}", array.shape, array.dtype)
+        cluster = current_cluster()
+        what = label(f"variable {name!r}", array.shape, array.dtype)
 
         def create() -> Any:
             first = cluster.comm._broadcast(array, 0, f"the creation of {what}")
@@ -111,11 +113,18 @@ class Variable:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _migrations.variable_state(state)
         strategy, arrays = state.pop("_strategy"), state.pop("_arrays")
-        options = state.pop("name"), state.pop("_on_read"), state.pop("_aggregation")
-        storage = Storage(state.pop("_home"), strategy and cluster_of(strategy), *options)
-        storage.debias_weight, storage.frozen = state.pop("_debias_weight"), state.pop("_frozen")
-        for own, saved in zip(storage.originals(), arrays if storage.on_read else (), strict=False):
-            overwrite(own, saved)
+        storage = Storage(
+            state.pop("_home"),
+            None if strategy is None else strategy._cluster,
+            name=state.pop("name"),
+            on_read=state.pop("_on_read"),
+            aggregation=state.pop("_aggregation"),
+        )
+        storage.debias_weight = state.pop("_debias_weight")
+        storage.frozen = state.pop("_frozen")
+        if storage.on_read:
+            for own, saved in zip(storage.originals(), arrays, strict=False):
+                overwrite(own, saved)
         vars(self).update(state, _storage=storage)
 
     def __copy__(self) -> Self:
@@ -134,7 +143,10 @@ class Variable:
         return bool(np.asarray(self))
 
     def __eq__(self, other: object) -> Any:
-        """By value. But lists and dicts find a variable by this, so of two only counters are compared so."""
+        """Compare by value, except that two Variables are compared by identity unless both are counters.
+
+        Lists and dicts find a variable by this method, and must not confuse two weights that are equal.
+        """
         if isinstance(other, Variable):
             are_counters = all(v.shape == () and v.dtype.kind in "biu" for v in (self, other))
             return other is self or (are_counters and bool(np.asarray(self) == np.asarray(other)))
@@ -151,12 +163,12 @@ class Variable:
     __hash__ = object.__hash__
 
     def _as_array(self) -> Array:
-        """What the kernels read, when a variable is passed for an array."""
+        """Return the array that the kernels read when a variable is passed for an array."""
         return self._storage.current()
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """The name by which messages refer to the variable."""
         return self._storage.name
 
     @name.setter
@@ -232,6 +244,7 @@ class Variable:
         return self._write("assign_sub", x, lambda xp, array, value: xp.subtract(array, value, out=array))
 
     def _write(self, call: str, x: Any, operation: Callable[[Any, Array, Array], Any]) -> Self:
+        """Apply ``operation(xp, array, value)`` to the arrays that a write means in the current context."""
         storage = self._storage
         value, replica = storage.checked("x", x), storage.replica()
 
@@ -257,14 +270,16 @@ class Variable:
                 "or write it outside strategy.run."
             )
         else:
-            storage.update_once(
-                call, value, storage.aggregation, lambda v: storage.modify(lambda a: apply(a, v))
-            )
+
+            def update(combined: Array) -> None:
+                storage.modify(lambda array: apply(array, combined))
+
+            storage.update_once(call, value, storage.aggregation, update)
         return self
 
 
 def variable_over(storage: Storage) -> Variable:
-    """One that is not trainable. This is no collective."""
+    """Return a Variable over the storage, which is not trainable. This is not a collective."""
     variable = object.__new__(Variable)
     variable._storage, variable.trainable = storage, False
     return variable

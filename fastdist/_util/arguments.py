@@ -36,7 +36,7 @@ def integer(name: str, value: Any, minimum: int | None = 0, maximum: int = 2**63
 
 
 def real(name: str, value: Any, maximum: float = math.inf, *, positive: bool = False) -> float:
-    """A finite number from 0 to `maximum`."""
+    """Return the value as a float, which must be finite and from 0 to `maximum`."""
     try:
         if type(value) is not float and (isinstance(value, _NOT_REAL) or np.ndim(value) > 0):
             raise TypeError

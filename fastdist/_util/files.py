@@ -17,7 +17,7 @@ _NO_MEMORY = "out of memory"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a path to write, which then takes the place of `path`."""
+    """Yield a temporary path to write. If the block succeeds, that file replaces `path` atomically."""
     path = Path(os.path.realpath(path))  # write through a link instead of replacing it
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
@@ -50,7 +50,7 @@ def _flush(path: Path) -> None:
 
 
 def reason(error: BaseException) -> str:
-    """The cause in words, without the number and file name that an OSError adds."""
+    """Return an error's cause in words, without the number and file name that an OSError adds."""
     if isinstance(error, MemoryError) and not str(error).startswith(_NO_MEMORY):
         return f"{_NO_MEMORY} ({error})" if str(error) else _NO_MEMORY
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -61,6 +61,7 @@ class MissingPackageError(EscapedError, ImportError):
 
 
 def needed(module: str, package: str, purpose: str) -> Any:
+    """Import an optional module, or raise an error that says which package to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -23,17 +23,29 @@ def typed(kind: Any, value: Any, name: str) -> Any:
         if isinstance(value, list | tuple):
             return origin(typed(inner[0], item, f"{name}[{place}]") for place, item in enumerate(value))
     elif dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        hints = _hints(kind)
-        needed = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
-        given = dict.fromkeys(needed) | typed(dict, value, name)
-        return kind(**{key: typed(hints[key], given[key], f"{name}.{key}") for key in hints if key in given})
+        return _typed_dataclass(kind, value, name)
     elif kind is float:
         if type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return value
     elif type(value) is kind:
         return value
-    wanted = "finite number" if kind is float else "list" if origin else kind.__name__
+    if kind is float:
+        wanted = "finite number"
+    elif origin is not None:
+        wanted = "list"
+    else:
+        wanted = kind.__name__
     raise ValueError(f"{name} is {reprlib.repr(value)}, which is no {wanted}")
+
+
+def _typed_dataclass(kind: Any, value: Any, name: str) -> Any:
+    """Build a dataclass from a dict. A missing field gets its default, or else is checked as None."""
+    required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    given = dict.fromkeys(required) | typed(dict, value, name)
+    fields = {
+        key: typed(hint, given[key], f"{name}.{key}") for key, hint in _hints(kind).items() if key in given
+    }
+    return kind(**fields)
 
 
 def require(condition: Any, problem: str) -> None:

@@ -10,45 +10,61 @@ _PROCESS = Path("/proc/self")
 
 
 def cpu_quotas() -> dict[int, float]:
-    """In cores, by the inode of the cgroup that sets each. The processes within a cgroup share its quota."""
+    """Return each CPU quota in cores, by the inode of its cgroup. A cgroup's processes share its quota."""
     quotas = {}
     for folder in _cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # "max" is no limit, nor is -1
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     quotas[folder.stat().st_ino] = quota / period
     return quotas
 
 
 def memory_limits() -> dict[str, int]:
-    """In bytes, by what has each: the host, a cgroup or this process."""
+    """Return each memory limit in bytes, by its owner: the host, a cgroup or this process."""
     limits = {"host": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
     for folder in _cgroups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):
                 limits[f"cgroup {folder.stat().st_ino}"] = int((folder / name).read_text())
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
             limits[f"rlimit {kind} of process {os.getpid()}"] = limit
     return limits
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's, of either version, and all that are visible above them: each one's limits apply."""
+    """Yield the folders of this process's cgroups and the visible ones above, whose limits apply too."""
     try:
-        own, mounts = (os.fsdecode((_PROCESS / name).read_bytes()) for name in ("cgroup", "mountinfo"))
+        memberships = os.fsdecode((_PROCESS / "cgroup").read_bytes())
+        mounts = os.fsdecode((_PROCESS / "mountinfo").read_bytes())
     except OSError:
         return
-    for _, controllers, path in (line.split(":", 2) for line in own.splitlines()):
-        if controllers and controller not in controllers.split(","):
+    for line in memberships.splitlines():
+        _, controllers, name = line.split(":", 2)
+        is_version_1 = bool(controllers)  # version 2 has one hierarchy for all the controllers
+        if is_version_1 and controller not in controllers.split(","):
             continue
-        for fields in map(str.split, mounts.split("\n")[:-1]):
-            root, mounted_at, kind, options = fields[3], fields[4], fields[fields.index("-") + 1], fields[-1]
-            wanted = (
-                kind == "cgroup" and controller in options.split(",") if controllers else kind == "cgroup2"
-            )
+        path = PurePath(name)
+        for root, mounted_at in _mounts_of(mounts, controller, is_version_1):
             # A container's mount may start part of the way down.
-            if wanted and PurePath(path).is_relative_to(root) and ".." not in PurePath(path).parts:
-                below = PurePath(path).relative_to(root)
-                yield from (Path(mounted_at, each) for each in (below, *below.parents))
+            if path.is_relative_to(root) and ".." not in path.parts:
+                below = path.relative_to(root)
+                for folder in (below, *below.parents):
+                    yield Path(mounted_at, folder)
+
+
+def _mounts_of(mountinfo: str, controller: str, is_version_1: bool) -> Iterator[tuple[str, str]]:
+    """Yield the root and the mount point of each mount of a controller's hierarchy."""
+    for line in mountinfo.split("\n")[:-1]:
+        fields = line.split()
+        file_system = fields[fields.index("-") + 1]
+        if is_version_1:
+            matches = file_system == "cgroup" and controller in fields[-1].split(",")
+        else:
+            matches = file_system == "cgroup2"
+        if matches:
+            yield fields[3], fields[4]

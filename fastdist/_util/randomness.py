@@ -17,7 +17,9 @@ WEIGHTS, DROPOUT, TRANSFORM, SAMPLING = range(4)
 
 
 def keys_for(seed: int, purpose: int, step: int = 0) -> Iterator[Key]:
-    return zip(*map(itertools.repeat, (seed, purpose, step)), itertools.count(), strict=False)
+    """Return the keys of draws 0, 1, 2 and so on. Unlike a generator, the iterator is safe among threads."""
+    repeat = itertools.repeat
+    return zip(repeat(seed), repeat(purpose), repeat(step), itertools.count(), strict=False)
 
 
 _keys: dict[int, Iterator[Key]] = {}  # empty until there is a seed
@@ -27,7 +29,8 @@ seedings = 0  # the calls of set_seed so far
 def set_seed(seed: int) -> None:
     """Make layers that are created with ``seed=None``, and `nn.Dropout`, repeat from run to run.
 
-    It starts both anew, for the whole process, and never communicates. With several ranks, rank 0's counts.
+    The call restarts both sequences for the whole process, and never communicates. With several ranks, it
+    is rank 0's seed that counts.
 
     Examples
     --------
@@ -44,11 +47,15 @@ def set_seed(seed: int) -> None:
 
 
 def next_key(purpose: int) -> Key:
+    """Return the next key after `set_seed`, or a random one if there is no seed."""
     return next(_keys.get(purpose) or keys_for(secrets.randbits(64), purpose))
 
 
 def words(key: Key, first: int, rows: int, each: int) -> NDArray[np.uint64]:
-    """(rows, each) random words, for the examples from `first` on. NumPy keeps this stream for good."""
+    """Return `each` random words for each of `rows` examples, from example `first` on.
+
+    NumPy promises never to change PCG64's raw stream.
+    """
     stream = np.random.PCG64(np.array(key, np.uint64).view(np.uint32))
     return stream.advance(first * each).random_raw((rows, each))
 
@@ -64,17 +71,20 @@ class Draws:
         self._keys, self._first, self._rows = keys_for(seed, TRANSFORM, step), first, rows
 
     def uniform(self, shape: int | tuple[int, ...] = ()) -> NDArray[np.float64]:
-        """From 0 up to 1."""
+        """Return numbers from 0 up to, but not including, 1."""
         return unit_interval(self._words(shape))
 
     def normal(self, shape: int | tuple[int, ...] = ()) -> NDArray[np.float64]:
-        """Of mean 0 and deviation 1, by Box and Muller's method."""
+        """Return normal numbers of mean 0 and deviation 1, by Box and Muller's method."""
         return box_muller(self.uniform(shape), self.uniform(shape))
 
     def integers(self, high: int, shape: int | tuple[int, ...] = ()) -> NDArray[np.int64]:
-        """From 0 to ``high - 1``."""
+        """Return integers from 0 to ``high - 1``."""
         return (self._words(shape) % np.uint64(integer("high", high, 1, 2**40))).astype(np.int64)
 
     def _words(self, shape: Any) -> NDArray[np.uint64]:
-        sizes = [integer("shape", size) for size in (shape if isinstance(shape, tuple | list) else [shape])]
-        return words(next(self._keys), self._first, self._rows, math.prod(sizes)).reshape(self._rows, *sizes)
+        if not isinstance(shape, tuple | list):
+            shape = [shape]
+        sizes = [integer("shape", size) for size in shape]
+        flat = words(next(self._keys), self._first, self._rows, math.prod(sizes))
+        return flat.reshape(self._rows, *sizes)

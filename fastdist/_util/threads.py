@@ -82,19 +82,22 @@ def usable_cores() -> frozenset[int]:
 def cores_per_rank(
     cores_of_ranks: list[frozenset[int]], quotas_of_ranks: list[dict[int, float]] | None = None
 ) -> float:
-    """This rank's part of the host, given the cores that each of the host's ranks may run on.
+    """Return this rank's share of the cores, given the cores that each of the host's ranks may run on.
 
     Without their `cpu_quotas`, all are taken to share this one's.
     """
     mine, quotas = usable_cores(), limits.cpu_quotas()
     rivals = sum(not mine.isdisjoint(theirs) for theirs in cores_of_ranks)
     others = quotas_of_ranks or [quotas] * len(cores_of_ranks)
-    shares = (quota / max(1, sum(cgroup in theirs for theirs in others)) for cgroup, quota in quotas.items())
-    return min([len(mine) / rivals, *shares])
+    share = len(mine) / rivals
+    for cgroup, quota in quotas.items():
+        ranks_in_cgroup = sum(cgroup in theirs for theirs in others)
+        share = min(share, quota / max(1, ranks_in_cgroup))
+    return share
 
 
 def is_chosen() -> bool:
-    """Whether the user has said how many threads to use."""
+    """Return whether the user has said how many threads to use."""
     return bool(_chosen or _from_environment())
 
 
@@ -137,7 +140,9 @@ def _blas_libraries() -> list[Any]:
 
 @functools.cache
 def _from_environment() -> int:
-    if text := os.environ.get("FASTDIST_NUM_THREADS", "").strip():
+    """Return the number of threads that the environment asks for, or 0."""
+    text = os.environ.get("FASTDIST_NUM_THREADS", "").strip()
+    if text:
         return integer("FASTDIST_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS)
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(int(outermost), _MAX_THREADS) if outermost.isdecimal() else 0
@@ -145,14 +150,14 @@ def _from_environment() -> int:
 
 @functools.cache
 def _estimated_share() -> int:
-    """Until MPI has started, only the launcher's variables tell who else is on the host."""
+    """Estimate this rank's cores from the launcher's variables, which are all there is until MPI starts."""
     counts = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
     ranks = max([1, *(int(count) for count in counts if count.isdecimal())])
     return max(1, int(cores_per_rank([usable_cores()] * ranks)))
 
 
 def _renew_blas_lock() -> None:
-    """A forked child may have been handed it held."""
+    """Replace the lock in a forked child, where a thread that no longer exists may be holding it."""
     global _blas_lock
     _blas_lock = threading.Lock()
 

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 Spelling: TypeAlias = Callable[[str, Any], str]
 
-# Controls but the tab; what breaks a line or reverses its direction; and the bytes of a path that is no text.
+# Control characters other than the tab, characters that break a line or reverse its direction, and the
+# surrogates that stand for a path's undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_LISTED = 20
 
@@ -54,10 +55,14 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return words such as "1 row" or "2,000 rows"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def listed(items: Iterable[str], most: int = _MOST_LISTED) -> str:
     """Join the first items, and count the others."""
     items = list(items)
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if items[most:] else "")
+    text = ", ".join(items[:most])
+    if len(items) > most:
+        text += f" and {len(items) - most:,} more"
+    return text
