@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist import _core
-from fastdist._backend.layers.schedule import Leaves
+from fastdist._backend.layers.schedule import Leaves, join_siblings
 
 Table = NDArray[Any]
 _Term = TypeVar("_Term")
@@ -91,12 +91,10 @@ class Subtrees(Generic[_Term]):
         self.sums: list[_Term] = []
 
     def add(self, node: int, term: _Term) -> None:
-        while self.nodes and _core.parent_of(self.nodes[-1], node):
-            self.nodes.pop()
-            term = self._add(self.sums.pop(), term)
-            node = parent(node)
-        self.nodes.append(node)
-        self.sums.append(term)
+        known = zip(self.nodes, self.sums, strict=True)
+        joined = join_siblings([*known, (node, term)], self._add)
+        self.nodes = [root for root, _ in joined]
+        self.sums = [root_sum for _, root_sum in joined]
 
 
 def total_of_part(table: Table, part: slice) -> NDArray[Any]:
