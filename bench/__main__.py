@@ -118,7 +118,8 @@ def choose_options(arguments: argparse.Namespace) -> tuple[Options, list[str]]:
 
 
 def choose_suites(names: Sequence[str], options: Options) -> dict[str, ModuleType]:
-    if unknown := [name for name in names if name not in SUITES]:
+    unknown = [name for name in names if name not in SUITES]
+    if unknown:
         raise ValueError(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if options.device == "gpu":
         if set(names) - {"kernels"}:
@@ -126,7 +127,8 @@ def choose_suites(names: Sequence[str], options: Options) -> dict[str, ModuleTyp
         return {"kernels": importlib.import_module("bench.gpu")}
     suites = {name: SUITES[name] for name in names or SUITES}
     sections = [section for suite in suites.values() for section in suite.SECTIONS]
-    if unknown := [section for section in options.sections if section not in sections]:
+    unknown = [section for section in options.sections if section not in sections]
+    if unknown:
         raise ValueError(f"there is no section {unknown[0]!r} here; choose from {', '.join(sections)}")
     return {name: suite for name, suite in suites.items() if any(map(options.wants, suite.SECTIONS))}
 

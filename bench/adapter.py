@@ -77,7 +77,9 @@ def measure_steps(options: Options, ranks: int) -> Iterator[Table]:
             del entries
             for table in tables:
                 table.rows[name] = {OURS: times[table.title], DDP: times[DDP]}
-                table.targets += [Target(bound, name)] if (bound := BOUNDS[table.title].get(name)) else []
+                bound = BOUNDS[table.title].get(name)
+                if bound:
+                    table.targets.append(Target(bound, name))
         if rank == 0:
             yield from tables
 

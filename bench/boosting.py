@@ -18,7 +18,8 @@ TOLERANCE = 0.005
 
 
 def split_file(folder: Path, name: str, split: str) -> Path:
-    if len(found := sorted(folder.glob(f"{name}_{split}.*"))) != 1:
+    found = sorted(folder.glob(f"{name}_{split}.*"))
+    if len(found) != 1:
         raise RunError(f"{folder} has {len(found)} files {name}_{split}.*, and needs one")
     return found[0]
 

@@ -185,7 +185,8 @@ def torch_tables(options: Options, setting: str, finish: Call) -> Iterator[Table
 
 
 def run(options: Options) -> Iterator[Table]:
-    if unknown := [section for section in options.sections if section not in SECTIONS]:
+    unknown = [section for section in options.sections if section not in SECTIONS]
+    if unknown:
         raise RunError(f"there is no section {unknown[0]!r} on a GPU; choose from {', '.join(SECTIONS)}")
     try:
         gpu = cuda.backend(0)

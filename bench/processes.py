@@ -62,7 +62,8 @@ def usable_cores() -> list[int]:
 
 def foreign_cpu_seconds() -> float:
     """A running total of what other programs and the hypervisor took from our cores; 0 where unknown."""
-    if not (stat := Path("/proc/stat")).exists():
+    stat = Path("/proc/stat")
+    if not stat.exists():
         return 0
     cores = {f"cpu{core}" for core in usable_cores()}
     rows = [fields for fields in map(str.split, stat.read_text().splitlines()) if fields[0] in cores]

@@ -105,7 +105,8 @@ class Report:
         caveats = ["A quick run on tiny inputs: its ratios mean nothing."] * self.settings["quick"]
         if self.missing_peers:
             caveats.append(f"Missing peers: {', '.join(self.missing_peers)}.")
-        if busy := [name for name, load in self.foreign_load.items() if load > BUSY_CORES]:
+        busy = [name for name, load in self.foreign_load.items() if load > BUSY_CORES]
+        if busy:
             caveats.append(f"Other programs disturbed: {', '.join(busy)}.")
         if self.failed_suites:
             caveats.append(f"Failed: {', '.join(self.failed_suites)}.")

@@ -31,7 +31,7 @@ from fastdist._util.wording import setting, warn
 _MOST_SHIFTS = 5  # that get a warning
 
 
-class Unlabelled(NamedTuple):
+class UnlabelledExamples(NamedTuple):
     examples: Examples
     identifiers: dict[str, Any]  # columns that tell the examples apart; only rank 0 is sure to have them
     notes: list[str]
@@ -39,9 +39,9 @@ class Unlabelled(NamedTuple):
 
 def read_examples(
     x: Any, inputs: Inputs, reading: Reading, group: Group, keep: Sequence[str] = ()
-) -> Unlabelled:
+) -> UnlabelledExamples:
     """Read examples to predict for, and the columns of a table to `keep`. A collective."""
-    name = _check(x, inputs, reading, group)
+    name = _checked_name(x, inputs, reading, group)
     if isinstance(inputs, TableInputs):
         return _read_rows(x, name, inputs, reading, group, keep)
     if keep:
@@ -60,12 +60,12 @@ def read_examples(
             pending.fill(x, 0, 1)
     examples = inputs.examples(x, name)
     _require_training_units(inputs, examples, reading, group)
-    return Unlabelled(examples, identifiers, notes)
+    return UnlabelledExamples(examples, identifiers, notes)
 
 
 def _read_rows(
     x: Any, name: str, inputs: TableInputs, reading: Reading, group: Group, keep: Sequence[str]
-) -> Unlabelled:
+) -> UnlabelledExamples:
     kept = {}
 
     def read(log: Log) -> tuple[Arrays, None]:
@@ -78,14 +78,14 @@ def _read_rows(
         return {"x": matrix}, None
 
     arrays, _, notes = read_once(x, group, read)
-    return Unlabelled(Examples.as_given(arrays["x"], name), kept, notes)
+    return UnlabelledExamples(Examples.as_given(arrays["x"], name), kept, notes)
 
 
 def read_split(
     path: Path, inputs: Inputs, targets: Targets, reading: Reading, group: Group
 ) -> tuple[Split, list[str]]:
     """Read the test split if there is one, and otherwise everything; with the log's notes. A collective."""
-    name = _check(path, inputs, reading, group)
+    name = _checked_name(path, inputs, reading, group)
     if isinstance(inputs, TableInputs):
 
         def read(log: Log) -> tuple[Arrays, None]:
@@ -121,7 +121,8 @@ def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -
     return targets.encode(y, "y", examples)
 
 
-def _check(x: Any, inputs: Inputs, reading: Reading, group: Group) -> str:
+def _checked_name(x: Any, inputs: Inputs, reading: Reading, group: Group) -> str:
+    """Refuse a source of another kind than the model's, and return what messages call it. A collective."""
     name, holds_table = name_of(x, "x"), is_table(x, group)
     if isinstance(inputs, TableInputs):
         if is_path(x) and not holds_table:
@@ -143,7 +144,7 @@ def _report(shifts: list[Shift], reading: Reading, log: Log) -> None:
 
 
 def _require_training_units(inputs: ArrayInputs, examples: Examples, reading: Reading, group: Group) -> None:
-    """Refuse NaN and infinity too, as the survey does. A collective."""
+    """Refuse examples in other units than training's, and those with NaN or infinity. A collective."""
     survey = examples.survey(group)
     difference = inputs.units_warning(examples, survey)
     if difference is None or reading.as_is:

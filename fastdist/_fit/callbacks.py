@@ -68,7 +68,8 @@ def measure(metrics: Mapping[str, Callable[[Any, Any], Any]], outputs: Any, y: A
     """Return each metric as "test_NAME". Rank 0 computes them for all. A collective."""
     found = {}
     with failing_together(group, SettingError):
-        for name, function in metrics.items() if group.rank == 0 else ():
+        own_metrics = metrics if group.rank == 0 else {}
+        for name, function in own_metrics.items():
             with explained(f"metrics[{name!r}] fails on the validation set's outputs and y"):
                 value = function(outputs, y)
             found[f"test_{name}"] = _recorded(value, f"metrics[{name!r}] returns", "one number")
@@ -81,8 +82,8 @@ def additions(line: Mapping[str, Any], given: Mapping[Any, Any], group: Group) -
     """Return the keys that rank 0's `on_epoch` has added to the copy of a line. A collective."""
     found = {}
     with failing_together(group, SettingError):
-        for name, value in given.items() if group.rank == 0 else ():
-            if name not in line:
+        for name, value in given.items():
+            if group.rank == 0 and name not in line:
                 found[str(name)] = _recorded(value, f"on_epoch set {name!r} to", "one number or a text")
     return gather_json(group, found)[0]
 

@@ -90,7 +90,8 @@ def require_same_on_ranks(group: Group, shared: dict[str, Any]) -> None:
     for rank, other in enumerate(others, 1):
         for name in first:
             if other[name] != first[name]:
+                subject = name if " " in name else setting(name.replace("-", "_"))
                 raise SettingError(
-                    f"{name if ' ' in name else setting(name.replace('-', '_'))} is {first[name]} on rank 0, "
-                    f"but {other[name]} on rank {rank}. Every rank must make the same call."
+                    f"{subject} is {first[name]} on rank 0, but {other[name]} on rank {rank}. "
+                    "Every rank must make the same call."
                 )

@@ -1,4 +1,4 @@
-"""curves.png."""
+"""Drawing a run's losses and scores by epoch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _PANELS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
 
 
 def draw_curves(path: Path, history: Sequence[Mapping[str, Any]], epoch_steps: int, title: str) -> str | None:
-    """A plot is no reason to lose a run, so what went wrong is returned."""
+    """Draw the curves, or return what went wrong. A plot is no reason to lose a run."""
     try:
         figure = _figure(history, [line["step"] / epoch_steps for line in history], title)
         with replacing(path) as staged:

@@ -14,7 +14,7 @@ from fastdist._comm.agreement import failing_together
 from fastdist._data.data import Data, dataset_of
 from fastdist._data.dataset import Dataset
 from fastdist._data.targets import Values
-from fastdist._fit import checks, resuming, stopping
+from fastdist._fit import checks, log, resuming
 from fastdist._fit.adapters import fit_adapter_of
 from fastdist._fit.curves import draw_curves
 from fastdist._fit.locked_folder import CURVES, METRICS, MODEL, TEST_ROWS, LockedFolder, locked_folder
@@ -31,7 +31,6 @@ from fastdist._model.model import Model, model_of
 from fastdist._model.model_file import Trained
 from fastdist._strategy.cluster import current
 from fastdist._util.arguments import flag
-from fastdist._util.wording import counted, setting
 
 
 def fit(
@@ -163,20 +162,21 @@ def fit(
     )
     checks.require_same_on_ranks(group, {"out": out is not None, "resume": resume})
 
-    progress, given = Progress(speaks=group.rank == 0), adapter.attributes_of(network)
+    progress = Progress(speaks=group.rank == 0)
+    first_attributes = adapter.attributes_of(network)  # before a trial call can change any
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(StopSignals(listening=out is not None))
         folder = _folder(out, call, stack)
         name = _name_in_log(network, folder)
         with adapter.learning(call, data, validation, functools.partial(_prepared, call, folder)) as learner:
-            run = Run(call, learner, given, folder, progress)
+            run = Run(call, learner, first_attributes, folder, progress)
             outcome = _train(run, signals, name, device)
         data = learner.data
-        kept, stored = model_adapter_of(network).copy_for_model(network, outcome.weights)
+        averaged, stored = model_adapter_of(network).copy_for_model(network, outcome.weights)
         trained = Trained(
-            kept, data.inputs, data.targets, learner.loss, run.history.lines, data.trained_on, stored
+            averaged, data.inputs, data.targets, learner.loss, run.history.lines, data.trained_on, stored
         )
-        score = _score_line(data, outcome.evaluation)
+        score = log.score_line(data, outcome.evaluation)
         if folder is None:
             progress.say(f"Trained{score}")
             return model_of(trained)
@@ -247,10 +247,10 @@ def _train(run: Run, signals: StopSignals, name: str, device: str) -> FinalWeigh
             run.resume(run.folder, run.folder.saved)
             run.folder.saved = None
         run.check()
-        _introduce(run, name, device)
+        log.introduce(run, name, device)
         signal = run.train(signals)
         outcome = run.finish()
-    _say_how_it_ended(run, signal)
+    log.say_how_it_ended(run, signal)
     return outcome
 
 
@@ -265,59 +265,3 @@ def _write_results(
         folder.write_test_rows(run.learner.data, evaluation)
     if is_new:
         folder.write_model(trained)
-
-
-def _introduce(run: Run, name: str, device: str) -> None:
-    learner, description, say = run.learner, run.identity.description, run.progress.say
-    for line in learner.data.log():
-        say(line)
-    rate = "its own rate" if learner.learning_rate is None else f"{learner.learning_rate:g}"
-    rate = f"at {rate}" if run.settings.scheduler is None else f"under {run.settings.schedule_name}"
-    say(
-        f"Model: {name}, {description.parameters:,} {description.dtype} parameters, {description.optimizer} "
-        f"{rate}, batches of {run.settings.batch_size:,} on {counted(learner.group.size, f'{device} rank')}"
-    )
-    for line in learner.notes():
-        say(line)
-    if run.folder is None:
-        return
-    is_open = run.settings.stops_itself and run.settings.max_steps is None
-    if run.has_stalled or run.stopped_by:
-        say(f"{run.folder.path} has already finished, after {run.step} steps")
-    elif run.step >= run.last_step:
-        totals = f"{setting('epochs')} and {setting('max_steps')} are totals"
-        say(f"{run.folder.path} has already taken {run.step} steps; {totals}")
-    elif run.step:
-        of = "" if is_open else f" of {run.last_step}"
-        say(f"Resuming the run in {run.folder.path} at step {run.step}{of}")
-    else:
-        up_to = "" if is_open else f", up to step {run.last_step}"
-        say(f"Starting a run in {run.folder.path}{up_to}")
-
-
-def _say_how_it_ended(run: Run, signal: str | None) -> None:
-    is_auto, history, say = run.settings.stops_itself, run.history.lines, run.progress.say
-    cause = run.stopped_by or signal
-    if cause and run.step < run.last_step:
-        line = f"Stopped by {cause} at step {run.step}{'' if is_auto else f' of {run.last_step}'}."
-        if run.folder and run.stopped_by:
-            line += f" It stays stopped, unless you resume it with more epochs or without {cause}"
-        elif run.folder:
-            how = f"{setting('resume', True)} and {setting('out')} {run.folder.path}"
-            line += f" To continue, repeat it with {how}"
-        say(line)
-    elif not is_auto and run.learner.data.test is not None:
-        advice = stopping.advice(history)
-        if advice:
-            say(advice)
-    if is_auto:
-        ending = "The held-out loss stopped improving. " if run.has_stalled else ""
-        say(f"{ending}The model has the averaged weights of epoch {stopping.best_line(history)['epoch']}")
-
-
-def _score_line(data: Dataset, evaluation: scores.Evaluation | None) -> str:
-    if evaluation is None or data.test is None:
-        return ""
-    found = scores.in_full(evaluation, data.targets)
-    remarks = scores.remarks(found, weighted=data.train.weights is not None)
-    return "; ".join([f": {scores.summary(found)} on the {len(data.test):,} test examples", *remarks])

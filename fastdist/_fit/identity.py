@@ -70,10 +70,11 @@ class Identity:
         """Restore the saved settings around a block that loads the weights and the optimizer's state."""
         stored = state["attributes"]["network"]
         asked = self.asked_of_network | stored["asked"]
+        changed = stored["changed"]
         wanted = {
-            path: stored["changed"].get(path, value)
-            for path, value in (asked | stored["changed"]).items()
-            if path in stored["changed"] or _name(path) in ("training", "trainable")  # these reach inwards
+            path: value
+            for path, value in (asked | changed).items()
+            if path in changed or _name(path) in ("training", "trainable")  # these two reach inner layers
         }
         self._adapter.set_attributes(self._network, wanted)  # first, as a new mode may change the weights
         yield

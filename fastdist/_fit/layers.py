@@ -44,11 +44,11 @@ def learning(
         data = dataset_as_given(data, validation, is_cross_entropy(call.loss), group)
     data = prepare(data)
     with failing_together(group, SettingError, ValueError, TypeError):
-        _try_out(call, data)
+        _dry_run(call, data)
         call = call._replace(optimizer=_fitting_optimizer(network, call.optimizer))
         copy.deepcopy(network)  # the model's copy should not fail only at the end
     check_memory(network, data, call.settings, call.device, group)
-    warning = call.reproducible and find_irreproducible(call, data)
+    warning = find_irreproducible(call, data) if call.reproducible else None
     if warning and group.rank == 0:
         warn(warning, stacklevel=4)
     require_agreement(call, data, describe(call))
@@ -101,8 +101,9 @@ def _check_kinds(call: FitArguments) -> None:
         )
 
 
-def _try_out(call: FitArguments, data: Dataset) -> None:
-    network, loss, batch_size, ranks = call.network, call.loss, call.settings.batch_size, call.group.size
+def _dry_run(call: FitArguments, data: Dataset) -> None:
+    """Run the network, the transform and the loss on two examples, to find an error before any step."""
+    network, loss = call.network, call.loss
     if data.train.weights is not None and not name_of(loss):
         raise SettingError(
             f"{setting('weights')} is for nn.softmax_cross_entropy and nn.mean_squared_error. A loss "
@@ -128,7 +129,9 @@ def _try_out(call: FitArguments, data: Dataset) -> None:
         and np.shape(result[1]) == outputs.shape
     ):
         raise SettingError("loss must return two things: one number, and a gradient with the outputs' shape.")
-    if count_grains(min(batch_size, len(data.train) % batch_size or batch_size)) < ranks:
+    batch_size, ranks = call.settings.batch_size, call.group.size
+    smallest_batch = len(data.train) % batch_size or batch_size
+    if count_grains(smallest_batch) < ranks:
         _outputs(network, x[:0], f"an empty batch, which some of the {ranks} ranks will get")
 
 
@@ -150,7 +153,9 @@ def _fitting_optimizer(network: nn.Layer, optimizer: Optimizer | None) -> Optimi
     if optimizer is None:
         return nn.Adam(parameters)
     own = set(variables_of(network))
-    if strangers := [parameter for parameter in settings_of(optimizer)[0] if parameter not in own]:
+    held, _ = settings_of(optimizer)
+    strangers = [parameter for parameter in held if parameter not in own]
+    if strangers:
         raise SettingError(
             f"optimizer has {len(strangers)} parameters that are not the network's, such as "
             f"{strangers[0].name!r} of shape {strangers[0].shape}. Create it from this network's."

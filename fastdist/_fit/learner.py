@@ -54,14 +54,10 @@ class LayerLearner:
         network, optimizer, group = call.network, call.optimizer, call.group
         self.network, self.data, self.loss, self.group = network, data, call.loss, group
         self._call = call
-        self._batch_size, self._transform, self._seed = (
-            call.settings.batch_size,
-            call.transform,
-            call.settings.seed,
-        )
-        cluster = cluster_of(
-            MultiWorkerMirroredStrategy([call.device], group, reproducible=call.wants_same_bits)
-        )
+        self._batch_size, self._seed = call.settings.batch_size, call.settings.seed
+        self._transform = call.transform
+        strategy = MultiWorkerMirroredStrategy([call.device], group, reproducible=call.wants_same_bits)
+        cluster = cluster_of(strategy)
         (self._replica,) = cluster.replicas
         self.optimizer, self._layers = optimizer, layers_in(network)
         self._deferred = any(map(defers_updates, self._layers))
@@ -159,7 +155,8 @@ class LayerLearner:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for variable in variables_of(self.network):
-            if not (storage := storage_of(variable)).on_read:
+            storage = storage_of(variable)
+            if not storage.on_read:
                 digest.update(storage.backend.to_host(storage.value).tobytes())
         return digest.hexdigest()[:8]
 
@@ -186,7 +183,8 @@ class LayerLearner:
 
     def _keep_on_first_rank(self, totals: dict[str, Array]) -> None:
         for name, storage in self._shared_sums().items():
-            storage.set(totals[name] * (self.group.rank == 0))
+            share = 1 if self.group.rank == 0 else 0
+            storage.set(totals[name] * share)
 
     def _parts(self) -> dict[str, Any]:
         return {"model": self.network, "optimizer": self.optimizer, "average": self.average}
@@ -213,8 +211,10 @@ class LayerLearner:
         self, x: Array, batch: NDArray[np.int64], own: slice, steps_done: int, rate_factor: float
     ) -> Any:
         train, rows = self.data.train, batch[own]
-        y, weights = train.targets[rows], None if train.weights is None else train.weights[rows]
-        step, plan = self._begin(True, len(batch)), _plan.plan_of(self.network)
+        y = train.targets[rows]
+        weights = None if train.weights is None else train.weights[rows]
+        step = self._begin(True, len(batch))
+        plan = _plan.plan_of(self.network)
         step.keys = randomness.keys_for(self._seed, randomness.DROPOUT, steps_done)
         with step:
             outputs = _plan.run_forward(plan, self._replica.backend.put(x), step)
@@ -231,7 +231,8 @@ class LayerLearner:
         fitting = min(_MEASURED_VALUES // math.prod(inputs.shape), scores.most_rows(self.data.targets))
         measured = dict[Any, Statistics]()
         for batch in batches_to_measure(examples, max(self._batch_size, 32, fitting)):
-            self.infer(inputs.batch(examples, batch[self._replica.rows_of(len(batch))]), len(batch), measured)
+            own_rows = batch[self._replica.rows_of(len(batch))]
+            self.infer(inputs.batch(examples, own_rows), len(batch), measured)
         return measured
 
 
@@ -243,13 +244,14 @@ def describe(call: FitArguments) -> Description:
     variables = named_variables(network)
     settings = {_argument(name): value for name, value in attributes.plain_attributes(optimizer).items()}
     settings.pop("slot_names", None)
+    loss = "softmax_cross_entropy" if is_cross_entropy(call.loss) else name_of(call.loss)
     return Description(
-        sum(math.prod(parameter.shape) for parameter in network.parameters()),
-        dtype_of(network),
-        [(name, v.shape, v.dtype.name, v in trained) for name, v in variables.items()],
-        rule["optimizer"],
-        settings | {"number of parameters": len(held)},
-        name_of(call.loss) or ("softmax_cross_entropy" if is_cross_entropy(call.loss) else "your own"),
+        parameters=sum(math.prod(parameter.shape) for parameter in network.parameters()),
+        dtype=dtype_of(network),
+        variables=[(name, v.shape, v.dtype.name, v in trained) for name, v in variables.items()],
+        optimizer=rule["optimizer"],
+        optimizer_settings=settings | {"number of parameters": len(held)},
+        loss=loss or "your own",
     )
 
 
@@ -260,7 +262,7 @@ def _argument(attribute: str) -> str:
 def batches_to_measure(examples: Examples, size: int) -> list[NDArray[np.int64]]:
     """Return the batches for batch norm's statistics. Each is mixed, even if the data is sorted."""
     sample = examples.sample(_MEASURED_EXAMPLES)
-    count = -(-len(sample) // size)
+    count = math.ceil(len(sample) / size)
     return [sample[start::count] for start in range(count)]
 
 

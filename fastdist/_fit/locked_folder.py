@@ -59,11 +59,14 @@ class LockedFolder:
     def has_model_of(self, step: int) -> bool:
         """Return whether the run's results were written when it had taken so many steps."""
         found = False
-        with suppress(CheckpointError, LookupError):
-            found = self.group.rank == 0 and read_model(self.path / MODEL)[1]["history"][-1]["step"] == step
+        if self.group.rank == 0:
+            with suppress(CheckpointError, LookupError):
+                _, fields = read_model(self.path / MODEL)
+                found = fields["history"][-1]["step"] == step
         return bool(self.group.broadcast(found))
 
     def lacks(self, name: str) -> bool:
+        """Return whether the folder has no file of this name."""
         return bool(self.group.broadcast(self.group.rank == 0 and not (self.path / name).exists()))
 
     def write_model(self, model: Trained) -> None:
@@ -96,15 +99,20 @@ def locked_folder(path: Path, resume: bool, group: Group) -> Iterator[LockedFold
             if group.rank == 0:
                 if path.exists() and not path.is_dir():
                     raise SettingError(f"{setting('out')} {path} is a file. Name a folder.")
-                for folder in reversed([path, *path.parents]):
-                    if not folder.exists():
-                        held.callback(_remove_if_empty, folder)
+                for level in reversed([path, *path.parents]):
+                    if not level.exists():
+                        held.callback(_remove_if_empty, level)
                 path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(path))
                 _refuse_to_overwrite(path, resume)
                 remove_leftovers(path)
-        name, has_begun = gather_json(group, [str(path), group.rank == 0 and (path / CHECKPOINT).exists()])[0]
-        yield LockedFolder(Path(name), group, _read_run(Path(name, CHECKPOINT), group) if has_begun else None)
+        has_checkpoint = group.rank == 0 and (path / CHECKPOINT).exists()
+        first_ranks_path, has_begun = gather_json(group, [str(path), has_checkpoint])[0]
+        path = Path(first_ranks_path)
+        saved = _read_run(path / CHECKPOINT, group) if has_begun else None
+        folder = LockedFolder(path, group, saved)
+        del saved  # so that it is freed once the run has taken it
+        yield folder
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -154,7 +162,8 @@ def _are_our_metrics(path: Path) -> bool:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
+    descriptor = os.open(path, os.O_RDONLY)
+    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     try:
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:

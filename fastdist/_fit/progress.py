@@ -24,6 +24,8 @@ _FIGURES = {
 
 
 class Progress:
+    """Prints a run's log, on the one rank that `speaks`."""
+
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self.start(0, 0, 0)
@@ -43,11 +45,12 @@ class Progress:
                 self._speaks = False
 
     def stepped(self, epoch: int, step: int, train_loss: float) -> None:
-        """A sign of life during a long epoch."""
+        """Print a sign of life if the log has been quiet for long."""
         if time.perf_counter() - self._spoke_at > _QUIET_SECONDS:
             self._bar(epoch, step, f"loss {train_loss:.4f}")
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
+        """Print an epoch's line. The user's own metrics stand before the digest and the speed."""
         known = {name: value for name, value in metrics.items() if value is not None}
         figures = [form.format(known[name]) for name, form in _FIGURES.items() if name in known]
         own = [name for name in known if name.startswith("test_") and name not in _FIGURES]

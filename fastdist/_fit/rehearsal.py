@@ -56,7 +56,7 @@ class _Fault(NamedTuple):
     mixes: bool = False
 
 
-class _Record(NamedTuple):
+class _TracedCall(NamedTuple):
     """One call of a user's forward or backward."""
 
     name: str
@@ -92,7 +92,7 @@ def _find_faults(call: FitArguments, data: Dataset) -> list[_Fault]:
     with contextlib.suppress(Exception), _generators_kept(code), np.errstate(all="ignore"):
         if call.transform is not None:
             faults += _try_transform(call.transform, data.inputs.batch(data.train.examples, batch), code)
-        call = call._replace(transform=copy.deepcopy(call.transform), loss=_loss)
+        call = call._replace(transform=copy.deepcopy(call.transform), loss=_stand_in_loss)
         for fault in _try_layers(call, data, batch, code):
             faults.append(fault)  # one by one, as a later trial may raise
     return faults
@@ -105,10 +105,16 @@ def _try_transform(transform: Transform, x: Array, code: list[Any]) -> Iterator[
             results = [copied(rows.copy(), Draws(0, 0, 0, len(rows))) for _ in range(times)]
         return np.asarray(results[-1])
 
-    copied, splits = copy.deepcopy(transform), [slice(0, len(x)), *_ROWS]
+    shared_copy = copy.deepcopy(transform)
+
+    def transform_rows(rows: slice) -> Array:
+        draws = Draws(0, 0, rows.start, len(x[rows]))
+        return np.asarray(shared_copy(x[rows].copy(), draws))
+
     with _generators_kept(code):
-        whole, *parts = (np.asarray(copied(x[s].copy(), Draws(0, 0, s.start, len(x[s])))) for s in splits)
-    if not _are_its_rows(parts, whole, _are_equal):
+        whole = transform_rows(slice(0, len(x)))
+        parts = [transform_rows(rows) for rows in _ROWS]
+    if not _parts_make_whole(parts, whole, _are_equal):
         yield _Fault(_OF_TRANSFORM, _mixes(apply, x, whole, parts, communicates=False))
 
 
@@ -120,20 +126,22 @@ def _try_layers(call: FitArguments, data: Dataset, batch: Array, code: list[Any]
 
     def result_for(number: int, given: Array, times: int = 1) -> Array:
         with _generators_kept(code):
-            return _step(call, data, batch, ALONE, {number: given}, {}, times)[0][number].result
+            records, _ = _traced_step(call, data, batch, ALONE, {number: given}, {}, times)
+        return records[number].result
 
-    def on_rank(rank: int) -> dict[int, _Record]:
+    def on_rank(rank: int) -> dict[int, _TracedCall]:
         with turn:
-            return _step(call, data, batch, _ThreadRank(rank, turn), {}, whole)[0]
+            records, _ = _traced_step(call, data, batch, _ThreadRank(rank, turn), {}, whole)
+        return records
 
     with _generators_kept(code):
-        whole, summed_by_rank = _step(call, data, batch, ALONE, {}, {})
+        whole, summed_by_rank = _traced_step(call, data, batch, ALONE, {}, {})
         of_ranks = ReplicaThreads(range(_RANKS)).run(on_rank)
     for number, record in whole.items():
         records = [each[number] for each in of_ranks if number in each]
         results = [each.result for each in records]
-        has_same_input = _are_its_rows([each.given for each in records], record.given, _equality(call))
-        if has_same_input and not _are_its_rows(results, record.result, _equality(call)):
+        has_same_input = _parts_make_whole([each.given for each in records], record.given, _equality(call))
+        if has_same_input and not _parts_make_whole(results, record.result, _equality(call)):
             apply = functools.partial(result_for, number)
             mixes = _mixes(apply, record.given, record.result, results, records[0].communicates)
             yield _Fault(_OF_LAYER.format(record.name), mixes and not record.may_mix)
@@ -164,21 +172,21 @@ def _mixes(
     return False
 
 
-def _step(
+def _traced_step(
     call: FitArguments,
     data: Dataset,
     batch: Array,
     group: Group,
     inputs: dict[int, Array],
-    whole: dict[int, _Record],
+    whole: dict[int, _TracedCall],
     times: int = 1,
-) -> tuple[dict[int, _Record], list[str]]:
+) -> tuple[dict[int, _TracedCall], list[str]]:
     """Take a step with a copy of the network, and record each call of the user's code as it ends.
 
     The calls are numbered as they begin, and `inputs` replace their own. One that is given its rows of the
     `whole` batch's input also returns its rows of that result, so that its fault does not hide a later one.
     """
-    network, records = copy.deepcopy(call.network), dict[int, _Record]()
+    network, records = copy.deepcopy(call.network), dict[int, _TracedCall]()
 
     def traced(method: Callable[..., Any], name: str, may_mix: bool) -> Callable[..., Any]:
         def traced_call(*args: Any, **options: Any) -> Any:
@@ -188,7 +196,7 @@ def _step(
             given = _snapshot(args[0] if args else None)
             result = method(*args, **options)
             communicates = getattr(group, "meetings", 0) > meetings
-            records[number] = _Record(name, given, _snapshot(result), communicates, may_mix)
+            records[number] = _TracedCall(name, given, _snapshot(result), communicates, may_mix)
             if number in whole and _equality(call)(given, _rows_of(whole[number].given, group.rank)):
                 return _replaced(result, _rows_of(whole[number].result, group.rank))
             return result
@@ -196,9 +204,12 @@ def _step(
         return traced_call
 
     for path, layer in named_layers(network).items():
-        for name in () if is_built_in(layer) else ("forward", "backward"):
-            where = f"{type(layer).__name__}.{name}{f' ({path})' if path else ''}"
-            may_mix = any(map(is_unsynchronized, layers_in(layer)))
+        if is_built_in(layer):
+            continue
+        place = f" ({path})" if path else ""
+        may_mix = any(map(is_unsynchronized, layers_in(layer)))
+        for name in ("forward", "backward"):
+            where = f"{type(layer).__name__}.{name}{place}"
             vars(layer)[name] = traced(getattr(layer, name), where, may_mix)
     call = call._replace(network=network, optimizer=nn.SGD(network.parameters(), 0.0), group=group)
     with contextlib.closing(LayerLearner(call, data)) as learner:
@@ -248,11 +259,11 @@ def _snapshot(value: Any) -> Array:
     return move(value, CPU).copy() if _is_array(value) else None
 
 
-def _loss(outputs: Array, y: Array) -> tuple[float, Array]:
+def _stand_in_loss(outputs: Array, y: Array) -> tuple[float, Array]:
     return 0.0, outputs / 3 + 1 / 7
 
 
-def _are_its_rows(parts: Sequence[Any], whole: Any, equality: Callable[[Array, Array], bool]) -> bool:
+def _parts_make_whole(parts: Sequence[Any], whole: Any, equality: Callable[[Array, Array], bool]) -> bool:
     """Return whether the ranks' results make up the whole one, or are not of a kind that could."""
     if any(not getattr(part, "ndim", 0) or part.shape[1:] != whole.shape[1:] for part in (whole, *parts)):
         return True
@@ -263,9 +274,12 @@ def _are_its_rows(parts: Sequence[Any], whole: Any, equality: Callable[[Array, A
 @contextlib.contextmanager
 def _generators_kept(functions: list[Any]) -> Iterator[None]:
     """Undo a block's draws from the global generators, and from those that the functions name."""
-    scopes: Any = (s for f in filter(inspect.isfunction, functions) for s in inspect.getclosurevars(f)[:2])
+    sources: list[Any] = [random, np.random]
+    for function in filter(inspect.isfunction, functions):
+        named = inspect.getclosurevars(function)
+        sources += [*named.nonlocals.values(), *named.globals.values()]
     with contextlib.ExitStack() as undo:
-        for source in (random, np.random, *(value for scope in scopes for value in scope.values())):
+        for source in sources:
             if source is random or isinstance(source, random.Random):
                 undo.callback(source.setstate, source.getstate())
             elif source is np.random or isinstance(source, np.random.RandomState):

@@ -32,7 +32,7 @@ _SHORT_HISTORY = 100
 
 
 @dataclass
-class Tally:
+class EpochTotals:
     """Sums over the steps of the current epoch."""
 
     examples: int = 0
@@ -48,7 +48,10 @@ class FinalWeights(NamedTuple):
 
 
 class Run:
-    """The loop over a learner. `given` has the network's attributes from before `fit` first called it."""
+    """The training loop over a learner, with its checkpoints.
+
+    `given` has the network's attributes from before `fit` first called the network.
+    """
 
     def __init__(
         self,
@@ -71,14 +74,16 @@ class Run:
         self.step = 0
         self.history = History()  # the checkpoint's copy is the truth: metrics.jsonl is rewritten from it
         self.stopped_by: str | None = None  # the callback that has returned False
-        self._tally = Tally()
+        self._tally = EpochTotals()
         self._in_on_epoch = False  # from the end of an epoch until its call has returned
         self._patient_steps = stopping.PATIENT_STEPS  # a run keeps the rule that it began with
         self.identity = Identity(call, learner, given)
         self._validation = Validation(learner, self.settings.metrics, self.identity.probe)
 
         self.has_advanced = False  # in this try
-        self._saved_step, self._is_saved, self._next_save = 0, True, 0.0
+        self._saved_step = 0
+        self._is_saved = True  # nothing has changed since the last checkpoint
+        self._next_save = 0.0  # the earliest time for a save at the end of a short epoch
 
     @property
     def epoch(self) -> int:
@@ -100,7 +105,8 @@ class Run:
         self._call_on_epoch()
         signal = None
         while not self.is_over and not signal:
-            self._sampler.set_epoch(*divmod(self.step, self.epoch_steps))
+            epoch, steps_done = divmod(self.step, self.epoch_steps)
+            self._sampler.set_epoch(epoch, start=steps_done)
             for batch in self._sampler:
                 self._take_step(batch)
                 if self.step % self.epoch_steps == 0:
@@ -144,9 +150,10 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's checkpoint. It never communicates."""
+        stop = {"by": self.stopped_by, "epochs": self.settings.most_epochs} if self.stopped_by else None
         return {
             "version": VERSION,
-            "command": self.folder and self.folder.options,
+            "command": self.folder.options if self.folder else None,
             "data": self.learner.data.state_dict(),
             **self.identity.state_dict(),
             **self.learner.state_dict(),
@@ -158,7 +165,7 @@ class Run:
             "best": self._validation.best,
             "patient_steps": self._patient_steps,
             "in_on_epoch": self._in_on_epoch,
-            "stopped": self.stopped_by and {"by": self.stopped_by, "epochs": self.settings.most_epochs},
+            "stopped": stop,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -168,7 +175,8 @@ class Run:
         for name, saved in state["state"].items():
             self.settings.state[name].load_state_dict(saved)
         self.step = self._saved_step = state["step"]
-        self._tally, self._validation.best = Tally(**state["tally"]), state["best"]
+        self._tally = EpochTotals(**state["tally"])
+        self._validation.best = state["best"]
         self.history.load_state_dict(state)
         self._in_on_epoch, self._patient_steps = state["in_on_epoch"], state["patient_steps"]
         # A callback's stop holds until the call leaves that callback out, or asks for more epochs.
@@ -213,7 +221,8 @@ class Run:
         with failing_together(self._group, SettingError), explained("The run's state cannot be saved"):
             state = self.state_dict() if self._group.rank == 0 else {}
         save_checkpoint(self.folder.path / CHECKPOINT, state, comm=self._group)
-        self._saved_step, self._next_save = self.step, started + 10 * (time.perf_counter() - started)
+        self._saved_step = self.step
+        self._next_save = started + 10 * (time.perf_counter() - started)
 
     # Steps and epochs.
 
@@ -235,7 +244,9 @@ class Run:
             self._call_back("on_step", on_step, {"step": self.step, "loss": loss, "learning_rate": rate})
 
     def _note_change(self) -> None:
-        self.has_advanced, self._is_saved, self._validation.averaged = True, False, None
+        self.has_advanced = True
+        self._is_saved = False
+        self._validation.averaged = None
 
     def _end_epoch(self) -> None:
         self._measure()
@@ -281,7 +292,7 @@ class Run:
 
     def _measure(self) -> None:
         """Turn the tally into a line of the history."""
-        tally, self._tally = self._tally, Tally()
+        tally, self._tally = self._tally, EpochTotals()
         digest = self._shared_digest()
         try:
             found, own = self._validation.measure(self.history.lines)
@@ -308,7 +319,8 @@ class Run:
         return digests[0]
 
     def _diverged(self, symptom: str) -> NoReturn:
-        kept, how, rate = "No checkpoint had been saved", "", self.learner.learning_rate
+        kept, how = "No checkpoint had been saved", ""
+        rate = self.learner.learning_rate
         if self.folder and self._saved_step:
             kept = f"{self.folder.path / CHECKPOINT} keeps step {self._saved_step}"
             how = f"{setting('resume', True)} with " if self.settings.scheduler is None else ""

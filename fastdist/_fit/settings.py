@@ -34,8 +34,9 @@ class Settings:
     state: Any = None
 
     def __post_init__(self) -> None:
-        is_word = isinstance(self.epochs, str) and self.epochs == "auto"
-        self.epochs = self.epochs if is_word else integer("epochs", self.epochs, 1)
+        is_auto = isinstance(self.epochs, str) and self.epochs == "auto"
+        if not is_auto:
+            self.epochs = integer("epochs", self.epochs, 1)
         self.batch_size = integer("batch_size", self.batch_size, 1)
         self.seed = integer("seed", self.seed, 0, 2**64 - 1)
         if self.max_steps is not None:
@@ -83,6 +84,7 @@ class Settings:
         return MOST_EPOCHS if isinstance(self.epochs, str) else self.epochs
 
     def rate_factor(self, step: int, steps: int) -> float:
+        """Return what the schedule multiplies the learning rate by, at this one of so many steps."""
         if self.schedule == "constant" or self.scheduler is not None:
             return 1.0
         if callable(self.schedule):

@@ -14,21 +14,24 @@ _POLL_SECONDS = 0.03  # Open MPI kills its ranks 0.25 s after SIGTERM
 
 
 class StopSignals:
-    """While entered, SIGUSR1 and SIGTERM are only noted. Only the main thread can listen for them.
+    """Notes SIGUSR1 and SIGTERM while it is entered. Only the main thread can listen for them.
 
-    One that is entered inside another shares what it notes, so that a signal stops both.
+    A block inside another shares what the outer one notes, so that a signal stops both runs.
     """
 
     def __init__(self, *, listening: bool = True) -> None:
         self._listening = listening and threading.current_thread() is threading.main_thread()
-        self._received = [0]
+        self._received = [0]  # the signal's number, in a list so that nested blocks can share it
         self._previous: dict[int, Any] = {}
         self._interval = self._steps_to_poll = 1
         self._polled_at = time.perf_counter()
 
     def __enter__(self) -> Self:
-        for number in _STOP_SIGNALS if self._listening else ():
-            if isinstance(handler := signal.getsignal(number), StopSignals):
+        if not self._listening:
+            return self
+        for number in _STOP_SIGNALS:
+            handler = signal.getsignal(number)
+            if isinstance(handler, StopSignals):
                 self._received = handler._received
             elif handler is not None:  # one that Python did not install could not be put back
                 self._previous[number] = signal.signal(number, self)
@@ -42,7 +45,7 @@ class StopSignals:
         self._received[0] = number
 
     def agreed(self, group: Group, *, now: bool = False) -> str | None:
-        """Call after each step on all ranks: gives the signal's name on all, if any of them has had one.
+        """Return the name of a signal that any rank has had, or None. All ranks call this after each step.
 
         The ranks confer only every few steps. Each time they also share how long those took, so that
         all choose the same step for the next time. With `now`, they confer at once.
@@ -52,7 +55,9 @@ class StopSignals:
             return None
         moment = time.perf_counter()
         number, seconds = group.all_reduce(np.array([self._received[0], moment - self._polled_at]), "max")
-        self._interval = 2 * self._interval if seconds < _POLL_SECONDS / 2 else self._interval
-        self._interval = max(1, self._interval // 2) if seconds > _POLL_SECONDS else self._interval
+        if seconds < _POLL_SECONDS / 2:
+            self._interval *= 2
+        elif seconds > _POLL_SECONDS:
+            self._interval = max(1, self._interval // 2)
         self._steps_to_poll, self._polled_at = self._interval, moment
         return signal.Signals(int(number)).name if number else None

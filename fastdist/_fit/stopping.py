@@ -21,14 +21,16 @@ def best_line(history: History) -> Mapping[str, Any]:
 
 
 def has_stalled(history: History, patient_steps: int = PATIENT_STEPS) -> bool:
-    """Whether the held-out loss has stopped improving."""
+    """Return whether the held-out loss has stopped improving."""
     if not history:
         return False
-    mark = history[0]
+    least_gain = _LEAST_GAIN * abs(history[0][HELD_OUT])
+    last_gain = history[0]
     for line in history:
-        if line[HELD_OUT] < mark[HELD_OUT] - _LEAST_GAIN * abs(history[0][HELD_OUT]):
-            mark = line
-    epochs, steps = (history[-1][name] - mark[name] for name in ("epoch", "step"))
+        if line[HELD_OUT] < last_gain[HELD_OUT] - least_gain:
+            last_gain = line
+    epochs = history[-1]["epoch"] - last_gain["epoch"]
+    steps = history[-1]["step"] - last_gain["step"]
     return epochs >= _MOST_PATIENT_EPOCHS or (epochs >= _FEWEST_PATIENT_EPOCHS and steps >= patient_steps)
 
 

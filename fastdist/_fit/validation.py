@@ -22,7 +22,10 @@ class DivergedError(Exception):
 
 
 class Validation:
-    """Its methods are collectives. `probe` gives the network's outputs for two examples."""
+    """Scores a learner, and keeps its best weights. The methods are collectives.
+
+    `probe` returns the network's outputs for two examples.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,8 @@ class Validation:
 
     def measure(self, history: Sequence[Line]) -> tuple[dict[str, float], Line]:
         """Return the built-in scores and the user's own, for the line that will follow the history."""
-        held_out, test, found = self._data.held_out, self._data.test, {}
+        held_out, test = self._data.held_out, self._data.test
+        found = {}
         if held_out is None and test is None:
             return {}, {}
         with self._learner.measured(averaged=True):
@@ -72,13 +76,17 @@ class Validation:
         learner, test = self._learner, self._data.test
         with learner.measured(averaged=False):
             latest = learner.weights()
+        evaluation = None
         if self.best is not None:
             self._load(self.best)
-            weights, evaluation = copy.copy(self.best), None if test is None else self._score(test)
+            weights = copy.copy(self.best)
+            if test is not None:
+                evaluation = self._score(test)
         else:
             with learner.measured(averaged=True):
                 weights = learner.weights()
-                evaluation = None if test is None else self.averaged or self._score(test)
+                if test is not None:
+                    evaluation = self.averaged or self._score(test)
         self._load(latest)
         return weights, evaluation
 

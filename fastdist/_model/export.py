@@ -34,7 +34,10 @@ Shape = tuple[int, ...]
 
 
 class Graph:
-    """Calling it adds a node, whose inputs are names or constants, and gives the name of its output."""
+    """An ONNX graph that is being built.
+
+    A call adds a node, whose inputs are names or constants, and returns the name of the node's output.
+    """
 
     def __init__(self, inputs: list[str]) -> None:
         self._prefix = "/"  # of its own names, which no input's may start with
@@ -128,7 +131,13 @@ def export(trained: Trained, path: Path) -> dict[str, str]:
     else:
         graph = Graph([])
         xs = [_encoded(graph, inputs)]
-    _decode(graph, trained.targets, *graph.embed(*exported, xs) if exported else _layers(graph, trained, *xs))
+    if exported:
+        module, output_shape = exported
+        y, shape = graph.embed(module, output_shape, xs)
+    else:
+        (x,) = xs
+        y, shape = _layers(graph, trained, x)
+    _decode(graph, trained.targets, y, shape)
     remarks = {key: f"{_REMARKS[key]}: {listed(names)}" for key, names in graph.remarks.items()}
     body = onnx.helper.make_graph(
         graph.nodes, "fastdist", graph.inputs, graph.outputs, graph.constants, "\n".join(remarks.values())
@@ -154,7 +163,11 @@ def _layers(graph: Graph, trained: Trained, x: str) -> tuple[str, Shape]:
 
 def _tensor(graph: Graph, part: Part) -> str:
     """Declare one of a module's inputs. Those that it takes by position are x0, x1 and so on."""
-    name = f"x{part.name}" if part.name.isdecimal() else part.name + "_input" * (part.name in _OUTPUTS)
+    name = part.name
+    if name.isdecimal():
+        name = f"x{name}"
+    elif name in _OUTPUTS:
+        name += "_input"
     return graph.input(name, np.float32 if part.dtype.startswith("float") else part.dtype, part.shape)
 
 
@@ -170,7 +183,8 @@ def _encoded(graph: Graph, inputs: ArrayInputs) -> str:
     scaling = inputs.scaling
     if inputs.dtype is None:
         return graph.input("x", np.float32, inputs.stored_shape)
-    offset, scale = scaling.means or scaling.low, scaling.deviations or (scaling.high - scaling.low) or 1
+    offset = scaling.means or scaling.low
+    scale = scaling.deviations or (scaling.high - scaling.low) or 1
     dtype = _precision(graph, "x", offset, scale)
     x = graph.input("x", dtype, inputs.stored_shape)
     if inputs.examples(np.empty((0, *inputs.stored_shape)), "x").channels_first:
@@ -200,7 +214,7 @@ def _decode(graph: Graph, targets: Targets, y: str, shape: Shape) -> None:
 def _layer(
     graph: Graph, layer: dict[str, Any], weights: dict[str, Any], x: str, shape: Shape
 ) -> tuple[str, Shape]:
-    """The output's name, and the shape of one example there."""
+    """Add a layer's nodes. Return the name of its output, and the shape of one example there."""
 
     def inner(prefix: str, part: dict[str, Any], x: str, shape: Shape) -> tuple[str, Shape]:
         own = {name.removeprefix(prefix): a for name, a in weights.items() if name.startswith(prefix)}
@@ -223,17 +237,7 @@ def _layer(
             x = _channels_first(graph, "MaxPool", x, len(size), kernel_shape=size, strides=size)
             shape = (*(extent // side for extent, side in zip(shape, size, strict=False)), shape[-1])
         case "BatchNorm":
-            along = [
-                -1 if axis == layer["channel_axis"] % (len(shape) + 1) else 1
-                for axis in range(len(shape) + 1)
-            ]
-            padded = weights["moving_variance"].astype(np.float64) + layer["epsilon"]
-            scale = np.float32(
-                weights.get("gamma", 1) * (padded > 0) / np.sqrt(np.where(padded > 0, padded, 1))
-            )
-            x = graph("Mul", graph("Sub", x, weights["moving_mean"].reshape(along)), scale.reshape(along))
-            x = graph("Add", x, weights["beta"].reshape(along)) if layer["center"] else x
-            x = graph("Relu", x) if layer["activation"] else x
+            x = _batch_norm(graph, layer, weights, x, axes=len(shape) + 1)
         case "ReLU":
             x = graph("Relu", x)
         case "Flatten":
@@ -242,15 +246,29 @@ def _layer(
             x, shape = graph("ReduceMean", x, axes=list(range(1, len(shape))), keepdims=0), shape[-1:]
         case kind:
             assert kind == "Dropout", kind
-    return graph("Add", x, weights["bias"]) if layer.get("bias") else x, shape
+    if layer.get("bias"):
+        x = graph("Add", x, weights["bias"])
+    return x, shape
+
+
+def _batch_norm(graph: Graph, layer: dict[str, Any], weights: dict[str, Any], x: str, axes: int) -> str:
+    per_channel = [1] * axes
+    per_channel[layer["channel_axis"] % axes] = -1
+    variance = weights["moving_variance"].astype(np.float64) + layer["epsilon"]
+    varies = variance > 0
+    deviation = np.sqrt(np.where(varies, variance, 1))
+    scale = np.where(varies, weights.get("gamma", 1) / deviation, 0).astype(np.float32)
+    x = graph("Sub", x, weights["moving_mean"].reshape(per_channel))
+    x = graph("Mul", x, scale.reshape(per_channel))
+    if layer["center"]:
+        x = graph("Add", x, weights["beta"].reshape(per_channel))
+    return graph("Relu", x) if layer["activation"] else x
 
 
 def _convolution(graph: Graph, layer: dict[str, Any], weight: Any, x: str, shape: Shape) -> tuple[str, Shape]:
-    extents, sizes, strides = (
-        np.array(shape[:-1]),
-        np.array(weight.shape[:-2]),
-        np.atleast_1d(layer["stride"]),
-    )
+    extents = np.array(shape[:-1])
+    sizes = np.array(weight.shape[:-2])
+    strides = np.atleast_1d(layer["stride"])
     outputs = (extents - (sizes if layer["padding"] == "valid" else 1)) // strides + 1
     zeros = np.maximum((outputs - 1) * strides + sizes - extents, 0)
     pads = [*(zeros // 2).tolist(), *(zeros - zeros // 2).tolist()]
@@ -260,6 +278,6 @@ def _convolution(graph: Graph, layer: dict[str, Any], weight: Any, x: str, shape
 
 
 def _channels_first(graph: Graph, operator: str, x: str, axes: int, *others: Any, **attributes: Any) -> str:
-    """Runtimes cancel the transpositions between neighbours."""
+    """Apply an operator that takes the channels first. Runtimes cancel neighbours' transpositions."""
     y = graph(operator, graph("Transpose", x, perm=[0, axes + 1, *range(1, axes + 1)]), *others, **attributes)
     return graph("Transpose", y, perm=[0, *range(2, axes + 2), 1])

@@ -28,7 +28,7 @@ def predictions(
     if probabilities and not isinstance(targets, Classes):
         raise SettingError("This model predicts values, not classes, so it has no probabilities.")
 
-    def kept(outputs: NDArray[Any]) -> NDArray[Any]:
+    def results_of(outputs: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(targets, Classes):
             return outputs
         if not probabilities:
@@ -41,13 +41,15 @@ def predictions(
     # One example gives the shape, which this rank may have no batch to show.
     with np.errstate(all="ignore"):  # an overflow is reported below
         x = trained.inputs.batch(examples, slice(1))
-    parts = [kept(infer(x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)))[:0]]
+    if len(x) == 0:
+        x = np.zeros((1, *x.shape[1:]), x.dtype)
+    parts = [results_of(infer(x))[:0]]
     with failing_together(group, DataError):
         for rows, outputs in scores.outputs_of(infer, trained.inputs, targets, examples, group):
             overflowed = np.flatnonzero(scores.overflows(outputs, masked=may_be_masked))
             if overflowed.size:
                 raise scores.overflow_error(examples, rows.start + overflowed[0])
-            parts.append(kept(outputs))
+            parts.append(results_of(outputs))
     joined = group.all_gather(np.concatenate(parts))
     return joined if isinstance(targets, Classes) else targets.decode(joined)
 
@@ -55,9 +57,8 @@ def predictions(
 def evaluation(trained: Trained, split: Split, group: Group, most_classes: int) -> dict[str, Any]:
     """Return all the scores, with a confusion matrix if there are no more than so many classes."""
     targets = trained.targets
-    loss = (
-        nn.softmax_cross_entropy if isinstance(targets, Classes) else trained.loss
-    )  # a file could not hold another
+    # A classifier is scored by the plain cross entropy, since its file could not hold another loss.
+    loss = nn.softmax_cross_entropy if isinstance(targets, Classes) else trained.loss
     if loss is None:
         raise SettingError(
             "This model was trained with a loss of your own, which its file cannot hold. "

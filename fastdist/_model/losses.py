@@ -1,4 +1,4 @@
-"""Any loss as the loss of the global batch."""
+"""Recognising the built-in losses, and computing any loss over the global batch."""
 
 import functools
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def is_squared_error(loss: Loss | None) -> bool:
 def global_loss(
     loss: Loss, outputs: Array, y: Array, weights: Array | None, own: slice, group: Group
 ) -> tuple[Any, Array]:
-    """The loss, and its gradient for this rank's outputs, which are the rows `own` of the global batch.
+    """Return the loss, and its gradient for this rank's outputs, the rows `own` of the global batch.
 
     A user's loss may take a plain mean, or compare examples. So it sees the whole batch, as in one process.
     """

@@ -38,6 +38,8 @@ _PLACEHOLDER = _Placeholder()
 
 @dataclass
 class Trained:
+    """A network with its encodings, its loss and its history: all that a `Model` holds."""
+
     network: Any  # a layer, or a PyTorch module
     inputs: Inputs
     targets: Targets
@@ -71,9 +73,13 @@ class Trained:
 
     @classmethod
     def of(cls, network: nn.Layer, fields: dict[str, Any]) -> "Trained":
-        encodings = inputs_from_json(fields["inputs"]), targets_from_json(fields["targets"])
         return cls(
-            network, *encodings, losses.BUILT_IN.get(fields["loss"]), fields["history"], fields["trained_on"]
+            network,
+            inputs=inputs_from_json(fields["inputs"]),
+            targets=targets_from_json(fields["targets"]),
+            loss=losses.BUILT_IN.get(fields["loss"]),
+            history=fields["history"],
+            trained_on=fields["trained_on"],
         )
 
 
@@ -109,7 +115,7 @@ def assemble(path: Path, weights: container.Arrays, fields: dict[str, Any], netw
 
 
 def _check_shapes(trained: Trained) -> None:
-    """An empty batch shows whether the network joins the two encodings, and takes no memory."""
+    """Check that the network fits both encodings, with an empty batch, which takes no memory."""
     found = trained.network(np.empty((0, *trained.inputs.shape), np.float32), training=False).shape[1:]
     _plan.forget(layers_in(trained.network))
     wanted = trained.targets.output_shape

@@ -82,16 +82,15 @@ def evaluate(
     keep_outputs: bool = False,
 ) -> Evaluation:
     """Score a network of arrays. The examples' weights, if any, count in the loss alone. A collective."""
-    squared, kept = is_squared_error(loss), []
-    is_own = (
-        loss is not None and not squared and not (isinstance(targets, Classes) and is_cross_entropy(loss))
-    )
+    squared = is_squared_error(loss)
+    is_built_in = squared or (loss is not None and isinstance(targets, Classes) and is_cross_entropy(loss))
+    kept = []
     sheet = ScoreSheet(targets, squared=squared)
     for rows, outputs in outputs_of(infer, inputs, targets, split.examples, group):
         host, y = move(outputs, CPU), split.targets[rows]
         good = ~sheet.overflows(host)
         own_loss = None
-        if loss is not None and is_own and good.any():
+        if loss is not None and not is_built_in and good.any():
             backend = backend_for(outputs)
             with entered(None), backend.activate(), np.errstate(all="ignore"):
                 mean = float(loss(backend.put(host[good]), backend.put(y[good]))[0])
@@ -202,25 +201,33 @@ class ScoreSheet:
 
 
 def _errors(predictions: NDArray[Any], truth: NDArray[Any]) -> dict[str, Any]:
-    """With several targets, the mean errors are over all, and R² is the mean of each one's."""
+    """Return the RMSE, the MAE and R². With several targets, R² is the mean of each one's."""
     squares, sizes = np.square(predictions - truth).mean(axis=0), np.abs(predictions - truth).mean(axis=0)
-    explained = _explained(squares, truth.var(axis=0))
+    explained = _r2(squares, truth.var(axis=0))
     scores = {"rmse": math.sqrt(squares.mean()), "r2": float(explained.mean()), "mae": float(sizes.mean())}
-    each = {"rmse_by_target": np.sqrt(squares), "r2_by_target": explained, "mae_by_target": sizes}
-    return {**scores, **(each if len(squares) > 1 else {})}
+    if len(squares) > 1:
+        return scores | {
+            "rmse_by_target": np.sqrt(squares),
+            "r2_by_target": explained,
+            "mae_by_target": sizes,
+        }
+    return scores
 
 
 def _field_errors(table: NDArray[Any]) -> dict[str, Any]:
-    """All of a field's values count as one target."""
+    """Return the same scores for outputs of several axes, all of whose values count as one target."""
     square, error, mean, variance = (
         np.average(table[name], weights=table["size"]) for name in ("square", "error", "mean", "variance")
     )
     variance += np.average(np.square(table["mean"] - mean), weights=table["size"])
-    return {"rmse": math.sqrt(square), "r2": float(_explained(square, variance)), "mae": float(error)}
+    return {"rmse": math.sqrt(square), "r2": float(_r2(square, variance)), "mae": float(error)}
 
 
-def _explained(squares: Any, variances: Any) -> NDArray[np.float64]:
-    return np.where(variances > 0, 1 - squares / np.where(variances > 0, variances, 1), squares == 0)
+def _r2(squares: Any, variances: Any) -> NDArray[np.float64]:
+    """Return R². That of a constant target is 1 if it is predicted exactly, and otherwise 0."""
+    varies = variances > 0
+    divisors = np.where(varies, variances, 1)
+    return np.where(varies, 1 - squares / divisors, squares == 0)
 
 
 def in_full(found: Evaluation, targets: Targets) -> dict[str, Any]:
@@ -232,10 +239,10 @@ def in_full(found: Evaluation, targets: Targets) -> dict[str, Any]:
         return found.scores
     counted = found.labels >= 0
     truth, predicted = found.labels[counted], found.predictions[counted]
-    occurs, chosen, right = (
-        np.bincount(numbers, minlength=len(targets.labels))
-        for numbers in (truth, predicted[predicted >= 0], truth[truth == predicted])
-    )
+    classes = len(targets.labels)
+    occurs = np.bincount(truth, minlength=classes)
+    chosen = np.bincount(predicted[predicted >= 0], minlength=classes)
+    right = np.bincount(truth[truth == predicted], minlength=classes)
     scores = found.scores | {
         "baseline_accuracy": float(occurs.max() / len(truth)),
         "never_predicted": targets.labels[(occurs > 0) & (chosen == 0)],
@@ -243,14 +250,22 @@ def in_full(found: Evaluation, targets: Targets) -> dict[str, Any]:
         "recall": right / occurs.clip(1),
     }
     if found.margins is not None and occurs.all():
-        margins = np.where(predicted < 0, np.where(truth == 1, -np.inf, np.inf), found.margins[counted])
-        others = np.sort(margins[truth == 0])
-        below = sum(np.searchsorted(others, margins[truth == 1], side).sum() for side in ("left", "right"))
-        scores["auc"] = float(below / 2 / occurs[0] / occurs[1])  # a tie counts half
+        worst_margins = np.where(truth == 1, -np.inf, np.inf)  # for the examples that overflowed
+        margins = np.where(predicted < 0, worst_margins, found.margins[counted])
+        scores["auc"] = _area_under_roc(margins[truth == 1], margins[truth == 0])
     return scores
 
 
+def _area_under_roc(positives: NDArray[np.float64], negatives: NDArray[np.float64]) -> float:
+    """Return the share of pairs in which the positive example has the larger margin. A tie counts half."""
+    negatives = np.sort(negatives)
+    below = np.searchsorted(negatives, positives, "left").sum()
+    below_or_tied = np.searchsorted(negatives, positives, "right").sum()
+    return float((below + below_or_tied) / 2 / len(negatives) / len(positives))
+
+
 def summary(scores: dict[str, Any]) -> str:
+    """Return the main score as text."""
     if "accuracy" in scores:
         return f"accuracy {scores['accuracy']:.2%}"
     if "r2" in scores:
@@ -266,7 +281,8 @@ def remarks(scores: dict[str, Any], *, weighted: bool = False) -> list[str]:
         "baseline_accuracy": "always guessing the commonest class gives {:.2%}",
     }
     found = [form.format(scores[name]) for name, form in forms.items() if name in scores]
-    if "never_predicted" in scores and (unused := scores["never_predicted"].tolist()):
-        fix = f" (try training with {setting('weights', BALANCED)})" * (not weighted)
+    unused = scores["never_predicted"].tolist() if "never_predicted" in scores else []
+    if unused:
+        fix = "" if weighted else f" (try training with {setting('weights', BALANCED)})"
         found.append(f"never predicted: {listed((repr(label)[:60] for label in unused), 10)}{fix}")
     return found

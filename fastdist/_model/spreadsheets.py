@@ -73,7 +73,7 @@ def write_test_rows(path: Path, targets: Targets, test: Split, found: Evaluation
 
 
 def _labels(classes: Classes, numbers: NDArray[np.int64]) -> NDArray[np.object_]:
-    """An example that overflowed has the number -1, and no label."""
+    """Return the classes' labels as text. An example that overflowed has the number -1, and no label."""
     return np.array([*map(_as_text, classes.texts()), ""], object)[numbers]
 
 
@@ -85,7 +85,7 @@ def _write(path: Path, columns: Columns, separator: str = ",") -> None:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     if not cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) or _HARMLESS.fullmatch(cell):
         return cell
     return f"'{cell}"
