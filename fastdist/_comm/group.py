@@ -21,7 +21,7 @@ from fastdist._backend.arrays import (
     same_elements,
 )
 from fastdist._comm import tree
-from fastdist._comm.transports.base import Buffer, Division, Transport
+from fastdist._comm.transports.base import Buffer, Shard, Transport
 from fastdist._core import can_sum_into
 from fastdist._util.arguments import choice, integer
 
@@ -213,7 +213,7 @@ class OverPrimitives(Transport):
 
     def __init__(self, group: Group) -> None:
         self._group, self.rank, self.size = group, group.rank, group.size
-        self.division = Division(group.rank, group.size)
+        self.shard = Shard(group.rank, group.size)
 
     def barrier(self, what: str) -> None:
         self._group._barrier(what)

@@ -9,7 +9,7 @@ from fastdist._backend import Array, Statistics, backend_for
 from fastdist._comm import tree
 from fastdist._comm.group import Group
 from fastdist._comm.resolve import ALONE
-from fastdist._comm.transports.base import WHOLE, Buffer, Division
+from fastdist._comm.transports.base import WHOLE, Buffer, Shard
 
 _BUCKET_VALUES = 1 << 18
 _Bucket: TypeAlias = list[tuple[int, slice]]  # each item is an array's number and a slice of that array
@@ -22,16 +22,16 @@ class Sums:
     any number of members. Without it, each member sums its own examples in any order, and counts as one leaf.
     """
 
-    __slots__ = ("_call", "_transport", "alone", "division", "grains", "group", "sends_in_background")
+    __slots__ = ("_call", "_transport", "alone", "grains", "group", "sends_in_background", "shard")
 
     def __init__(self, group: Group, grains: tree.Grains | None = None) -> None:
         self.group, self.grains = group, grains
         self.alone = group.size == 1 and grains is None  # a kernel may then do all its passes at once
-        self.division: Division = WHOLE
+        self.shard: Shard = WHOLE
         self.sends_in_background = False
         if group.size > 1:
             self._transport, self._call = group._route("a sum over the global batch")
-            self.division = self._transport.division
+            self.shard = self._transport.shard
             self.sends_in_background = self._transport.sends_in_background
 
     def total(self, table: tree.Table, what: str, statistics: bool = False) -> Buffer:
@@ -79,9 +79,9 @@ class Sums:
             for place, row in enumerate(table):
                 np.concatenate([terms[number][place][values] for number, values in bucket], out=row[1:])
             (joined,) = self.gather_each([table], [True], what)
-            total = tree.total_of_part(joined, self.division.part_of((width,)))
-            if self.division.members > 1:
-                own = total if self.division.counts else total[:0]
+            total = tree.total_of_part(joined, self.shard.part_of((width,)))
+            if self.shard.members > 1:
+                own = total if self.shard.counts else total[:0]
                 total = self.gather(own[:, None], what).ravel()
             _scatter(total, bucket, totals)
 
@@ -100,9 +100,9 @@ class Sums:
         """See `Transport.shared_zeros`."""
         return None if self.group.size == 1 else self._call(self._transport.shared_zeros, size, what)
 
-    def barrier_of_division(self, what: str) -> None:
+    def barrier_of_shards(self, what: str) -> None:
         """Wait for the members that have the other shards."""
-        self._call(self._transport.barrier_of_division, what)
+        self._call(self._transport.barrier_of_shards, what)
 
 
 def _buckets(arrays: list[Buffer]) -> Iterator[_Bucket]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastdist._backend import Array, Backend, Destination, Shape
-from fastdist._comm.transports.base import Division
+from fastdist._comm.transports.base import Shard
 
 
 class Gradient:
@@ -19,7 +19,7 @@ class Gradient:
     def __init__(self, backend: Backend, shape: Shape, dtype: Any) -> None:
         self.backend, self.array = backend, backend.empty(shape, dtype)
         self.cleared = True  # zero, whatever the array holds
-        self.divided: Division | None = None  # only this part of the array means anything
+        self.divided: Shard | None = None  # only this part of the array means anything
         self.exposed = False  # a user may hold the array, so it has to hold the truth
 
     def read(self) -> Array:
@@ -51,28 +51,28 @@ class Gradient:
             return Destination(self.array)
         return Destination(self.read(), add=True)
 
-    def add_product(self, x: Array, dy: Array, division: Division | None = None) -> None:
-        """Add the share x.T @ dy or, with a `division`, this replica's rows of the whole x.T @ dy."""
-        rows = slice(None) if division is None else division.rows_of(x.shape[1])
+    def add_product(self, x: Array, dy: Array, shard: Shard | None = None) -> None:
+        """Add the share x.T @ dy or, with a `shard`, this replica's rows of the whole x.T @ dy."""
+        rows = slice(None) if shard is None else shard.rows_of(x.shape[1])
         x = x[:, rows]
         if self.cleared:
             self.backend.transposed_product(x, dy, self.array[rows])
-            self.cleared, self.divided = False, division
+            self.cleared, self.divided = False, shard
             return
         more = self.backend.empty((x.shape[1], dy.shape[1]), self.array.dtype)
         self.backend.transposed_product(x, dy, more)
-        if division is None:
+        if shard is None:
             self.add(more)
         else:
-            self.add_part(division, more.reshape(-1))
+            self.add_part(shard, more.reshape(-1))
 
-    def add_part(self, division: Division, values: Array) -> None:
+    def add_part(self, shard: Shard, values: Array) -> None:
         """Add this replica's flat part of a sum over all the replicas' examples."""
-        part = self.array.reshape(-1)[division.part_of(self.array.shape)]
+        part = self.array.reshape(-1)[shard.part_of(self.array.shape)]
         if self.cleared:
             part[...] = values
-            self.cleared, self.divided = False, division
-        elif self.divided is not None or division.counts:
+            self.cleared, self.divided = False, shard
+        elif self.divided is not None or shard.counts:
             part += values.astype(part.dtype, copy=False)
 
     def move_into(self, array: Array) -> None:

@@ -127,15 +127,15 @@ class Backward:
 
     def _add_up(self, terms: list[_Terms], matrices: list[Array]) -> None:
         """Give each gradient this replica's part of its sum, from all the replicas' terms."""
-        joined, division = iter(matrices), self.sums.division
+        joined, shard = iter(matrices), self.sums.shard
         for gradient, own in terms:
             if len(own) == 2:  # the product kernel adds the examples in the order of the global batch
                 x, dy = next(joined), next(joined)
-                gradient.add_product(x, dy, division)
+                gradient.add_product(x, dy, shard)
             else:
                 table = next(joined)
-                part = division.part_of(gradient.array.shape)
-                gradient.add_part(division, tree.total_of_part(table, part))
+                part = shard.part_of(gradient.array.shape)
+                gradient.add_part(shard, tree.total_of_part(table, part))
 
 
 def _message(terms: list[_Terms]) -> tuple[list[Array], list[bool], str]:

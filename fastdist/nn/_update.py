@@ -117,7 +117,7 @@ class Update:
         if memory is None:
             return
         self._sums = sums
-        self._parts = [sums.division.part_of(parameter.shape) for parameter in first.parameters]
+        self._parts = [sums.shard.part_of(parameter.shape) for parameter in first.parameters]
         table = memory.view(first.flat.dtype).reshape(rows, -1)
         weights, averages = first.split(table[0]), first.split(table[1])
         self._shared_slots = [first.split(row) for row in table[2:]]
@@ -130,7 +130,7 @@ class Update:
             average.place(new, average.cluster)
             for rest in (slice(part.start), slice(part.stop, None)):
                 self._fetched.append((storage.originals()[0].reshape(-1)[rest], shared.reshape(-1)[rest]))
-        sums.barrier_of_division(first.what)
+        sums.barrier_of_shards(first.what)
 
     def sum_gradients(self, settings: str) -> Array:
         """Add up the replicas' gradients, and return them flat. A collective.
@@ -222,10 +222,10 @@ class Update:
             self._cluster.home.optimize(
                 rule, weights, gradients, slots, averages + other_averages, other_values
             )
-            if self._sums is not None and self._sums.division.members > 1:
+            if self._sums is not None and self._sums.shard.members > 1:
                 for shared, private in zip(self._sent, own.weights, strict=True):
                     shared[...] = private
-                self._sums.barrier_of_division(first.what)
+                self._sums.barrier_of_shards(first.what)
                 for private, shared in self._fetched:
                     private[...] = shared
         for buffer in self.buffers:

@@ -19,7 +19,7 @@ Arrival: TypeAlias = Callable[[str], list[Buffer]]  # waits for matrices that ar
 LINGER_SECONDS = 3.0
 
 
-class Division(NamedTuple):
+class Shard(NamedTuple):
     """One member's shard of work whose result every member needs, such as a sum of gradients or an update.
 
     The work is cut into `members` shards, and this member has number `place`. On several hosts, each host
@@ -42,7 +42,7 @@ class Division(NamedTuple):
         return slice(rows.start * width, rows.stop * width)
 
 
-WHOLE = Division(0, 1)
+WHOLE = Shard(0, 1)
 
 
 class Transport:
@@ -58,7 +58,7 @@ class Transport:
     name: str
     rank: int
     size: int
-    division: Division
+    shard: Shard
     sends_in_background = False
 
     def barrier(self, what: str) -> None:
@@ -126,6 +126,6 @@ class Transport:
         """
         return None
 
-    def barrier_of_division(self, what: str) -> None:
+    def barrier_of_shards(self, what: str) -> None:
         """Wait for the members that have the other shards."""
         self.barrier(what)

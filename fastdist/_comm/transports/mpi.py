@@ -15,7 +15,7 @@ from fastdist._comm import tree
 from fastdist._comm.errors import CLAIMS_MARK, LEAVING, Deadline, agreed_rows, departure, header
 from fastdist._comm.group import UFUNCS
 from fastdist._comm.transports import pieces
-from fastdist._comm.transports.base import LINGER_SECONDS, Arrival, Buffer, Division, Transport
+from fastdist._comm.transports.base import LINGER_SECONDS, Arrival, Buffer, Shard, Transport
 from fastdist._comm.transports.exchange import INLINE_BYTES, MAX_COUNT, Combiner, Exchange, Transfer
 from fastdist._comm.transports.stragglers import Stragglers
 from fastdist._core import HEADER_BYTES, sum_of_two
@@ -79,7 +79,7 @@ class Messages(Transport):
     def __init__(self, comm: MPI.Intracomm, hosts: list[list[int]], timeout: float) -> None:
         self.comm, self._timeout = comm, timeout
         self.rank, self.size = comm.rank, comm.size
-        self.division = Division(0, 1, counts=comm.rank == 0)  # every rank does all the work
+        self.shard = Shard(0, 1, counts=comm.rank == 0)  # every rank does all the work
         self._who = f"rank {comm.rank}"
         self._exchange, self._stragglers = Exchange(comm, hosts), Stragglers(comm)
         self.background = Exchange(comm, hosts, eager=True)
@@ -92,7 +92,7 @@ class Messages(Transport):
     def barrier(self, what: str) -> None:
         self._agree(what, _NOTHING, _MEETING)
 
-    def barrier_of_division(self, what: str) -> None:
+    def barrier_of_shards(self, what: str) -> None:
         pass
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:

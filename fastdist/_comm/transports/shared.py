@@ -20,7 +20,7 @@ from fastdist._comm.errors import (
     naming,
 )
 from fastdist._comm.group import UFUNCS
-from fastdist._comm.transports.base import LINGER_SECONDS, Buffer, Division, Transport
+from fastdist._comm.transports.base import LINGER_SECONDS, Buffer, Shard, Transport
 
 # Longer messages go through in pieces, which stay in the cache and need little shared memory.
 SLOT_BYTES = 1 << 18
@@ -64,7 +64,7 @@ class SharedMemory(Transport):
     ) -> None:
         """`window` is zeroed memory that the `ranks` share. `poll` is called repeatedly while one is late."""
         self.ranks, self.rank, self.size = ranks, ranks.index(me), len(ranks)
-        self.division = Division(self.rank, self.size)
+        self.shard = Shard(self.rank, self.size)
         self._timeout, self._poll = timeout, poll
         self._matrices: Buffer = np.empty(0, np.uint8)  # where `post` lays them out
         self._layouts: dict[tuple[Any, ...], _PostedMatrices] = {}
@@ -79,7 +79,7 @@ class SharedMemory(Transport):
         if not self._gate.meet(header(what)):
             self._settle(what)
 
-    barrier_of_division = barrier
+    barrier_of_shards = barrier
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:
         if self.size == 1:  # the compiled sum starts from two rows

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from fastdist._comm.transports import pieces
-from fastdist._comm.transports.base import Arrival, Buffer, Division, Transport
+from fastdist._comm.transports.base import Arrival, Buffer, Shard, Transport
 from fastdist._comm.transports.shared import SharedMemory
 
 
@@ -18,7 +18,7 @@ class TwoLevels(Transport):
         """`leaders` joins the first ranks of the `hosts`, and is None on every other rank."""
         self._host, self._leaders, self._hosts = host, leaders, hosts
         self.rank, self.size = host.ranks[host.rank], sum(map(len, hosts))
-        self.division = Division(host.rank, host.size, counts=0 in host.ranks)
+        self.shard = Shard(host.rank, host.size, counts=0 in host.ranks)
 
     def barrier(self, what: str) -> None:
         self._host.barrier(what)
@@ -26,7 +26,7 @@ class TwoLevels(Transport):
             self._leaders.barrier(what)
         self._host.barrier(what)
 
-    def barrier_of_division(self, what: str) -> None:
+    def barrier_of_shards(self, what: str) -> None:
         self._host.barrier(what)
 
     def reduce(self, source: Buffer, target: Buffer, op: str, what: str) -> None:

@@ -265,7 +265,7 @@ class BatchNorm(BuiltIn):
                 if sums.grains is None:
                     gradient.add(values)
                 else:
-                    gradient.add_part(sums.division, values[sums.division.part_of(values.shape)])
+                    gradient.add_part(sums.shard, values[sums.shard.part_of(values.shape)])
 
     def apply_updates(self) -> None:
         """Apply the deferred update of the moving statistics, inside or across replicas. A collective."""

@@ -15,7 +15,7 @@ from fastdist._backend.arrays import as_bytes
 from fastdist._comm import CollectiveError
 from fastdist._comm.errors import Deadline, agreed_rows, header
 from fastdist._comm.group import UFUNCS
-from fastdist._comm.transports.base import Buffer, Division, Transport
+from fastdist._comm.transports.base import Buffer, Shard, Transport
 from fastdist._core import HEADER_BYTES
 
 # A round trip costs far more than these bytes, so a message this small travels with its header.
@@ -36,7 +36,7 @@ class C10d(Transport):
         """
         self.rank = members[me]
         self.size = max(members) + 1
-        self.division = Division(self.rank, self.size)
+        self.shard = Shard(self.rank, self.size)
         self._backend = backend
         self._device = device
         self._me = me
