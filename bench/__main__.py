@@ -101,7 +101,7 @@ def is_installed(peer: str) -> bool:
 
 
 def choose_options(arguments: argparse.Namespace) -> tuple[Options, list[str]]:
-    """The options, and the peers that were wanted but are not installed."""
+    """Return the options, and the peers that were wanted but are not installed."""
     cores = len(usable_cores())
     if max(arguments.threads or [1]) > cores:
         raise ValueError(f"--threads {max(arguments.threads)} is more than the {cores} usable cores")
@@ -134,7 +134,7 @@ def choose_suites(names: Sequence[str], options: Options) -> dict[str, ModuleTyp
 
 
 def measure(suites: dict[str, ModuleType], options: Options, report: Report, path: Path) -> None:
-    """A suite that fails is reported, and the others still run."""
+    """Run the suites. One that fails is reported, and the others still run."""
     for name, suite in suites.items():
         start, before = time.perf_counter(), foreign_cpu_seconds()
         try:

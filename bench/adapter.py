@@ -57,7 +57,7 @@ def _slowest(seconds: float) -> float:
 
 
 def measure_steps(options: Options, ranks: int) -> Iterator[Table]:
-    """All the wanted ways take turns with one DDP."""
+    """Time the wanted ways, which all take turns with one DDP."""
     from bench.contenders import ddp, fit_modules
 
     ways = {

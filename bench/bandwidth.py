@@ -44,7 +44,7 @@ def build(options: Options) -> None:
 
 
 def _aligned(array: NDArray[Any], extents: tuple[int, ...]) -> NDArray[Any]:
-    """A copy that starts on a cache line, as fastdist's own outputs do."""
+    """Return a copy that starts on a cache line, as fastdist's own outputs do."""
     copy = _core.aligned_empty(extents, array.dtype)
     copy[...] = array.reshape(extents)
     return copy

@@ -24,7 +24,7 @@ class Case:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As the axes lie in memory."""
+        """The sizes, in the order in which the axes lie in memory."""
         batch, channels, *rest = self.sizes
         return (batch, *rest, channels) if self.channels_last else self.sizes
 
@@ -40,8 +40,10 @@ class Case:
 
     @property
     def label(self) -> str:
-        layout = "" if len(self.sizes) == 2 else " last" if self.channels_last else " first"
-        return "×".join(map(str, self.sizes)) + layout
+        sizes = "×".join(map(str, self.sizes))
+        if len(self.sizes) == 2:
+            return sizes
+        return f"{sizes} last" if self.channels_last else f"{sizes} first"
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,14 @@ class Inputs:
 
 
 def cases(options: Options, shapes: Sequence[tuple[int, ...]] = (*MATRICES, *IMAGES)) -> list[Case]:
-    """The given shapes in each layout, unless the command line asks for others."""
+    """Return the given shapes in each layout, unless the command line asks for others."""
     chosen = [tuple(shape) for shape in options.shapes] or (QUICK_SHAPES if options.quick else shapes)
     layouts = [layout == "last" for layout in options.layouts]
     return [Case(sizes, last) for sizes in chosen for last in (layouts if len(sizes) > 2 else [False])]
 
 
 def drawn_cases(count: int, seed: int = 0) -> list[Case]:
-    """Matrices and images of 0.5 to 50 MB, with sizes that nothing was tuned for."""
+    """Draw matrices and images of 0.5 to 50 MB, with sizes that nothing was tuned for."""
     random, found = np.random.default_rng(seed), list[Case]()
 
     def between(low: float, high: float) -> int:

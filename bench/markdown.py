@@ -38,7 +38,7 @@ def against(table: Table, target: Target) -> str:
 
 
 def grid(headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """The first `left` columns are aligned left, and the others right."""
+    """Lay out a table. The first `left` columns are aligned left, and the others right."""
     lines = [[cell.replace("|", "\\|") for cell in line] for line in (headings, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * (width - 1) + ("-" if i < left else ":") for i, width in enumerate(widths)])

@@ -58,7 +58,7 @@ class Hosts:
     def launcher(
         self, mpirun: list[str], ranks_each: int, open_mpi: bool
     ) -> tuple[list[str], dict[str, str]]:
-        """The command that runs `mpirun` on the first host, and its settings."""
+        """Return the command that runs `mpirun` on the first host, and its settings."""
         places, shell = ",".join(f"{address}:{ranks_each}" for address in ADDRESSES), str(self._shell)
         if open_mpi:
             flags = ["--mca", "plm_rsh_agent", shell, "--host", places]

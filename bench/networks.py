@@ -98,7 +98,9 @@ class Results:
 
 def launch(name: str, way: str, cores: int, options: Options, tuned: bool) -> dict[str, float]:
     """Return the slowest rank's step, the largest one's memory, and the mean loss."""
-    command = ["-m", "bench.contenders.train_network", name, *WAYS[way].flags, *["--quick"] * options.quick]
+    command = ["-m", "bench.contenders.train_network", name, *WAYS[way].flags]
+    if options.quick:
+        command.append("--quick")
     if WAYS[way].has_ranks:
         lines = output_of(command, ranks=cores, tuned=tuned, torchrun=WAYS[way].flags[0] == "loop")
     else:
@@ -112,7 +114,10 @@ def launch(name: str, way: str, cores: int, options: Options, tuned: bool) -> di
 
 
 def measure(names: Sequence[str], ways: list[str], options: Options, memory: bool = False) -> Results:
-    """The ways take turns, and each round starts with another. The tuned allocator would hoard memory."""
+    """Measure each network in each way. The ways take turns, and each round starts with another.
+
+    `memory` is measured without the tuned allocator, which would hoard it.
+    """
     cores, rows = max(options.ranks or [2]), {}
     for name in names:
         batch_size = (NETWORKS[name].shrunk() if options.quick else NETWORKS[name]).batch_size
@@ -184,10 +189,15 @@ def run(options: Options) -> Iterator[Table]:
         wanted = wanted[:1]
     five, ten = _chosen([*PUBLISHED], options, "U-Net"), _chosen([*OTHERS], options, "LeNet-5")
 
-    ways = [*PLAIN, FIT] + [FIT_ALONE, OPTIMIZED] * ("published" in wanted)
+    ways = [*PLAIN, FIT]
+    if "published" in wanted:
+        ways += [FIT_ALONE, OPTIMIZED]
     if "alternatives" in wanted:
         ways += [OPTIMIZED_DDP, CHANNELS_FIRST, OPTIMIZED_FIRST]
-        ways += [COMPILED] * (COMPILED in options.peers) + [BFLOAT16, FIT_BFLOAT16] * has_bfloat16()
+        if COMPILED in options.peers:
+            ways.append(COMPILED)
+        if has_bfloat16():
+            ways += [BFLOAT16, FIT_BFLOAT16]
     if five and ("published" in wanted or "alternatives" in wanted):
         results = measure(five, ways, options)
         if "published" in wanted:

@@ -61,7 +61,7 @@ def usable_cores() -> list[int]:
 
 
 def foreign_cpu_seconds() -> float:
-    """A running total of what other programs and the hypervisor took from our cores; 0 where unknown."""
+    """Return the time that other programs and the hypervisor have taken from our cores, or 0 if unknown."""
     stat = Path("/proc/stat")
     if not stat.exists():
         return 0
@@ -73,7 +73,7 @@ def foreign_cpu_seconds() -> float:
 
 
 def find_program(name: str) -> str:
-    """This environment's own, if it has one."""
+    """Return a program's path, from this environment if it has the program."""
     path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
     if path is None:
         raise RunError(f'{name} was not found. Run: pip install ".[mpich,bench]"')
@@ -82,7 +82,7 @@ def find_program(name: str) -> str:
 
 @contextlib.contextmanager
 def _pinned(cores: int) -> Iterator[None]:
-    """Children inherit this. It is the only limit that JAX's thread pool obeys."""
+    """Pin this process and its children to so many cores. JAX's thread pool obeys no other limit."""
     if not hasattr(os, "sched_setaffinity"):
         yield
         return
@@ -103,16 +103,15 @@ def output_of(
     torchrun: bool = False,
     hosts: Hosts | None = None,
 ) -> Iterator[str]:
-    """The lines that `python *arguments` prints, as they come. With `ranks`, it runs under a launcher."""
+    """Yield the lines that `python *arguments` prints. With `ranks`, it runs under a launcher."""
     python, settings = [sys.executable], dict[str, str]()
     if torchrun:
         python += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *ON_LOOPBACK]
     elif ranks is not None and hosts is not None:
         mpirun = find_program("mpirun")
         open_mpi = b"Open MPI" in subprocess.check_output([mpirun, "--version"])
-        command, settings = hosts.launcher(
-            [mpirun, *["--allow-run-as-root"] * open_mpi], ranks // 2, open_mpi
-        )
+        launcher = [mpirun, "--allow-run-as-root"] if open_mpi else [mpirun]
+        command, settings = hosts.launcher(launcher, ranks // 2, open_mpi)
         python = [*command, *python]
     elif ranks is not None:
         python = [find_program("mpirun"), "-n", str(ranks), *python]
@@ -136,7 +135,8 @@ def output_of(
     with process:
         try:
             for line in process.stdout or ():
-                log += [] if line.startswith(TABLE_MARK) else [line]
+                if not line.startswith(TABLE_MARK):
+                    log.append(line)
                 yield line
             process.wait()
         finally:
@@ -157,12 +157,12 @@ def tables_of(
 
 
 def on_threads(measure: Measure, options: Options, counts: Sequence[int] = ()) -> Iterator[Table]:
-    """`measure(options, threads)` in a fresh process for each thread count."""
+    """Run `measure(options, threads)` in a fresh process for each thread count."""
     for threads in counts or options.threads:
         yield from tables_of(measure, options, threads, None)
 
 
 def on_ranks(measure: Measure, options: Options, usual: int, *, torchrun: bool = False) -> Iterator[Table]:
-    """`measure(options, ranks)` under a launcher, with one thread a rank. Only one rank may yield tables."""
+    """Run `measure(options, ranks)` on ranks of one thread each. Only one rank may yield tables."""
     for ranks in options.ranks or [usual]:
         yield from tables_of(measure, options, 1, ranks, torchrun=torchrun)

@@ -28,7 +28,7 @@ class Measurement:
         return Measurement(self.median * factor, self.low * factor, self.high * factor)
 
     def rate(self, amount: float) -> "Measurement":
-        """From seconds to `amount` a second."""
+        """Convert from seconds to `amount` a second."""
         return Measurement(amount / self.median, amount / self.high, amount / self.low)
 
 
@@ -82,8 +82,9 @@ class Table:
         return [n for n in self.columns if n != OURS and (self.rivals is None or n in self.rivals)]
 
     def ratios(self, rival: str | None = None) -> dict[str, float]:
-        """By row. A row without fastdist or without a rival has none."""
-        ratios, rivals = {}, [rival] if rival else self.against
+        """Return each row's ratio. A row without fastdist or without a rival has none."""
+        rivals = [rival] if rival else self.against
+        ratios = {}
         for label, row in self.rows.items():
             theirs = [row[name].median for name in rivals if name in row]
             if theirs and OURS in row:
@@ -91,7 +92,7 @@ class Table:
         return ratios
 
     def verdicts(self) -> list[Verdict]:
-        """One for each target whose rows were measured."""
+        """Return a verdict for each target whose rows were measured."""
         verdicts, at_least = [], self.comparison in AT_LEAST
         for target in self.targets:
             ratios = self.ratios(target.rival)
@@ -121,4 +122,4 @@ class Table:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

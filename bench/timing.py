@@ -48,7 +48,7 @@ def check_agreement(results: Mapping[str, Sequence[Any]], tolerance: float) -> N
 
 
 def wait_until_idle() -> None:
-    """Thread pools spin for a while after their work, and would take a core from the next contender."""
+    """Wait for thread pools to stop spinning, or they would take a core from the next contender."""
     deadline = time.perf_counter() + 0.25
     while time.perf_counter() < deadline:
         # Linux updates another core's CPU time only at its tick, which may be 4 ms away.
@@ -75,7 +75,7 @@ def interleave(
     finish: Call = lambda: None,
     slowest: Callable[[float], float] = float,
 ) -> dict[str, Measurement]:
-    """Seconds per call. Each round starts with another contender, so that drift favours none.
+    """Return the seconds per call. Each round starts with another contender, so that drift favours none.
 
     `finish` waits for work that a call only queued, as on a GPU. Across ranks, `slowest` is their maximum:
     it gives all the same number of calls, and lines them up before each turn.
@@ -118,7 +118,7 @@ def race(
     finish: Call = lambda: None,
     slowest: Callable[[float], float] = float,
 ) -> dict[str, Measurement]:
-    """One row of a table. `stretch` lengthens the turns."""
+    """Check and time the contenders, for one row of a table. `stretch` lengthens the turns."""
     check_agreement({name: each.read(each.call()) for name, each in contenders.items()}, tolerance)
     calls = {name: each.call for name, each in contenders.items()}
     seconds = stretch * options.turn_seconds
@@ -126,6 +126,6 @@ def race(
 
 
 def quickest(*calls: Call) -> Call:
-    """The best of several ways in which a peer can do the same work."""
+    """Return the quickest of several ways in which a peer can do the same work."""
     times = interleave({str(index): call for index, call in enumerate(calls)}, rounds=2, turn_seconds=0.002)
     return calls[int(min(times, key=lambda index: times[index].low))]

@@ -77,7 +77,7 @@ class Job:
     hosts: Hosts | None = None
 
     def launch(self, contender: str, ranks: int, steps: int, *, probe: bool = False) -> dict[str, Any]:
-        """Its line of metrics.jsonl and, with `probe`, its footprint."""
+        """Run a contender, and return its line of metrics.jsonl and, with `probe`, its footprint."""
         entry = ENTRIES[contender]
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, "run")
@@ -140,18 +140,21 @@ def throughput(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
 
 
 def has_bfloat16() -> bool:
-    """Where it is unknown, assume so."""
+    """Return whether the CPU has bfloat16 instructions, or True if that is unknown."""
     cpuinfo = Path("/proc/cpuinfo")
     return not cpuinfo.exists() or "bf16" in cpuinfo.read_text()
 
 
 def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
-    """A rank on each core, against whatever else uses all of them."""
-    cores, rows, work = max(options.ranks or [len(usable_cores())]), {}, {}
+    """Compare a rank on each core with each peer that uses all the cores in one process."""
+    cores = max(options.ranks or [len(usable_cores())])
+    rows, work = {}, {}
     native = has_bfloat16()
     # Starting the peers is most of a quick run.
     peers = ["torch"] if options.quick else [*FLOAT32, *(BFLOAT16 if native else ())]
-    for job in jobs[1:2] or jobs if options.quick else jobs:
+    if options.quick and len(jobs) > 1:
+        jobs = jobs[1:2]
+    for job in jobs:
         results = job.rounds([OURS, THREADS, *peers], cores, job.steps, options)
         if not (native or options.quick):
             once = replace(options, rounds=1)
@@ -168,9 +171,9 @@ def one_process(jobs: Sequence[Job], options: Options) -> Iterator[Table]:
     targets = Target(1.6, "mlp"), Target(2.7, "cnn"), Target(1.9, "resnet"), Target(1.1, rival="torch")
     yield table("train.py against one process", FLOAT32, *targets, note=note)
     targets = Target(1.1, "mlp"), Target(1.8, "cnn"), Target(1.25, "resnet")
-    note = "fastdist is in float32." + " This CPU lacks bfloat16, so the peers got one short round." * (
-        not native
-    )
+    note = "fastdist is in float32."
+    if not native:
+        note += " This CPU lacks bfloat16, so the peers got one short round."
     yield table("train.py against bfloat16 autocast", BFLOAT16, *targets, note=note)
     pairs = {model: {OURS: row[THREADS], "a rank on each": row[OURS]} for model, row in rows.items()}
     yield Table("one process on all cores", counted(cores, "core"), pairs, [Target(0.9)], unit="samples/s")

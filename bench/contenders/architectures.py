@@ -14,7 +14,7 @@ class Residual(nn.Sequential):
 
 
 class Joined(nn.ModuleList):
-    """Its branches' outputs, side by side along the channels."""
+    """Joins the outputs of its branches along the channels."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([branch(x) for branch in self], 1)

@@ -14,7 +14,7 @@ _pool = functools.cache(ThreadPoolExecutor)
 
 
 def best_copy(source: NDArray[Any], target: NDArray[Any], options: Options, threads: int) -> Call:
-    """The quickest of memcpy, memcpy shared among the threads, and torch's threaded loop."""
+    """Return the quickest of memcpy, memcpy shared among the threads, and torch's threaded loop."""
     mine, *others = zip(*(np.array_split(a.reshape(-1), threads) for a in (target, source)), strict=True)
 
     def shared() -> None:

@@ -43,7 +43,7 @@ def depthwise_separable() -> nn.Sequential:
 
 
 def problem(name: str, quick: bool) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
-    """A model, and a global batch with its labels. Both are channels last."""
+    """Return a model, and a global batch with its labels. Both are channels last."""
     torch.manual_seed(0)
     rows, side = (32, 8) if quick else (BATCH_SIZE, 32)
     if name == "mlp":
@@ -55,7 +55,7 @@ def problem(name: str, quick: bool) -> tuple[nn.Module, torch.Tensor, torch.Tens
 
 
 def adam(model: nn.Module) -> torch.optim.Optimizer:
-    """With a small rate, so that the one batch is never learned."""
+    """Make the optimizer. Its rate is small, so that the one batch is never learned."""
     return torch.optim.Adam(model.parameters(), 1e-7, fused=True)
 
 

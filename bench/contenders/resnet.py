@@ -60,7 +60,7 @@ def resnet20(classes: int = 10, channels: int = 3) -> nn.Sequential:
 
 
 def resnet50(classes: int = 1000, groups: int = 1, narrowing: int = 4) -> nn.Sequential:
-    """With the stride in the 3×3 convolutions, as is usual today."""
+    """Build ResNet-50 with the stride in the 3×3 convolutions, as is usual today."""
     blocks = []
     for inputs, outputs in itertools.pairwise([64] + [256] * 3 + [512] * 4 + [1024] * 6 + [2048] * 3):
         width, stride = outputs // narrowing, 2 if outputs == 2 * inputs else 1

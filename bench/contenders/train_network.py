@@ -60,7 +60,7 @@ def make_data(network: Network, examples: int) -> tuple[torch.Tensor, torch.Tens
 
 
 def adamw(module: nn.Module) -> torch.optim.Optimizer:
-    """With a small rate, so that every way has the same loss."""
+    """Make the optimizer. Its rate is small, so that every way has the same loss."""
     return torch.optim.AdamW(module.parameters(), 1e-7, fused=True)
 
 

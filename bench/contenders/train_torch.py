@@ -35,7 +35,7 @@ AVERAGE_DECAY = 0.99
 
 
 class FlattenChannelsLast(nn.Module):
-    """A view, where nn.Flatten would copy."""
+    """Flattens to a view, where nn.Flatten would copy."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.movedim(1, -1).flatten(1)

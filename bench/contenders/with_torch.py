@@ -15,7 +15,7 @@ BACKWARD = torch.ops.aten.native_batch_norm_backward.default
 
 
 def to_tensor(array: NDArray[Any], case: Case) -> torch.Tensor:
-    """A copy in torch's own memory, with the channels on axis 1 and the array's memory order."""
+    """Return a copy in torch's own memory, with the channels on axis 1 and the array's memory order."""
     tensor = torch.tensor(np.asarray(array, np.float32), dtype=getattr(torch, array.dtype.name))
     return tensor.movedim(case.channel_axis, 1)
 
