@@ -67,7 +67,7 @@ SIGNATURES = {
     "fd.load_checkpoint": "path, objects=None, *, comm=None",
     "fd.set_num_threads": "n",
     "fd.get_num_threads": "",
-    "fd.show_config": "",
+    "fd.show_config": "*, load_mpi=False",
     "nn.add_gradient": "variable, terms",
     "nn.Dense": "in_features, out_features, *, bias=True, dtype='float32', seed=None",
     "nn.Conv2D": "in_channels, out_channels, kernel_size, *, stride=1, padding='same', bias=True, "

@@ -17,7 +17,7 @@ _CHECKED_LENGTHS = (1, 1 << 19)
 def info(options: Namespace) -> None:
     world = fd.world()
     if world.rank == 0:
-        fd.show_config()
+        fd.show_config(load_mpi=True)
     if world.size > 1:
         _check_ranks(world)
 
