@@ -24,18 +24,14 @@ def show_config(*, load_mpi: bool = False) -> None:
     fastdist: ...
     instruction set: ...
     """
-    facts = facts_of_config()
+    facts = _gather_facts()
     if load_mpi and facts["MPI"] == "not started":
         facts["MPI"] = f"not started; a job would load {startup.library_for_jobs()}"
-    print_facts(facts)
-
-
-def print_facts(facts: dict[str, str]) -> None:
     for name, value in facts.items():
         print(f"{name}: {value or 'unknown'}")
 
 
-def facts_of_config() -> dict[str, str]:
+def _gather_facts() -> dict[str, str]:
     import importlib.metadata
 
     from threadpoolctl import threadpool_info

@@ -13,7 +13,11 @@ needs_rlimits = pytest.mark.skipif(sys.platform != "linux", reason="only Linux e
 
 @contextlib.contextmanager
 def room_for(size):
-    """So many more bytes of address space. With None, nothing changes."""
+    """Allow the block only `size` more bytes of address space. With None, nothing changes.
+
+    Whatever malloc reserves or gives back changes the room, and glibc does both by up to 64 MiB. A test with
+    a tighter margin needs a process of its own, with MALLOC_ARENA_MAX and MALLOC_MMAP_THRESHOLD_ set.
+    """
     before = resource.getrlimit(resource.RLIMIT_AS)
     if size is not None:
         gc.collect()
