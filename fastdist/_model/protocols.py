@@ -17,9 +17,6 @@ Weights: TypeAlias = dict[str, Any]  # dense arrays or tensors, by their names i
 class ModelAdapter(Protocol):
     """A Python module that stores and runs one kind of trained network."""
 
-    def dtype_of(self, network: Any) -> str:
-        """Return the dtype of the network's first variable of floats."""
-
     def weights_of(self, network: Any) -> Weights:
         """Return the network's state as a model file holds it. It may share the network's memory."""
 
