@@ -29,7 +29,6 @@ from fastdist._ops.average import warmed_up
 from fastdist._strategy.presets import MultiWorkerMirroredStrategy
 from fastdist._strategy.step import Step
 from fastdist._strategy.storage import Storage, storage_of
-from fastdist._strategy.strategy import cluster_of
 from fastdist._util import randomness
 from fastdist._util.wording import setting
 from fastdist.nn import _plan
@@ -57,7 +56,7 @@ class LayerLearner:
         self._batch_size, self._seed = call.settings.batch_size, call.settings.seed
         self._transform = call.transform
         strategy = MultiWorkerMirroredStrategy([call.device], group, reproducible=call.wants_same_bits)
-        cluster = cluster_of(strategy)
+        cluster = strategy._cluster
         (self._replica,) = cluster.replicas
         self.optimizer, self._layers = optimizer, layers_in(network)
         self._deferred = any(map(defers_updates, self._layers))

@@ -308,10 +308,6 @@ def get_replica_context() -> ReplicaContext | None:
     return None if replica is None else cast(ReplicaContext, replica.group)
 
 
-def cluster_of(strategy: Strategy) -> Cluster:
-    return strategy._cluster
-
-
 def current_cluster() -> Cluster:
     frame = current.frame
     return DEFAULT._cluster if frame is None else frame.cluster
