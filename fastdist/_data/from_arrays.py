@@ -18,8 +18,8 @@ from fastdist._data.examples import Examples
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.readers.arrays import read_arrays
 from fastdist._data.readers.pictures import Format
-from fastdist._data.readers.request import Wanted
-from fastdist._data.reading import Reading
+from fastdist._data.readers.request import ReadRequest
+from fastdist._data.reading import ReadOptions
 from fastdist._data.targets import (
     Classes,
     Targets,
@@ -32,14 +32,16 @@ from fastdist._data.task import are_measurements, require_repeats
 
 
 def dataset_from_arrays(
-    source: Any, name: str, reading: Reading, group: Group, form: str | None, stored: StoredReading | None
+    source: Any, name: str, reading: ReadOptions, group: Group, form: str | None, stored: StoredReading | None
 ) -> Dataset:
     """Decide how to read the arrays, or else go by what a run has `stored`. A collective."""
     known = stored.decisions.layouts if stored else {}
     picture: int | Format | None = reading.image_size
     if stored and isinstance(stored.inputs, ArrayInputs):
         picture = Format(stored.inputs.stored_shape, stored.inputs.depth)
-    found = read_arrays(Path(source), group, Wanted("train", picture, reading.ignore, known.get("source")))
+    found = read_arrays(
+        Path(source), group, ReadRequest("train", picture, reading.ignore, known.get("source"))
+    )
     arrays, notes = found.arrays, found.notes
     layouts = {"source": found.layout}
     shape, depth = found.format or (None, None)
@@ -48,7 +50,7 @@ def dataset_from_arrays(
     if reading.test is not None:
         side = math.isqrt(examples.shape[0])  # flat images may be tested on pictures
         shape = (side, side, 1) if examples.shape == (side * side,) else examples.shape
-        wanted = Wanted("score", Format(shape, depth), reading.ignore, known.get("test"))
+        wanted = ReadRequest("score", Format(shape, depth), reading.ignore, known.get("test"))
         found = read_arrays(Path(reading.test), group, wanted)
         arrays["x_test"], arrays["y_test"] = found.arrays.values()
         layouts["test"] = found.layout
@@ -92,7 +94,7 @@ def _as_stored(
 
 
 def _learn(
-    examples: Examples, y: NDArray[Any], hold_out: bool, reading: Reading, notes: list[str]
+    examples: Examples, y: NDArray[Any], hold_out: bool, reading: ReadOptions, notes: list[str]
 ) -> tuple[Targets, Split, Split | None]:
     """Return the targets' encoding, the examples to train on, and those that are held out."""
     classes = None

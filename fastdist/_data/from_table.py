@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._data import header_and_totals, splits, weights
-from fastdist._data.columns.base import Shift
+from fastdist._data.columns.base import DataShift
 from fastdist._data.columns.encoding import TableInputs, side_by_side
 from fastdist._data.columns.identifiers import codes_of
 from fastdist._data.columns.learning import ColumnLearner
@@ -16,7 +16,7 @@ from fastdist._data.dataset import StoredReading
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column, Table
 from fastdist._data.readers.tables import read_table
-from fastdist._data.reading import Log, Reading, name_of
+from fastdist._data.reading import ReadingLog, ReadOptions, name_of
 from fastdist._data.sharing import Arrays
 from fastdist._data.table_targets import TargetCells, encode_targets, read_targets, target_names
 from fastdist._data.targets import Classes, Targets, Values, classes_of
@@ -36,7 +36,7 @@ class EncodedTable(NamedTuple):
 
 
 def read_for_training(
-    source: Any, name: str, reading: Reading, log: Log, stored: StoredReading | None
+    source: Any, name: str, reading: ReadOptions, log: ReadingLog, stored: StoredReading | None
 ) -> EncodedTable:
     """Decide how to read the table, or else go by what a run has `stored`."""
     if stored is None:
@@ -49,7 +49,7 @@ def read_for_training(
 
 
 def _with_test_table(
-    encoded: EncodedTable, reading: Reading, log: Log, stored: StoredReading | None
+    encoded: EncodedTable, reading: ReadOptions, log: ReadingLog, stored: StoredReading | None
 ) -> EncodedTable:
     """Add the user's test table, and log the share of its rows that training has too."""
     arrays, inputs, targets, layouts = encoded
@@ -75,11 +75,11 @@ class ScoringTable(NamedTuple):
 
     arrays: Arrays  # x, and the rows that have a target with their y
     table: Table
-    shifts: list[Shift]
+    shifts: list[DataShift]
 
 
 def read_for_scoring(
-    source: Any, name: str, inputs: TableInputs, targets: Targets, reading: Reading
+    source: Any, name: str, inputs: TableInputs, targets: Targets, reading: ReadOptions
 ) -> ScoringTable:
     """Read a later table as training read its own."""
     table = read_table(source, name, reading)
@@ -92,7 +92,7 @@ def read_for_scoring(
 
 
 def _read_as_stored(
-    source: Any, name: str, reading: Reading, log: Log, stored: StoredReading
+    source: Any, name: str, reading: ReadOptions, log: ReadingLog, stored: StoredReading
 ) -> EncodedTable:
     """Read the table with the encodings and the splits of a resumed run."""
     inputs, targets, decisions = stored
@@ -115,7 +115,7 @@ def _read_as_stored(
     return EncodedTable(arrays, inputs, targets, {"source": table.layout})
 
 
-def _learn(source: Any, name: str, reading: Reading, log: Log) -> EncodedTable:
+def _learn(source: Any, name: str, reading: ReadOptions, log: ReadingLog) -> EncodedTable:
     """Read the table, decide what its columns are, split its rows and learn the encodings."""
     table = read_table(source, name, reading)
     header_and_totals.require_header(
@@ -163,7 +163,7 @@ def _learn(source: Any, name: str, reading: Reading, log: Log) -> EncodedTable:
     return EncodedTable(arrays, inputs, targets, {"source": table.layout})
 
 
-def _target_columns(table: Table, reading: Reading) -> list[Column]:
+def _target_columns(table: Table, reading: ReadOptions) -> list[Column]:
     """Return the columns to predict. Refuse a target whose header another column has too."""
     if not reading.target:
         raise DataError(
@@ -183,7 +183,7 @@ def _target_columns(table: Table, reading: Reading) -> list[Column]:
 
 
 def _input_columns(
-    table: Table, targets: list[Column], learner: ColumnLearner, reading: Reading
+    table: Table, targets: list[Column], learner: ColumnLearner, reading: ReadOptions
 ) -> list[Column]:
     """Return the columns that are not targets, weights, groups or ignored."""
     ignored = {column for column, option in learner.named.items() if option == "ignore"}
@@ -201,7 +201,9 @@ def _input_columns(
     return [column for column in table.columns if column not in unused]
 
 
-def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> tuple[Classes, NDArray[Any]]:
+def _classes(
+    cells: TargetCells, column: Column, reading: ReadOptions, log: ReadingLog
+) -> tuple[Classes, NDArray[Any]]:
     """Return the classes, and the class number of each row that has a label."""
     subject, labels = f"the column {column.name!r}", cells.y[cells.known]
     classes = Classes(classes_of(labels, subject, limited=True), column.name)
@@ -217,7 +219,7 @@ def _classes(cells: TargetCells, column: Column, reading: Reading, log: Log) -> 
 
 
 def _row_groups(
-    learner: ColumnLearner, parser: NumberParser, reading: Reading, rows: splits.Rows, log: Log
+    learner: ColumnLearner, parser: NumberParser, reading: ReadOptions, rows: splits.Rows, log: ReadingLog
 ) -> splits.RowGroups | None:
     """Return the group of each of the rows. Copies, and rows with the same key, are in one group."""
     table, keys = parser.table, learner.keys
@@ -255,7 +257,7 @@ def _arrays(rows: splits.Rows, y: NDArray[Any], kept: splits.Rows, held: splits.
 
 
 def _weights(
-    parser: NumberParser, reading: Reading, rows: splits.Rows, kept: splits.Rows
+    parser: NumberParser, reading: ReadOptions, rows: splits.Rows, kept: splits.Rows
 ) -> NDArray[np.float64]:
     """Return the training rows' weights. A bad one is refused wherever the split has put it."""
     column = parser.table.column(str(reading.weights), f"for {setting('weights')}")

@@ -18,7 +18,7 @@ from fastdist._data.examples import Examples
 from fastdist._data.from_arrays import dataset_from_arrays
 from fastdist._data.from_table import read_for_training
 from fastdist._data.readers.tables import is_table
-from fastdist._data.reading import Log, Reading, is_path, name_of
+from fastdist._data.reading import ReadingLog, ReadOptions, is_path, name_of
 from fastdist._data.sharing import READ_ERRORS, Arrays, host_reading
 from fastdist._data.targets import targets_from_json
 from fastdist._util.wording import setting, warn
@@ -29,7 +29,7 @@ DIGITS = Path(__file__).with_name("digits.npz")
 def load_dataset(
     source: Any, group: Group, *, form: str | None = None, stored: StoredReading | None = None, **options: Any
 ) -> Dataset:
-    """Read with the options of `Reading`, for a network that takes `form`. A collective.
+    """Read with the options of `ReadOptions`, for a network that takes `form`. A collective.
 
     What a run has `stored` takes the place of every guess.
     """
@@ -38,7 +38,7 @@ def load_dataset(
     source = DIGITS if source is None else source
     are_tables = {"source": is_table(source, group), "test": is_table(options.get("test"), group)}
     with failing_together(group, DataError, ValueError, TypeError):
-        reading = Reading(**options)
+        reading = ReadOptions(**options)
         _check(source, name, reading, form, are_tables)
     if are_tables["source"]:
         data = _dataset_from_table(source, name, reading, group, stored)
@@ -59,10 +59,10 @@ def _whole(data: Dataset) -> Examples:
 
 
 def read_once(
-    source: Any, group: Group, read: Callable[[Log], tuple[Arrays, Any]]
+    source: Any, group: Group, read: Callable[[ReadingLog], tuple[Arrays, Any]]
 ) -> tuple[Arrays, Any, list[str]]:
     """Let one rank of each host read a table, and share its arrays, JSON and notes. A collective."""
-    log = Log()
+    log = ReadingLog()
 
     def read_with_log() -> tuple[Arrays, Any]:
         arrays, fields = read(log)
@@ -71,7 +71,7 @@ def read_once(
     if is_path(source):
         with host_reading(Path(source), group) as host:
             arrays, (fields, lines) = host.once(read_with_log)
-        log = Log(**lines)
+        log = ReadingLog(**lines)
     else:  # each rank holds its own
         with failing_together(group, *READ_ERRORS):
             arrays, fields = read(log)
@@ -81,7 +81,9 @@ def read_once(
     return arrays, fields, log.notes
 
 
-def _check(source: Any, name: str, reading: Reading, form: str | None, are_tables: dict[str, bool]) -> None:
+def _check(
+    source: Any, name: str, reading: ReadOptions, form: str | None, are_tables: dict[str, bool]
+) -> None:
     """Refuse a source of the wrong type, and options that do not apply to it."""
     for argument, value in {"source": source, "test": reading.test}.items():
         if not (value is None or is_path(value) or are_tables[argument]):
@@ -105,9 +107,9 @@ def _check(source: Any, name: str, reading: Reading, form: str | None, are_table
 
 
 def _dataset_from_table(
-    source: Any, name: str, reading: Reading, group: Group, stored: StoredReading | None
+    source: Any, name: str, reading: ReadOptions, group: Group, stored: StoredReading | None
 ) -> Dataset:
-    def read(log: Log) -> tuple[Arrays, Any]:
+    def read(log: ReadingLog) -> tuple[Arrays, Any]:
         arrays, inputs, targets, layouts = read_for_training(source, name, reading, log, stored)
         return arrays, (inputs.as_json(), targets.as_json(), layouts)
 

@@ -21,7 +21,7 @@ _FOR_TABLES = (*_LISTS, *_FOR_FILES, "groups", "first_year", "totals")
 
 
 @dataclass
-class Reading:
+class ReadOptions:
     """The options of `load_data`, which are checked as the object is created."""
 
     target: Sequence[str] = ()
@@ -107,12 +107,12 @@ class Reading:
                 raise DataError(f"{given} is for a table, which {name} is not. Leave it out.")
 
 
-def reading_for_model(as_is: bool, file_options: dict[str, Any]) -> Reading:
+def reading_for_model(as_is: bool, file_options: dict[str, Any]) -> ReadOptions:
     """Return the options for a trained model's examples. Only those about the file itself may be given."""
     for name in file_options:
         if name not in _FOR_FILES:
             raise TypeError(f"{name} is no option for a table's file. Those are {', '.join(_FOR_FILES)}.")
-    return Reading(as_is=as_is, **file_options)
+    return ReadOptions(as_is=as_is, **file_options)
 
 
 def is_date_format(form: str) -> bool:
@@ -140,7 +140,7 @@ def _texts(name: str, value: Any) -> tuple[str, ...]:
 
 
 @dataclass
-class Log:
+class ReadingLog:
     """Lines that say how the data was read, and warnings of what may be a mistake."""
 
     notes: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from fastdist._comm import Group
 from fastdist._data.dataset import Dataset, StoredReading, inputs_from_json
 from fastdist._data.decisions import Decisions, Origin
 from fastdist._data.loading import load_dataset
-from fastdist._data.reading import Reading
+from fastdist._data.reading import ReadOptions
 from fastdist._data.targets import targets_from_json
 from fastdist._util.wording import warn
 
@@ -47,7 +47,10 @@ def adopting(data: Dataset, state: dict[str, Any]) -> Dataset:
 
 def _stored(origin: Origin, state: dict[str, Any]) -> StoredReading | None:
     """Return what the run stored of its data, or None if it stored nothing or had other options."""
-    if state["decisions"] is None or state["decisions"]["options"] != Reading(**origin.options).state_dict():
+    if (
+        state["decisions"] is None
+        or state["decisions"]["options"] != ReadOptions(**origin.options).state_dict()
+    ):
         return None
     inputs = inputs_from_json(state["inputs"])
     targets = targets_from_json(state["targets"])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._comm import Group
-from fastdist._data.columns.base import Shift
+from fastdist._data.columns.base import DataShift
 from fastdist._data.columns.encoding import TableInputs
 from fastdist._data.columns.notation import Notation
 from fastdist._data.columns.parsing import NumberParser
@@ -19,10 +19,11 @@ from fastdist._data.from_table import read_for_scoring, remarks_on
 from fastdist._data.inputs import ArrayInputs
 from fastdist._data.loading import read_once
 from fastdist._data.readers import pictures
-from fastdist._data.readers.arrays import Wanted, read_arrays
+from fastdist._data.readers.arrays import read_arrays
 from fastdist._data.readers.frames import table_of
+from fastdist._data.readers.request import ReadRequest
 from fastdist._data.readers.tables import is_table, read_table
-from fastdist._data.reading import Log, Reading, is_path, name_of
+from fastdist._data.reading import ReadingLog, ReadOptions, is_path, name_of
 from fastdist._data.sharing import Arrays
 from fastdist._data.table_targets import class_numbers
 from fastdist._data.targets import Classes, Targets
@@ -38,7 +39,7 @@ class UnlabelledExamples(NamedTuple):
 
 
 def read_examples(
-    x: Any, inputs: Inputs, reading: Reading, group: Group, keep: Sequence[str] = ()
+    x: Any, inputs: Inputs, reading: ReadOptions, group: Group, keep: Sequence[str] = ()
 ) -> UnlabelledExamples:
     """Read examples to predict for, and the columns of a table to `keep`. A collective."""
     name = _checked_name(x, inputs, reading, group)
@@ -49,7 +50,7 @@ def read_examples(
     wanted = pictures.Format(inputs.shape, inputs.depth)
     identifiers, notes = {}, []
     if is_path(x):
-        found = read_arrays(Path(x), group, Wanted("predict", wanted))
+        found = read_arrays(Path(x), group, ReadRequest("predict", wanted))
         (x,), notes = found.arrays.values(), found.notes
         identifiers = {"file": found.files} if found.files else {}
     elif len(inputs.shape) == 3 and inputs.shape[2] in (1, 3):
@@ -64,11 +65,11 @@ def read_examples(
 
 
 def _read_rows(
-    x: Any, name: str, inputs: TableInputs, reading: Reading, group: Group, keep: Sequence[str]
+    x: Any, name: str, inputs: TableInputs, reading: ReadOptions, group: Group, keep: Sequence[str]
 ) -> UnlabelledExamples:
     kept = {}
 
-    def read(log: Log) -> tuple[Arrays, None]:
+    def read(log: ReadingLog) -> tuple[Arrays, None]:
         table = read_table(x, name, reading)
         log.notes += table.notes
         for column in (table.column(each, f"to {setting('keep')}") for each in keep):
@@ -82,13 +83,13 @@ def _read_rows(
 
 
 def read_split(
-    path: Path, inputs: Inputs, targets: Targets, reading: Reading, group: Group
+    path: Path, inputs: Inputs, targets: Targets, reading: ReadOptions, group: Group
 ) -> tuple[Split, list[str]]:
     """Read the test split if there is one, and otherwise everything; with the log's notes. A collective."""
     name = _checked_name(path, inputs, reading, group)
     if isinstance(inputs, TableInputs):
 
-        def read(log: Log) -> tuple[Arrays, None]:
+        def read(log: ReadingLog) -> tuple[Arrays, None]:
             arrays, table, shifts = read_for_scoring(path, name, inputs, targets, reading)
             log.notes += remarks_on(table, len(arrays["rows"]))
             _report(shifts, reading, log)
@@ -96,7 +97,7 @@ def read_split(
 
         arrays, _, notes = read_once(path, group, read)
         return Split(Examples.as_given(arrays["x"], name).only(arrays["rows"]), arrays["y"]), notes
-    wanted = Wanted("score", pictures.Format(inputs.shape, inputs.depth), reading.ignore)
+    wanted = ReadRequest("score", pictures.Format(inputs.shape, inputs.depth), reading.ignore)
     found = read_arrays(path, group, wanted)
     (x_name, x), (y_name, y) = found.arrays.items()
     examples = inputs.examples(x, x_name)
@@ -121,7 +122,7 @@ def encode_given(y: Any, examples: Examples, inputs: Inputs, targets: Targets) -
     return targets.encode(y, "y", examples)
 
 
-def _checked_name(x: Any, inputs: Inputs, reading: Reading, group: Group) -> str:
+def _checked_name(x: Any, inputs: Inputs, reading: ReadOptions, group: Group) -> str:
     """Refuse a source of another kind than the model's, and return what messages call it. A collective."""
     name, holds_table = name_of(x, "x"), is_table(x, group)
     if isinstance(inputs, TableInputs):
@@ -136,14 +137,16 @@ def _checked_name(x: Any, inputs: Inputs, reading: Reading, group: Group) -> str
     return name
 
 
-def _report(shifts: list[Shift], reading: Reading, log: Log) -> None:
+def _report(shifts: list[DataShift], reading: ReadOptions, log: ReadingLog) -> None:
     for shift in shifts:
         if shift.grave and not reading.as_is:
             raise _unlike_training(shift.description)
     log.warnings += [f"{shift.description}." for shift in shifts if not shift.grave][:_MOST_SHIFTS]
 
 
-def _require_training_units(inputs: ArrayInputs, examples: Examples, reading: Reading, group: Group) -> None:
+def _require_training_units(
+    inputs: ArrayInputs, examples: Examples, reading: ReadOptions, group: Group
+) -> None:
     """Refuse examples in other units than training's, and those with NaN or infinity. A collective."""
     survey = examples.survey(group)
     difference = inputs.units_warning(examples, survey)

@@ -29,9 +29,9 @@ from fastdist._data.inputs import ArrayInputs
 from fastdist._data.loading import DIGITS, load_dataset, read_once
 from fastdist._data.readers.arrays import read_arrays
 from fastdist._data.readers.pictures import Format
-from fastdist._data.readers.request import Wanted
+from fastdist._data.readers.request import ReadRequest
 from fastdist._data.readers.tables import is_table
-from fastdist._data.reading import Log, Reading, name_of
+from fastdist._data.reading import ReadingLog, ReadOptions, name_of
 from fastdist._data.splits import held_out_rows
 from fastdist._data.targets import (
     Classes,
@@ -63,7 +63,7 @@ def state_of_source(state: State, origin: Origin, group: Group) -> State:
     if "decisions" in state:
         return state
     with failing_together(group, DataError, ValueError, TypeError):
-        reading = Reading(**origin.options)
+        reading = ReadOptions(**origin.options)
     source = DIGITS if origin.source is None else origin.source
     was_table = bool(state["inputs"]) and state["inputs"]["kind"] == "table"
     if is_table(source, group) == was_table and _options_fit(state, reading):
@@ -78,7 +78,7 @@ def state_of_source(state: State, origin: Origin, group: Group) -> State:
     return state | {"inputs": inputs, "decisions": None, "held_out_rows": None}
 
 
-def _options_fit(state: State, reading: Reading) -> bool:
+def _options_fit(state: State, reading: ReadOptions) -> bool:
     """Return whether the options that the fingerprint cannot show are those of the run."""
     inputs = state["inputs"] or {"kind": "array"}
     if inputs["kind"] == "table":
@@ -114,11 +114,13 @@ def _load(origin: Origin, stored: StoredReading, group: Group) -> Dataset:
     return load_dataset(origin.source, group, form=origin.form, stored=stored, **origin.options)
 
 
-def _of_table(state: State, origin: Origin, reading: Reading, layout: State, group: Group) -> Dataset | None:
+def _of_table(
+    state: State, origin: Origin, reading: ReadOptions, layout: State, group: Group
+) -> Dataset | None:
     """Load a table by the old rules. Return None unless that gives the run's fingerprint."""
     former = state["former_rules"]
 
-    def read(log: Log) -> tuple[dict[str, NDArray[Any]], State]:
+    def read(log: ReadingLog) -> tuple[dict[str, NDArray[Any]], State]:
         name = name_of(origin.source, "source")
         y, known, names = run_tables.targets_in(origin.source, name, replace(reading, **layout), former)
         rows = np.flatnonzero(known)
@@ -146,11 +148,13 @@ def _of_table(state: State, origin: Origin, reading: Reading, layout: State, gro
     return data if with_rare == features else load(state["inputs"])
 
 
-def _of_arrays(state: State, origin: Origin, reading: Reading, layout: State, group: Group) -> Dataset | None:
+def _of_arrays(
+    state: State, origin: Origin, reading: ReadOptions, layout: State, group: Group
+) -> Dataset | None:
     """Load arrays or pictures by the old rules. Return None unless that gives the run's fingerprint."""
     inputs = inputs_from_json(input_fields(state["inputs"])) if state["inputs"] else None
     picture = Format(inputs.stored_shape, inputs.depth) if isinstance(inputs, ArrayInputs) else None
-    found = read_arrays(Path(origin.source), group, Wanted("train", picture, (), layout))
+    found = read_arrays(Path(origin.source), group, ReadRequest("train", picture, (), layout))
     arrays = found.arrays
     has_test = reading.test is not None or any(arrays[k].size for k in ("x_test", "y_test") if k in arrays)
     with failing_together(group, DataError):

@@ -20,7 +20,7 @@ from fastdist._data.readers import workbook
 from fastdist._data.readers.delimited import opened_text
 from fastdist._data.readers.table import MISSING, Column
 from fastdist._data.readers.tables import read_table
-from fastdist._data.reading import Reading, is_path
+from fastdist._data.reading import ReadOptions, is_path
 from fastdist._util.files import needed
 
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0*)?")
@@ -47,7 +47,7 @@ def with_decimal_point(column: ColumnEncoding) -> ColumnEncoding:
 
 
 def targets_in(
-    source: Any, name: str, reading: Reading, former_rules: bool
+    source: Any, name: str, reading: ReadOptions, former_rules: bool
 ) -> tuple[NDArray[Any], NDArray[np.bool_], str | list[str]]:
     """Return each row's targets, whether it has them, and the name of labels or the names of values."""
     table = read_table(source, name, reading)
@@ -98,7 +98,7 @@ def _were_measured(distinct: NDArray[np.float64], rows: int) -> bool:
 
 
 def _text_labels(
-    source: Any, parser: NumberParser, column: Column, reading: Reading, former_rules: bool
+    source: Any, parser: NumberParser, column: Column, reading: ReadOptions, former_rules: bool
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """Return each row's label as the old rules read it, and whether the row has one."""
     cells = column.cells()
@@ -114,7 +114,7 @@ def _text_labels(
     return labels, known
 
 
-def _bare_words(path: Path, column: Column, reading: Reading) -> NDArray[np.bool_]:
+def _bare_words(path: Path, column: Column, reading: ReadOptions) -> NDArray[np.bool_]:
     """Return which rows have a word such as NA without quotes, which was a missing label.
 
     `csv` does not say which cells were quoted, so this reads a copy in which the quoted words are replaced.

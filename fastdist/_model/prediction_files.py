@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
-from fastdist._data.reading import Reading, is_path
+from fastdist._data.reading import ReadOptions, is_path
 from fastdist._data.targets import Classes, Targets
 from fastdist._data.using import read_examples
 from fastdist._model import inference
@@ -24,7 +24,7 @@ def predict_to_file(
     trained: Trained,
     x: Any,
     out: Path,
-    reading: Reading,
+    reading: ReadOptions,
     group: Group,
     *,
     probabilities: bool,

@@ -6,7 +6,7 @@ import fastdist as fd
 from fastdist import nn
 from fastdist._data.data import dataset_of
 from fastdist._data.readers.tables import read_table
-from fastdist._data.reading import Reading
+from fastdist._data.reading import ReadOptions
 
 ROWS = 100
 NOISE = np.random.default_rng(0).normal(size=ROWS).round(2).tolist()
@@ -38,7 +38,7 @@ def line(data, start):
 
 
 def cells_of(path, **options):
-    table = read_table(path, "", Reading(**options))
+    table = read_table(path, "", ReadOptions(**options))
     return {column.name: column.cells().by_row().tolist() for column in table.columns}
 
 

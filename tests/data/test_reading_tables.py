@@ -15,7 +15,7 @@ from fastdist import nn
 from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.errors import DataError
 from fastdist._data.readers.tables import read_table
-from fastdist._data.reading import Reading
+from fastdist._data.reading import ReadOptions
 from tests.cli.commands import run_here
 from tests.data.files import text_of
 from tests.data.tables import BASE, NOISE, ROWS, cells_of, kinds, line, load, model_of, numbers, repeated
@@ -218,7 +218,7 @@ def test_a_cell_is_the_same_number_early_and_late_in_a_file(write, cell):
     """The first rows choose between two ways of reading a column."""
     found = []
     for cells in (["1"] * 200 + [cell], ["one"] * 200 + [cell]):
-        table = read_table(write({"a": cells, "b": cells}), "", Reading())
+        table = read_table(write({"a": cells, "b": cells}), "", ReadOptions())
         read = NumberParser(table, ()).numbers(table.columns[0])
         found.append((read.values[-1], read.strays()[-1:].any()))
     np.testing.assert_equal(*found)
@@ -241,7 +241,9 @@ def test_headers_that_are_alike(write, tmp_path):
     data = load(path := write("T,t,y\n" + body))
     assert list(kinds(data)) == ["T", "t"]
     np.testing.assert_allclose(numbers(data, "t"), np.square(NOISE), atol=1e-12)
-    assert read_table(path, "", Reading()).column("t_1", "").name == "t"  # as a model of format 2 knows it
+    assert (
+        read_table(path, "", ReadOptions()).column("t_1", "").name == "t"
+    )  # as a model of format 2 knows it
     with pytest.raises(DataError, match="two columns 'é', whose accents"):
         load(write(f"é,{unicodedata.normalize('NFD', 'é')},y\n" + body))
 

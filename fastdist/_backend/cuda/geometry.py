@@ -8,6 +8,7 @@ MOST_CHANNELS = 32  # of a tile: each has a thread in every warp
 # A block of up to this many steps finishes sooner than a second launch would.
 ONE_LAUNCH_STEPS = 16
 _FEWEST_STEPS = 4  # of a chunk, to repay its set-up
+_HALF_WAVE_STEPS = 24  # of a chunk: longer ones need a whole wave to hide the memory's latency
 _LONGEST_CHUNK = 1 << 30  # positions, which the kernels count in 32 bits
 _SECTOR, _LINE = 32, 128  # bytes
 
@@ -50,7 +51,11 @@ def tiling_for(
         return next((tiling for tiling in quick if 5 * tiling.tiles >= 2 * resident_blocks), quick[-1])
     # One wave of blocks: a second would leave most of the GPU idle.
     tiling = options[0]
-    chunks = min(resident_blocks // tiling.tiles, tiling.steps // _FEWEST_STEPS)
+    chunks = resident_blocks // tiling.tiles
+    # Every block merges the sums of all its tile's chunks, so little work is quicker in half as many.
+    if chunks >= 4 and tiling.steps <= _HALF_WAVE_STEPS * (chunks // 2):
+        chunks //= 2
+    chunks = min(chunks, tiling.steps // _FEWEST_STEPS)
     return in_chunks(tiling, max(chunks, ceil_divide(tiling.positions, _LONGEST_CHUNK)))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.readers.table import Cells, Column
-from fastdist._data.reading import Reading
+from fastdist._data.reading import ReadOptions
 
 Content: TypeAlias = Any  # a column's numbers, with NaN for the missing ones, or its Cells
 
@@ -34,7 +34,7 @@ class Candidate:
 
     column: Column
     parser: NumberParser
-    reading: Reading
+    reading: ReadOptions
     named: str | None  # the option that names it: "numbers", "categories" or "dates"
     guesses: list[tuple[str, str]] = field(default_factory=list)  # a title of the log, and an item under it
     cells: Cells | None = None  # cached, once a kind of column has read them
@@ -105,7 +105,7 @@ class ColumnEncoding(abc.ABC):
         return None
 
 
-class Shift(NamedTuple):
+class DataShift(NamedTuple):
     """A difference from the training data. One that is `grave` makes the predictions worthless."""
 
     description: str

@@ -13,9 +13,9 @@ from fastdist._data.columns.base import (
     FEW,
     Candidate,
     ColumnEncoding,
+    DataShift,
     GraphBuilder,
     LeftOut,
-    Shift,
     Slot,
 )
 from fastdist._data.columns.notation import meaning
@@ -105,7 +105,7 @@ class CategoryEncoding(ColumnEncoding):
         title = f"Categories (or name them in {setting('numbers')})"
         return title, f"{self.name} ({len(self.categories):,}{rare})"
 
-    def shift(self, content: Cells, missing: tuple[str, ...]) -> Shift | None:
+    def shift(self, content: Cells, missing: tuple[str, ...]) -> DataShift | None:
         counts = content.counts()
         is_unknown = places_among(self.categories, content.texts, missing, self.ignores_case) < 0
         unknown_counts = np.where(is_unknown, counts, 0)
@@ -118,7 +118,7 @@ class CategoryEncoding(ColumnEncoding):
         if self.rare_share and rows < _ENOUGH_ROWS:
             return None
         example = content.texts[unknown_counts.argmax()][:60]
-        return Shift(
+        return DataShift(
             f"has categories that training never had in {100 * unknown_rows / rows:.3g}% of the rows, "
             f"such as {example!r}, which count for nothing. If it had them, spell them as it did",
             grave=bool(unknown_rows == rows and rows >= _ENOUGH_ROWS and example),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdist._core import expand_table
-from fastdist._data.columns.base import ColumnEncoding, Content, GraphBuilder, Shift
+from fastdist._data.columns.base import ColumnEncoding, Content, DataShift, GraphBuilder
 from fastdist._data.columns.categories import CategoryEncoding
 from fastdist._data.columns.dates import DateEncoding
 from fastdist._data.columns.notation import Notation
@@ -69,7 +69,7 @@ class TableInputs:
             "target_notations": [asdict(notation) for notation in self.target_notations],
         }
 
-    def encode(self, parser: NumberParser) -> tuple[NDArray[Any], list[Shift]]:
+    def encode(self, parser: NumberParser) -> tuple[NDArray[Any], list[DataShift]]:
         """Return a later table's stored values, and the ways in which it is unlike training's."""
         columns = [parser.table.column(encoding.name, "for the model") for encoding in self.columns]
         stored, shifts = [], []
@@ -78,7 +78,7 @@ class TableInputs:
             stored += self.stored(encoding, content)
             shift = encoding.shift(content, self.missing)
             if shift:
-                shifts.append(Shift(f"{parser.table.subject(column)} {shift.description}", shift.grave))
+                shifts.append(DataShift(f"{parser.table.subject(column)} {shift.description}", shift.grave))
         return side_by_side(stored), shifts
 
     def stored(self, encoding: ColumnEncoding, content: Content) -> list[NDArray[Any]]:

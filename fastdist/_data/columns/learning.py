@@ -15,7 +15,7 @@ from fastdist._data.columns.parsing import NumberParser
 from fastdist._data.columns.scale import bins_for
 from fastdist._data.errors import DataError
 from fastdist._data.readers.table import Cells, Column
-from fastdist._data.reading import Log, Reading
+from fastdist._data.reading import ReadingLog, ReadOptions
 from fastdist._util.wording import listed, setting
 
 MOST_CATEGORIES = 50_000  # of all columns together: each is an input of the network
@@ -24,7 +24,7 @@ MOST_CATEGORIES = 50_000  # of all columns together: each is an input of the net
 class ColumnLearner:
     """Recognises each column on all rows, and then learns its encoding on the training rows."""
 
-    def __init__(self, parser: NumberParser, reading: Reading, log: Log) -> None:
+    def __init__(self, parser: NumberParser, reading: ReadOptions, log: ReadingLog) -> None:
         self._parser, self._reading, self._log = parser, reading, log
         self._name = parser.table.name
         self.named: dict[Column, str] = {}  # each column that the user has named, and the option that did

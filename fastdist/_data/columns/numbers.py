@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdist._data.columns.base import FEW, Candidate, ColumnEncoding, GraphBuilder, LeftOut, Shift, Slot
+from fastdist._data.columns.base import FEW, Candidate, ColumnEncoding, DataShift, GraphBuilder, LeftOut, Slot
 from fastdist._data.columns.notation import Notation, numbers_among, unit_key
 from fastdist._data.columns.parsing import SECONDS, NumberParser, Numbers
 from fastdist._data.columns.scale import Scale
@@ -98,7 +98,7 @@ class NumberEncoding(ColumnEncoding):
         title = f"Numbers (or name them in {setting('categories')})"
         return title, f"{self.name} ({', '.join(remarks)})" if remarks else self.name
 
-    def shift(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> Shift | None:
+    def shift(self, content: NDArray[np.float64], missing: tuple[str, ...]) -> DataShift | None:
         sample = content[:: len(content) // _SAMPLED + 1]
         sample = sample[~np.isnan(sample)]
         if len(sample) == 0:
@@ -112,7 +112,7 @@ class NumberEncoding(ColumnEncoding):
         # A trend may lead beyond training's values, but not by a factor of five.
         low, high = self.span or (-math.inf, math.inf)
         is_rescaled = abs(median) > 5 * max(-low, high) or 0 < 5 * median < low
-        return Shift(
+        return DataShift(
             f"is about {median:g}, but in training it was {mean:g} ± {deviation:g}. Give it in the training "
             "data's units",
             grave=is_rescaled and len(sample) >= 20,

@@ -13,8 +13,7 @@ from fastdist._comm import Group
 from fastdist._comm.agreement import failing_together
 from fastdist._data.errors import DataError
 from fastdist._data.readers import hdf5, npy, picture_sets
-from fastdist._data.readers.request import Planned, ReadResult
-from fastdist._data.readers.request import Wanted as Wanted
+from fastdist._data.readers.request import Planned, ReadRequest, ReadResult
 from fastdist._data.sharing import READ_ERRORS, PendingArray, host_reading
 from fastdist._util.files import reason
 from fastdist._util.wording import setting
@@ -26,7 +25,7 @@ _IDX_NAME = re.compile(
 )
 
 
-def read_arrays(path: Path, group: Group, wanted: Wanted) -> ReadResult:
+def read_arrays(path: Path, group: Group, wanted: ReadRequest) -> ReadResult:
     """Read arrays or pictures. Only one rank of each host lists a folder. A collective."""
     with host_reading(path, group) as host:
         names, manifest = host.first(lambda: _contents(path, wanted))
@@ -38,7 +37,7 @@ def read_arrays(path: Path, group: Group, wanted: Wanted) -> ReadResult:
         return found._replace(arrays=host.decode(planned))
 
 
-def _contents(path: Path, wanted: Wanted) -> tuple[list[str] | None, picture_sets.Manifest | None]:
+def _contents(path: Path, wanted: ReadRequest) -> tuple[list[str] | None, picture_sets.Manifest | None]:
     """Return the names in a folder of arrays, and the manifest of pictures. At least one is None."""
     if not os.path.isdir(path):
         is_file_of_arrays = path.suffix.lower() in ("", ".npy", ".npz", *hdf5.SUFFIXES)
@@ -55,7 +54,7 @@ def _contents(path: Path, wanted: Wanted) -> tuple[list[str] | None, picture_set
     return (None, manifest) if manifest else (names, None)
 
 
-def _plan_arrays(path: Path, names: list[str] | None, wanted: Wanted) -> tuple[Planned, ReadResult]:
+def _plan_arrays(path: Path, names: list[str] | None, wanted: ReadRequest) -> tuple[Planned, ReadResult]:
     """Find the wanted arrays in a file or a folder, and plan how to read each."""
     read: Callable[[Path, str], NDArray[Any] | PendingArray]
     if names is not None:

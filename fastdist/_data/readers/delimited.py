@@ -16,7 +16,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.readers import headers
 from fastdist._data.readers.dialect import Dialect, dialect_of
 from fastdist._data.readers.table import PADDING, Cells, Column, Table, require_few_columns
-from fastdist._data.reading import SEPARATORS, Reading
+from fastdist._data.reading import SEPARATORS, ReadOptions
 from fastdist._util.files import reason
 from fastdist._util.wording import counted, setting
 
@@ -75,7 +75,7 @@ def _with_nan(block: str, absent: Collection[str]) -> str:
     return block[1:-1]
 
 
-def read_delimited(path: Path, reading: Reading) -> Table:
+def read_delimited(path: Path, reading: ReadOptions) -> Table:
     with opened_text(path, reading.encoding) as file, _long_cells():
         sample, is_whole_file = _first_lines(file)
         if "\0" in sample[0]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastdist._data.readers.headers import is_blank, titles_above
-from fastdist._data.reading import SEPARATORS, Reading
+from fastdist._data.reading import SEPARATORS, ReadOptions
 from fastdist._util.wording import setting
 
 _QUOTINGS: dict[str, dict[str, Any]] = {
@@ -58,7 +58,7 @@ def usual_width(records: list[list[str]]) -> int:
     return widths.most_common(1)[0][0] if widths else 0
 
 
-def dialect_of(lines: list[str], reading: Reading, *, is_whole_file: bool) -> tuple[Dialect, int]:
+def dialect_of(lines: list[str], reading: ReadOptions, *, is_whole_file: bool) -> tuple[Dialect, int]:
     """Return the dialect of the first lines, and the number of cells that most of them have."""
     quoting = reading.quoting or "double"
     separators = [reading.separator] if reading.separator else _LIKELY

@@ -6,21 +6,21 @@ from typing import Any, TypeAlias
 
 from fastdist._data.errors import DataError
 from fastdist._data.readers import folders, pictures
-from fastdist._data.readers.request import Planned, ReadResult, Wanted
+from fastdist._data.readers.request import Planned, ReadRequest, ReadResult
 from fastdist._util.files import MissingPackageError
 from fastdist._util.wording import counted, listed, setting
 
 Manifest: TypeAlias = dict[str, Any]  # JSON: each split's folder and files, their format, and the log's notes
 
 
-def manifest_of_file(path: Path, wanted: Wanted) -> Manifest | None:
+def manifest_of_file(path: Path, wanted: ReadRequest) -> Manifest | None:
     """Return the manifest of a single picture to predict for, or None if the file is no picture."""
     if path.suffix.lower() not in _suffixes():
         return None
     return _manifest(path, {"test": folders.Listing(path.parent, [path.name], [])}, wanted, [])
 
 
-def manifest_of_folder(path: Path, wanted: Wanted) -> Manifest | None:
+def manifest_of_folder(path: Path, wanted: ReadRequest) -> Manifest | None:
     """Return the manifest of a folder's pictures, or None if it has none."""
     notes: list[str] = []
     layout = wanted.layout or {}
@@ -60,7 +60,9 @@ def _suffixes() -> tuple[str, ...]:
         return (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
 
-def _manifest(path: Path, listings: dict[str, folders.Listing], wanted: Wanted, notes: list[str]) -> Manifest:
+def _manifest(
+    path: Path, listings: dict[str, folders.Listing], wanted: ReadRequest, notes: list[str]
+) -> Manifest:
     """Choose the splits to read and the pictures' format."""
     labelled = wanted.use != "predict"
     splits = wanted.splits_among([split for split, listing in listings.items() if listing.files])

@@ -11,7 +11,7 @@ from fastdist._data.sharing import Arrays, PendingArray
 Planned: TypeAlias = dict[str, NDArray[Any] | PendingArray]
 
 
-class Wanted(NamedTuple):
+class ReadRequest(NamedTuple):
     """What to read from a source.
 
     Training reads both splits. Scoring and predicting read the test split, or else the training split.

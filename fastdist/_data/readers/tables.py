@@ -8,7 +8,7 @@ from fastdist._comm.agreement import gather_json
 from fastdist._data.readers import arrow, frames, workbook
 from fastdist._data.readers.delimited import read_delimited
 from fastdist._data.readers.table import Table
-from fastdist._data.reading import Reading, is_path
+from fastdist._data.reading import ReadOptions, is_path
 
 _TEXT = tuple(f".{kind}{end}" for kind in ("csv", "tsv", "tab", "txt", "data", "dat") for end in ("", ".gz"))
 
@@ -30,7 +30,7 @@ def _is_table(source: Any) -> bool:
     return path.name.lower().endswith((*arrow.SUFFIXES, *workbook.SUFFIXES, *_TEXT))
 
 
-def read_table(source: Any, name: str, reading: Reading) -> Table:
+def read_table(source: Any, name: str, reading: ReadOptions) -> Table:
     """Read a file, a folder of Parquet parts, or what Python holds under `name`."""
     if not is_path(source):
         return frames.read_frame(source, name)

@@ -7,14 +7,14 @@ from fastdist._data.errors import DataError
 from fastdist._data.readers import headers
 from fastdist._data.readers.frames import table_of
 from fastdist._data.readers.table import SAMPLED_ROWS, Table, require_few_columns, text_of
-from fastdist._data.reading import Reading
+from fastdist._data.reading import ReadOptions
 from fastdist._util.files import needed, reason
 from fastdist._util.wording import listed, setting
 
 SUFFIXES = (".xlsx", ".xlsm")
 
 
-def read_workbook(path: Path, reading: Reading) -> Table:
+def read_workbook(path: Path, reading: ReadOptions) -> Table:
     calamine = needed("python_calamine", "python-calamine", f"Reading {path}")
     try:
         with path.open("rb") as file:

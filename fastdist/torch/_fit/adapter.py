@@ -27,7 +27,6 @@ from fastdist.torch._fit.state import attributes_of as attributes_of
 from fastdist.torch._fit.state import set_attributes as set_attributes
 from fastdist.torch._fit.state import weights_of as weights_of
 from fastdist.torch._fit.tensors import InputFormat, move_to_device
-from fastdist.torch._fit.tensors import dtype_of as dtype_of
 from fastdist.torch._fit.trained import copy_for_model as copy_for_model
 from fastdist.torch._fit.trained import encode_targets as encode_targets
 from fastdist.torch._fit.trained import evaluate as evaluate
