@@ -100,7 +100,7 @@ class ColumnEncoding(abc.ABC):
     def summary(self, content: Content) -> tuple[str, str]:
         """Return the title under which the log lists the column, and its item."""
 
-    def shift(self, content: Content, missing: tuple[str, ...]) -> "Shift | None":
+    def shift(self, content: Content, missing: tuple[str, ...]) -> "DataShift | None":
         """Return how a later table's column differs from training's, or None if it does not."""
         return None
 
