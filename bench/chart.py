@@ -90,7 +90,7 @@ def _draw_speedups(axes: Axes, groups: dict[str, dict[str, float]]) -> None:
 
 
 def draw(report: Report, path: Path) -> bool:
-    """False if the report has nothing to draw."""
+    """Draw the report's speedups, and return whether it had any."""
     # The last table of each title has the most threads.
     peers = {
         t.title: t for t in report.tables if t.title in ("float32 forward", "float32 backward") and t.against
