@@ -15,7 +15,9 @@ def test_optimize_keeps_a_published_networks_loss_and_gradients(name):
     import fastdist.torch as fdt
     from bench.contenders.train_network import make_data
 
-    network = networks.NETWORKS[name].shrunk()
+    network = networks.NETWORKS[name]
+    if name != "LeNet-5":  # whose shrunk layers are so small that optimize leaves them all to torch
+        network = network.shrunk()
     torch.manual_seed(0)
     plain = pkgutil.resolve_name(f"bench.contenders.{network.builder}")(network.classes).double()
     x, labels = make_data(network, network.batch_size)
