@@ -28,8 +28,9 @@ from fastdist._ops.batch_norm import (
     batch_norm_inference,
     batch_norm_with_global_normalization,
 )
-from fastdist._ops.partition import ShardedSampler, batch_sizes_for_worker
+from fastdist._ops.partitioning import batch_sizes_for_worker
 from fastdist._ops.records import Gradients as _Gradients
+from fastdist._ops.sampler import ShardedSampler
 from fastdist._ops.statistics import Moments as _Moments
 from fastdist._ops.statistics import moments
 from fastdist._program import failing_together, run_program

@@ -11,9 +11,9 @@ from fastdist._comm import CollectiveError
 from fastdist._ops.average import check_decay, needs_remainders, warmed_up
 from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
 from fastdist._strategy.reductions import reduce_values
-from fastdist._strategy.storage import storage_of, value_of
+from fastdist._strategy.storage import storage_of
 from fastdist._strategy.strategy import current_cluster
-from fastdist._strategy.values import PerReplica, parts_of, refuse_per_replica
+from fastdist._strategy.values import PerReplica, refuse_per_replica
 from fastdist._strategy.variable import Variable
 from fastdist._util.arguments import flag, integer
 
@@ -188,7 +188,7 @@ class ExponentialMovingAverage:
         cluster = current.frame and current.frame.cluster
         signature = (cluster, compensated, tuple(sources) if names is None else names)
         if names is None:
-            if shadows.repeat(signature, list(map(value_of, sources)), decay):
+            if shadows.repeat(signature, [source._storage.value for source in sources], decay):
                 return
         elif shadows.repeat(signature, sources, decay):
             shadows.sources.update(zip(names, sources, strict=True))
@@ -214,7 +214,7 @@ class ExponentialMovingAverage:
                 parts = storage.originals() if what else [storage.current()]
         else:
             name = f"variables[{key!r}]"
-            parts = list(parts_of(source)) if what else [source]
+            parts = list(source._values) if what else [source]
             refuse_per_replica(name, tuple(parts))
             parts = [as_array(name, part) for part in parts]
         average = self._shadows.averages.get(key)

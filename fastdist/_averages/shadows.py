@@ -20,7 +20,7 @@ from fastdist._backend.arrays import (
 from fastdist._ops.average import debias, strides_like
 from fastdist._strategy.states import check_keys, matching_array
 from fastdist._strategy.storage import Storage, VariableState, Writing, storage_of
-from fastdist._strategy.values import PerReplica, parts_of
+from fastdist._strategy.values import PerReplica
 from fastdist._strategy.variable import Variable, variable_over
 from fastdist._util.arguments import real
 
@@ -272,7 +272,7 @@ def _match(variables: list[Variable], names: dict[int, str | None]) -> dict[Vari
 def _arrays_of(source: Any) -> Sequence[Array]:
     if isinstance(source, Variable):
         return storage_of(source).originals()
-    return parts_of(source) if isinstance(source, PerReplica) else [source]
+    return source._values if isinstance(source, PerReplica) else [source]
 
 
 def _shadow_name(name: object) -> str:

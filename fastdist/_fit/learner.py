@@ -22,7 +22,6 @@ from fastdist._data.examples import Examples
 from fastdist._fit import attributes
 from fastdist._fit.protocols import Description, FitArguments, Transform
 from fastdist._model import scores
-from fastdist._model.layers import dtype_of
 from fastdist._model.losses import global_loss, is_cross_entropy, name_of
 from fastdist._model.protocols import Weights
 from fastdist._ops.average import warmed_up
@@ -246,7 +245,7 @@ def describe(call: FitArguments) -> Description:
     loss = "softmax_cross_entropy" if is_cross_entropy(call.loss) else name_of(call.loss)
     return Description(
         parameters=sum(math.prod(parameter.shape) for parameter in network.parameters()),
-        dtype=dtype_of(network),
+        dtype=_dtype_of(network),
         variables=[(name, v.shape, v.dtype.name, v in trained) for name, v in variables.items()],
         optimizer=rule["optimizer"],
         optimizer_settings=settings | {"number of parameters": len(held)},
@@ -273,3 +272,8 @@ def transformed(transform: Transform, x: NDArray[Any], random: randomness.Draws)
         found = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)[:50]
         raise ValueError(f"transform returned {found}, but must return an array with x's {len(x)} examples.")
     return result
+
+
+def _dtype_of(network: Any) -> str:
+    """Return the dtype of the network's first floating-point variable."""
+    return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")

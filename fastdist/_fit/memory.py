@@ -12,7 +12,7 @@ from fastdist._comm.agreement import failing_together, gather_json
 from fastdist._data.dataset import Dataset
 from fastdist._fit.settings import Settings
 from fastdist._model.errors import SettingError
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist._util import limits
 from fastdist._util.wording import setting
 

@@ -24,7 +24,7 @@ from fastdist._migrations.runs import VERSION
 from fastdist._model import scores
 from fastdist._model.errors import RunError, SettingError, explained
 from fastdist._model.protocols import Weights
-from fastdist._ops.partition import ShardedSampler
+from fastdist._ops.sampler import ShardedSampler
 from fastdist._util.wording import setting
 
 # Past this many epochs, they are evidently short, and saving may take only a tenth of the time.

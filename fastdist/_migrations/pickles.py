@@ -22,6 +22,7 @@ _MOVED = {
     "fastdist._distribute.strategies": "fastdist._strategy.presets",
     "fastdist._io": "fastdist._checkpoint",
     "fastdist._io.checkpoint": "fastdist._checkpoint",
+    "fastdist._ops.partition": "fastdist",
     "fastdist._threads": "fastdist._util.threads",
     "fastdist.nn._batch_norm": "fastdist.nn",
     "fastdist.nn._containers": "fastdist.nn",

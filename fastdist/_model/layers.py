@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from fastdist import nn
 from fastdist._backend import CPU, move
-from fastdist._backend.arrays import is_float
 from fastdist._comm import Group
 from fastdist._data.dataset import Inputs, Split
 from fastdist._data.examples import Examples
@@ -20,11 +19,7 @@ from fastdist._model.protocols import Weights
 from fastdist._model.scores import Infer
 from fastdist._strategy.cluster import entered
 from fastdist.nn import _plan
-from fastdist.nn._layer import layers_in, predict_by_default, variables_of
-
-
-def dtype_of(network: Any) -> str:
-    return next((v.dtype.name for v in variables_of(network) if is_float(v.dtype)), "float32")
+from fastdist.nn._layer import layers_in, predict_by_default
 
 
 def weights_of(network: nn.Layer) -> Weights:

@@ -16,7 +16,7 @@ from fastdist._data.moments import total
 from fastdist._data.targets import Classes, Targets
 from fastdist._data.weights import BALANCED
 from fastdist._model.losses import Loss, is_cross_entropy, is_squared_error
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist._strategy.cluster import entered
 from fastdist._util.wording import listed, setting
 

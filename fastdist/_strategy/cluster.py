@@ -17,7 +17,7 @@ from fastdist._comm import Group, tree
 from fastdist._comm.claims import Claims
 from fastdist._comm.errors import check_claims
 from fastdist._comm.group import UFUNCS
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist._strategy import rendezvous
 from fastdist._strategy.arrays import narrowed
 

@@ -11,7 +11,7 @@ import numpy as np
 from fastdist._backend import move
 from fastdist._comm.claims import BATCH
 from fastdist._comm.group import claim
-from fastdist._ops.partition import batch_sizes_for_worker
+from fastdist._ops.partitioning import batch_sizes_for_worker
 from fastdist._strategy.batches import as_batch, count_rows, digest_of, empty_batch, form_of
 from fastdist._strategy.cluster import Cluster
 from fastdist._strategy.values import PerReplica, map_leaves

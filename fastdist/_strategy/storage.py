@@ -271,7 +271,6 @@ class Writing:
 
 
 storage_of: Callable[[Any], Storage] = operator.attrgetter("_storage")
-value_of = operator.attrgetter("_storage.value")
 
 
 def is_variable(candidate: object) -> bool:

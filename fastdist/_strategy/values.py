@@ -44,10 +44,6 @@ _CONTAINERS = (tuple, list, dict)
 _SEARCHED = (PerReplica, *_CONTAINERS)
 
 
-def parts_of(value: PerReplica) -> tuple[Any, ...]:
-    return value._values
-
-
 def refuse_per_replica(name: str, value: Any) -> None:
     if any(isinstance(leaf, PerReplica) for leaf in leaves(value)):
         raise ValueError(

@@ -14,7 +14,7 @@ from fastdist._comm import CollectiveError, Group, launch_size
 from fastdist._comm.agreement import gather_json
 from fastdist._comm.resolve import is_usable
 from fastdist._comm.sums import Sums
-from fastdist._ops.partition import Shares
+from fastdist._ops.sampler import Shares
 from fastdist._strategy.cluster import Frame, created_once, entered, once_per_rank
 from fastdist._strategy.drift import STEPS_BETWEEN_COMPARISONS, find_differing
 from fastdist._strategy.states import check_keys, matching_array

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastdist._data.errors import DataError
 from fastdist._data.sharing import PendingArray
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist._util.files import needed, reason
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")

@@ -16,7 +16,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.targets import Classes, Targets
 from fastdist._model.errors import SettingError
 from fastdist._model.scores import Evaluation, ScoreSheet
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist.torch._fit.batches import LoadedBatch, Loader
 from fastdist.torch._fit.objective import is_scalar, sum_and_count
 from fastdist.torch._fit.tensors import Arguments

@@ -16,7 +16,7 @@ from fastdist._data.errors import DataError
 from fastdist._data.examples import Examples, Scaling, host_array, numbers_in
 from fastdist._data.records import parts_of, records, shape_of
 from fastdist._model.errors import SettingError, explained
-from fastdist._ops.partition import rows_of
+from fastdist._ops.partitioning import rows_of
 from fastdist._util.wording import warn
 from fastdist.torch._passes import generators
 from fastdist.torch._tensors import widened

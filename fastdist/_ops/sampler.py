@@ -1,4 +1,4 @@
-"""Dividing a global batch, and an epoch of them, among the members of a group."""
+"""`ShardedSampler`: an epoch's order of examples, and each member's part of its batches."""
 
 import sys
 import zlib
@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 from fastdist import _core
 from fastdist._backend import CPU, move
 from fastdist._backend.arrays import as_floats
-from fastdist._comm import ALONE, Group, resolve_group, tree
+from fastdist._comm import ALONE, Group, resolve_group
 from fastdist._comm.claims import SAMPLER
 from fastdist._comm.group import claim
 from fastdist._comm.transports.process_group import ProcessGroup
+from fastdist._ops.partitioning import rows_of
 from fastdist._util import randomness
 from fastdist._util.arguments import flag, integer
-
-_MAX_REPLICAS = 2**31 - 1
-
 
 # The modules in which frameworks wrap a sampler to shard it, and how to stop each.
 _SHARDERS = {
@@ -38,41 +36,6 @@ def _caller() -> str:
     ):
         frame = frame.f_back
     return frame.f_globals.get("__name__", "") if frame else ""
-
-
-def batch_sizes_for_worker(
-    global_batch_size: int, num_workers: int, num_replicas_per_worker: int, worker_index: int
-) -> NDArray[np.int64]:
-    """Cut one worker's batch of the global size into pieces for its replicas, over `num_workers` steps.
-
-    The sizes differ by at most one. Each worker starts at another place in the list, so that every step
-    also adds up to `global_batch_size` over the workers. As in TensorFlow, a `worker_index` past the last
-    worker gets the list of worker 0.
-
-    Returns
-    -------
-    int64 array
-        ``num_workers * num_replicas_per_worker`` sizes.
-
-    Examples
-    --------
-    >>> fd.batch_sizes_for_worker(7, 2, 2, 0), fd.batch_sizes_for_worker(7, 2, 2, 1)
-    (array([2, 2, 2, 1]), array([2, 1, 2, 2]))
-    """
-    examples = integer("global_batch_size", global_batch_size)
-    workers = integer("num_workers", num_workers, 1, _MAX_REPLICAS)
-    replicas = integer("num_replicas_per_worker", num_replicas_per_worker, 1, _MAX_REPLICAS // workers)
-    index = integer("worker_index", worker_index)
-    return _core.batch_sizes(examples, workers * replicas, index * replicas if index < workers else 0)
-
-
-def rows_of(member: int, members: int, rows: int, whole_grains: bool = False) -> slice:
-    """Return one member's part of a batch."""
-    if whole_grains:
-        return tree.grains_of(rows, member, members).rows
-    sizes = _core.batch_sizes(rows, members, 0)
-    start = int(sizes[:member].sum())
-    return slice(start, start + int(sizes[member]))
 
 
 class Shares:
