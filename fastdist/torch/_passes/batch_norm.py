@@ -38,18 +38,8 @@ class NormCall(NamedTuple):
         """Return the call that these arguments make, or None if torch itself must run or refuse it."""
         if function is functional.batch_norm:
             x, weight, bias, _, own = args
-            call = cls(
-                x,
-                weight,
-                bias,
-                own.mean,
-                own.variance,
-                own.training,
-                own.momentum,
-                own.eps,
-                own.batches,
-                own.mask,
-            )
+            settings = own.training, own.momentum, own.eps
+            call = cls(x, weight, bias, own.mean, own.variance, *settings, own.batches, own.mask)
         else:
             named = dict(zip(BATCH_NORMS[function], args, strict=False)) | kwargs
             call = cls(

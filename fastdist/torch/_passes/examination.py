@@ -4,7 +4,7 @@ An examination leaves no trace on the module or on the generators, and does not 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,73 +44,61 @@ class BatchSizeError(Exception):
     """The module fails on the examples that it was given. Its cause is the module's own error."""
 
 
-def examine(
-    context: PassContext,
-    batch: GlobalBatch,
-    parts: tuple[slice, slice],
-    key: generators.Key,
-    parameters: dict[str, Tensor],
-) -> dict[Site, bool]:
+class Specimen(NamedTuple):
+    """What an examination runs: two parts of a batch, with the step's random key and trained parameters."""
+
+    batch: GlobalBatch
+    parts: tuple[slice, slice]
+    key: generators.Key
+    parameters: dict[str, Tensor]
+
+
+def examine(context: PassContext, specimen: Specimen) -> dict[Site, bool]:
     """Add what the module does with two parts of a batch to its plan. The context's snapshot is eager.
 
     Return which way the two parts together went at each of the module's branches on values.
     """
-    examination = _Examination(replace(context, rehearsal=Rehearsal()), batch, parts, key, parameters)
-    with generators.kept(), gradients.hooks_hidden(list(parameters.values())):
+    examination = _Examination(replace(context, rehearsal=Rehearsal()), specimen)
+    parameters = list(specimen.parameters.values())
+    with generators.kept(), gradients.hooks_hidden(parameters):
         try:
             examination.examine()
             return examination.answers
         finally:
             context.snapshot.restore()
-            gradients.take_gradients(list(parameters.values()))
+            gradients.take_gradients(parameters)
 
 
 class _Examination:
-    def __init__(
-        self,
-        context: PassContext,
-        batch: GlobalBatch,
-        parts: tuple[slice, slice],
-        key: generators.Key,
-        parameters: dict[str, Tensor],
-    ) -> None:
+    """Runs a specimen's two parts together (`whole`) and apart (`first`, `second`), and fills in the plan."""
+
+    def __init__(self, context: PassContext, specimen: Specimen) -> None:
         self._context = context
         self._plan = context.plan
         self._snapshot = context.snapshot
-        self._batch = batch
-        self._first, self._second = parts
-        self._key = key
-        self._parameters = parameters
+        self._batch = specimen.batch
+        self._first, self._second = specimen.parts
+        self._key = specimen.key
+        self._parameters = specimen.parameters
         self._trains = torch.is_grad_enabled()
         self.answers: dict[Site, bool] = {}
 
     def examine(self) -> None:
-        plan, rehearsal = self._plan, self._context.rehearsal
-        assert rehearsal is not None
-        # The whole lies in memory as under torch, so that the comparison also tries our layouts.
-        whole = self._run([self._first, self._second], channels_last=False)
-        rehearsal.is_first = False
-        self.answers = {site: _BOOLS[value] for site, value in whole.seen.escaped if value in _BOOLS}
-        try:
-            second, first = self._run([self._second]), self._run([self._first], with_loss=True)
-        except BatchSizeError:
-            if not (plan.channels_last and whole.has_convolved):
-                raise
-            plan.channels_last = False
-            second, first = self._run([self._second]), self._run([self._first], with_loss=True)
+        plan = self._plan
+        whole = self._run_together()
+        first, second = self._run_apart(has_convolved=whole.has_convolved)
         output_axes = self._learn(whole, first, second)
-
         state = self._dependent_state(first, second) if plan.reproducible else None
         draws = self._draws_apart(whole, first)
         is_independent = matches_parts(whole, first, second, output_axes, strictly=False)
-        if not is_independent and plan.channels_last and whole.has_convolved:
-            as_torch_has_it = self._run([self._first], channels_last=False)
-            if not have_same_outputs(first, as_torch_has_it):
-                plan.channels_last = False
-                return self.examine()
+
+        if not is_independent and whole.has_convolved and self._depends_on_layout(first):
+            plan.channels_last = False
+            self.examine()
+            return
+        plan.seeds_apart |= whole.generators[1] != first.generators[1]
         if not plan.reproducible:
-            plan.seeds_apart |= whole.generators[1] != first.generators[1]
-            return None
+            return
 
         lost = self._track(first, output_axes, compares=not draws and not self._mistook_a_draw(first))
         is_suspect = lost is not None and lost.mixes
@@ -125,10 +113,36 @@ class _Examination:
             cause = lost.cause if lost else first.seen.last_escape or self._likely_cause()
             plan.mixing = plan.mixing or f"an example's result depends on the rest of its batch: {cause}"
         elif lost is not None:
-            plan.rounding, plan.is_suspect = plan.rounding or lost.cause, plan.is_suspect or is_suspect
-        plan.seeds_apart |= whole.generators[1] != first.generators[1]
+            plan.rounding = plan.rounding or lost.cause
+            plan.is_suspect |= is_suspect
         plan.branches = _branches(whole, first, second) | plan.branches
-        return None
+
+    def _run_together(self) -> CallOutcome:
+        """Run both parts as one batch, whose batch-norm statistics the later runs reuse."""
+        rehearsal = self._context.rehearsal
+        assert rehearsal is not None
+        # The whole lies in memory as under torch, so that the comparison also tries our layouts.
+        whole = self._run([self._first, self._second], channels_last=False)
+        rehearsal.is_first = False
+        self.answers = {site: _BOOLS[value] for site, value in whole.seen.escaped if value in _BOOLS}
+        return whole
+
+    def _run_apart(self, *, has_convolved: bool) -> tuple[CallOutcome, CallOutcome]:
+        """Run each part by itself, in torch's layout if ours fails. The first part runs last."""
+        try:
+            second = self._run([self._second])
+            return self._run([self._first], with_loss=True), second
+        except BatchSizeError:
+            if not (self._plan.channels_last and has_convolved):
+                raise
+        self._plan.channels_last = False
+        return self._run_apart(has_convolved=has_convolved)
+
+    def _depends_on_layout(self, first: CallOutcome) -> bool:
+        """Return whether putting the channels last has changed the first part's outputs."""
+        if not self._plan.channels_last:
+            return False
+        return not have_same_outputs(first, self._run([self._first], channels_last=False))
 
     def _run(
         self,

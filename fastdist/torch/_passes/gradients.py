@@ -15,6 +15,18 @@ from fastdist.torch._comm.collectives import sum_in_place
 from fastdist.torch._passes.shares import Share, share_of
 from fastdist.torch._tensors import widened
 
+Gradients = list[tuple[Tensor, Tensor]]  # tensors, each with its gradient
+
+
+def seeded(total: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+    """Return a loss with the gradient from which a backward pass gives that of `factor * total`."""
+    return total, torch.full_like(total, factor)
+
+
+def scale(found: Gradients, factor: float) -> None:
+    if factor != 1 and found:
+        torch._foreach_mul_([gradient for _, gradient in found], factor)
+
 
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Return the parameters' gradients, and leave them with none."""
@@ -114,7 +126,7 @@ def hooks_hidden(parameters: Sequence[Tensor]) -> Iterator[None]:
             hooks.update(before)
 
 
-def hand_over(gradients: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+def hand_over(gradients: Gradients) -> Gradients:
     """Give plain parameters their gradients. Return the other tensors with theirs, for autograd to go on."""
     rest = []
     for tensor, gradient in gradients:

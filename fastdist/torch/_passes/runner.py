@@ -16,14 +16,15 @@ from fastdist._util.threads import get_num_threads, limited_to
 from fastdist._util.wording import counted, setting
 from fastdist.torch._module import SyncBatchNorm
 from fastdist.torch._passes import generators, gpu, gradients, steps
-from fastdist.torch._passes.examination import BatchSizeError, examine
+from fastdist.torch._passes.accumulation import by_grains
+from fastdist.torch._passes.attempt import Attempt, Doubt
+from fastdist.torch._passes.examination import BatchSizeError, Specimen, examine
 from fastdist.torch._passes.kernels import OnKernels
 from fastdist.torch._passes.module_call import GlobalBatch
 from fastdist.torch._passes.plan import Plan
 from fastdist.torch._passes.shares import count_grains, grain_rows
 from fastdist.torch._passes.sites import Site
 from fastdist.torch._passes.snapshot import ALL_VALUES, Snapshot
-from fastdist.torch._passes.steps import Attempt, Doubt
 from fastdist.torch._passes.watcher import PassContext
 from fastdist.torch._state import layers_of, members_of
 
@@ -97,7 +98,7 @@ class ModuleRunner:
         key, parameters = (self._seed, "training", 0), self._parameters(trained)
         with self._running(Snapshot(self._module, self._loss)), torch.enable_grad():
             try:
-                self._examine(sample, _FIRST_PARTS, key, parameters)
+                self._examine(Specimen(sample, _FIRST_PARTS, key, parameters))
             except BatchSizeError as error:
                 self.plan.mixing = f"{_ANOTHER_SIZE} ({type(error.__cause__).__name__}: {error.__cause__})"
                 self.plan.channels_last = False
@@ -131,7 +132,7 @@ class ModuleRunner:
 
         with torch.enable_grad():
             if self._is_check_due(step) and len(batch) >= EXAMINED:
-                self._examine_again(batch, _FIRST_PARTS, key, parameters)
+                self._examine_again(Specimen(batch, _FIRST_PARTS, key, parameters))
             return self._until_sure(work, batch, key, parameters)
 
     @contextlib.contextmanager
@@ -240,12 +241,12 @@ class ModuleRunner:
             snapshot.restore()
 
     def _way(self, attempt: Attempt, has_hooks: bool) -> Callable[[Attempt], Any]:
-        """Return the function of `steps` that suits this attempt."""
+        """Return the kind of step that suits this attempt."""
         if not (attempt.has_doubts and self.plan.holds_bits(has_hooks=has_hooks)):
             return steps.plain
         weight_bytes = sum(parameter.nbytes for parameter in attempt.parameters.values())
         accumulates = self.plan.accumulates(len(attempt.batch), weight_bytes, has_hooks=has_hooks)
-        return steps.by_grains if accumulates else steps.tracked
+        return by_grains if accumulates else steps.tracked
 
     def _until_sure(
         self,
@@ -269,7 +270,7 @@ class ModuleRunner:
                     doubt = raised.with_traceback(None)  # which holds the attempt's activations
             snapshot.restore()
             gradients.take_gradients(list(parameters.values()))
-            self._examine_again(batch, _parts_of(doubt.rows, len(batch)), key, parameters, doubt)
+            self._examine_again(Specimen(batch, _parts_of(doubt.rows, len(batch)), key, parameters), doubt)
         raise SettingError(
             f"The network ran new code in each of {_MOST_ATTEMPTS} attempts at one step. Let its forward "
             "take the same path for the same examples, and draw only from the global generators."
@@ -287,26 +288,13 @@ class ModuleRunner:
             return False
         return plan.is_suspect or (step > 0 and (step.bit_count() == 1 or step % 64 == 0))
 
-    def _examine(
-        self,
-        batch: GlobalBatch,
-        parts: tuple[slice, slice],
-        key: generators.Key,
-        parameters: dict[str, Tensor],
-    ) -> dict[Site, bool]:
+    def _examine(self, specimen: Specimen) -> dict[Site, bool]:
         snapshot = Snapshot(self._module, self._loss, eager_values=ALL_VALUES)
         context = PassContext(self._module, self.plan, snapshot, in_grains=self.plan.reproducible)
         with gpu.examining() if self.plan.on_gpu else contextlib.nullcontext():
-            return examine(context, batch, parts, key, parameters)
+            return examine(context, specimen)
 
-    def _examine_again(
-        self,
-        batch: GlobalBatch,
-        parts: tuple[slice, slice],
-        key: generators.Key,
-        parameters: dict[str, Tensor],
-        doubt: Doubt | None = None,
-    ) -> None:
+    def _examine_again(self, specimen: Specimen, doubt: Doubt | None = None) -> None:
         """Examine the module during a run, settle the doubt that led here, and report a changed promise."""
         plan = self.plan
         former_promise = self._promise()
@@ -314,7 +302,7 @@ class ModuleRunner:
         if not self._needs_its_batch_size():
             with self._running(Snapshot(self._module, self._loss)):
                 try:
-                    answers = self._examine(batch, parts, key, parameters)
+                    answers = self._examine(specimen)
                 except BatchSizeError as error:
                     plan.mixing = plan.mixing or f"{_ANOTHER_SIZE} ({error.__cause__})"
                     plan.channels_last = False
@@ -323,7 +311,8 @@ class ModuleRunner:
         self._refuse_mixing()
         promise = self._promise()
         if promise != former_promise and self._group.rank == 0:
-            self._say(f"From step {key[-1]}: {promise}" if torch.is_grad_enabled() else promise)
+            step = specimen.key[-1]
+            self._say(f"From step {step}: {promise}" if torch.is_grad_enabled() else promise)
 
     def _try_whole(self, batch: GlobalBatch, key: generators.Key, parameters: dict[str, Tensor]) -> None:
         """Take a step on a whole batch, without its update, and undo it."""
