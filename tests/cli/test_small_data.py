@@ -1,6 +1,7 @@
 """Well-known small data sets, as people first try them."""
 
 import importlib.metadata
+import itertools
 
 import numpy as np
 import pytest
@@ -85,7 +86,10 @@ SMALL = {
 @pytest.mark.parametrize("epochs", [10, "auto"])
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_table_is_within_three_points_of_scikit_learns_network(tmp_path, name, epochs):
-    """Over five folds. The peer stops early or not, whichever serves it better."""
+    """Over five folds and three seeds, since a seed can move either side's mean by two points.
+
+    The peer stops early or not, whichever serves it better.
+    """
     import pandas
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
@@ -94,17 +98,19 @@ def test_a_small_table_is_within_three_points_of_scikit_learns_network(tmp_path,
     kind, y = (
         (MLPRegressor, (y - y.mean()) / y.std()) if name == "diabetes" else (MLPClassifier, y.factorize()[0])
     )
-    for fold in range(5):
-        held, out = np.arange(len(y)) % 5 == fold, tmp_path / str(fold)
+    for fold, seed in itertools.product(range(5), range(3)):
+        held, out = np.arange(len(y)) % 5 == fold, tmp_path / f"{fold}-{seed}"
         for file, rows in (("train.csv", ~held), ("test.csv", held)):
             x.assign(y=y)[rows].to_csv(tmp_path / file, index=False)
         words = ["--data", tmp_path / "train.csv", "--test-data", tmp_path / "test.csv", "--target", "y"]
-        assert run_here("train", *words, "--epochs", epochs, "--checkpoint-every", 999, "--out", out) == 0
+        words += ["--epochs", epochs, "--seed", seed, "--checkpoint-every", 999, "--out", out]
+        assert run_here("train", *words) == 0
         scores = fd.load_model(out / "model.safetensors").evaluate(x[held], y[held])
         ours.append(scores.get("r2", scores.get("accuracy")))
         scaled = (numbers - numbers[~held].mean(axis=0)) / numbers[~held].std(axis=0)
         both = (
-            kind(early_stopping=stops, random_state=0).fit(scaled[~held], y[~held]) for stops in (False, True)
+            kind(early_stopping=stops, random_state=seed).fit(scaled[~held], y[~held])
+            for stops in (False, True)
         )
         peers.append([peer.score(scaled[held], y[held]) for peer in both])
     print("ours and the peer's:", np.mean(ours), np.mean(peers, axis=0).max())
