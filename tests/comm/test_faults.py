@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leftovers are f
 
 TRACEBACK = r"in divide\n.*ZeroDivisionError"
 LEFT = "rank 1 left early"
+UNMET = "deadline has passed.*the creation of a communicator"
 LATE = r"rank [02] has waited [\d.]+ s in all_reduce\(sum\) of float64 \(3,\) for rank 1"
 
 
@@ -107,13 +108,32 @@ def test_the_deadline_ends_a_job_whose_rank(fault, patterns, tmp_path, mpi, env)
             marks=[pytest.mark.slow, pytest.mark.ci],
         ),
         slow("exits_while_mpi_starts", [LEFT + "|process rank 1 .*exiting improperly"]),
-        slow("exits_before_the_first_communicator", ["deadline has passed.*the creation of a communicator"]),
     ],
     ids=name_of,
 )
 def test_at_the_start_a_rank_that(fault, patterns, tmp_path, mpi):
-    waits_a_second = fault in ("exits_while_mpi_starts", "exits_before_the_first_communicator")
+    waits_a_second = fault == "exits_while_mpi_starts"
     assert_job_fails(fault, patterns, tmp_path, mpi, WINDOW, seconds=5 + waits_a_second)
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_before_the_first_communicator_ends_the_job(tmp_path):
+    assert_job_fails("exits_before_the_first_communicator", [UNMET], tmp_path, "mpich", WINDOW, seconds=1 + 5)
+
+
+@pytest.mark.slow
+def test_under_open_mpi_it_ends_every_rank(tmp_path):
+    """The launcher is not waited for: it can deadlock if a rank is killed in MPI_Finalize, as this one is."""
+    program = "-m", "tests.comm.faults", "exits_before_the_first_communicator", tmp_path
+    with started(3, *program, mpi="openmpi", env=WINDOW) as job:
+        assert wait_until((tmp_path / "fault").exists, 60)
+        pids = [json.loads(path.read_text())["pid"] for path in tmp_path.glob("*.json")]
+        assert len(pids) == 3
+        assert wait_until(lambda: not any(map(is_running, pids)), 1 + 5)
+        wait_until(lambda: job.poll() is not None, 3)
+        job.kill()
+        output = "".join(job.communicate(timeout=30))
+    assert re.search(UNMET, output, re.DOTALL), output
 
 
 @pytest.mark.slow
