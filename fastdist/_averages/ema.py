@@ -11,7 +11,7 @@ from fastdist._comm import CollectiveError
 from fastdist._ops.average import check_decay, needs_remainders, warmed_up
 from fastdist._strategy.cluster import created_once, current, current_replica, once_per_rank
 from fastdist._strategy.reductions import reduce_values
-from fastdist._strategy.storage import storage_of
+from fastdist._strategy.storage import storage_of, value_of
 from fastdist._strategy.strategy import current_cluster
 from fastdist._strategy.values import PerReplica, refuse_per_replica
 from fastdist._strategy.variable import Variable
@@ -188,7 +188,7 @@ class ExponentialMovingAverage:
         cluster = current.frame and current.frame.cluster
         signature = (cluster, compensated, tuple(sources) if names is None else names)
         if names is None:
-            if shadows.repeat(signature, [source._storage.value for source in sources], decay):
+            if shadows.repeat(signature, list(map(value_of, sources)), decay):
                 return
         elif shadows.repeat(signature, sources, decay):
             shadows.sources.update(zip(names, sources, strict=True))

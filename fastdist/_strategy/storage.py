@@ -270,7 +270,9 @@ class Writing:
             overwrite(mirror, home)
 
 
+# These run in C, so mapping one over a model's variables takes no Python loop.
 storage_of: Callable[[Any], Storage] = operator.attrgetter("_storage")
+value_of = operator.attrgetter("_storage.value")
 
 
 def is_variable(candidate: object) -> bool:

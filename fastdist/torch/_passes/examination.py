@@ -96,8 +96,9 @@ class _Examination:
             plan.channels_last = False
             self.examine()
             return
-        plan.seeds_apart |= whole.generators[1] != first.generators[1]
+        seeds_apart = whole.generators[1] != first.generators[1]
         if not plan.reproducible:
+            plan.seeds_apart |= seeds_apart
             return
 
         lost = self._track(first, output_axes, compares=not draws and not self._mistook_a_draw(first))
@@ -115,6 +116,7 @@ class _Examination:
         elif lost is not None:
             plan.rounding = plan.rounding or lost.cause
             plan.is_suspect |= is_suspect
+        plan.seeds_apart |= seeds_apart  # only now, since the runs that are compared need the same draws
         plan.branches = _branches(whole, first, second) | plan.branches
 
     def _run_together(self) -> CallOutcome:
