@@ -13,7 +13,7 @@ from fastdist._util import randomness
 from tests.cli.commands import arrays_in, run_here
 from tests.data.files import text_of
 
-_, metrics = map(pytest.importorskip, ("duckdb", "sklearn.metrics"))
+metrics = pytest.importorskip("sklearn.metrics")
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=1500).round(1)
 TABLE = {

@@ -58,11 +58,11 @@ def check_the_ranks_of_a_host_hold_one_copy_of_what_one_rank_would_read():
         "gzip": lambda folder: write_idx(folder, clean_arrays(), "{split}-{kind}-idx{rank}.gz", gzipped=True),
         "h5py": lambda folder: write_hdf5(folder / "data.h5", clean_arrays()),
         "PIL": lambda folder: write_pictures(folder, clean_arrays()),
-        "duckdb": write_csv,
+        "csv": write_csv,
     }
     for package in filter(importlib.util.find_spec, writers):
         with common_path(writers[package]) as path:
-            flags = {"target": ["y"]} if package == "duckdb" else {}
+            flags = {"target": ["y"]} if package == "csv" else {}
             data, alone = load_dataset(path, fd.world(), **flags), load_dataset(path, ALONE, **flags)
         stored = data.train.examples.stored
         np.testing.assert_array_equal(stored, alone.train.examples.stored)
