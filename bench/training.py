@@ -31,8 +31,9 @@ STEPS = {"mlp": 1170, "cnn": 160, "resnet": 24}
 QUICK_STEPS = 5
 FOOTPRINT_STEPS = EMULATED_STEPS = 4
 DDP, FIT, LOOP, COMMAND, THREADS = "DDP over gloo", "fit", "loop", "train.py", "train.py in one process"
-# DDP normalises each rank's rows by themselves, so its loss is close and no more.
 LOSS_TOLERANCE = 0.05
+# DDP normalises each rank's rows by themselves. The fewer they are, the more their noise raises its loss.
+DDP_TOLERANCE_PER_RANK = 0.025
 LEAST_SHARE_OF_LEADER = 0.6  # a peer that is slower than this cannot win, and has had its last round
 
 _TORCH, _KERAS = "bench.contenders.train_torch", "bench.contenders.train_keras"
@@ -111,11 +112,12 @@ class Job:
     ) -> dict[str, list[dict[str, Any]]]:
         names = [name for name in contenders if set(ENTRIES[name].needs) <= set(options.peers)]
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        tolerance = max(LOSS_TOLERANCE, DDP_TOLERANCE_PER_RANK * ranks if DDP in names else 0)
         for _ in range(options.rounds_or(3 if probe else 5, quick=1)):
             for name in names:
                 results[name].append(self.launch(name, ranks, steps, probe=probe))
             losses = {f"{name}'s training loss": [runs[-1]["train_loss"]] for name, runs in results.items()}
-            check_agreement(losses, LOSS_TOLERANCE)
+            check_agreement(losses, tolerance)
             best = {name: max(run["samples_per_second"] for run in results[name]) for name in names}
             for kind in (FLOAT32, BFLOAT16):
                 bar = LEAST_SHARE_OF_LEADER * max((best[name] for name in kind if name in best), default=0)
