@@ -7,7 +7,8 @@ from tests.cli.commands import metrics_in, run_here
 from tests.data.files import clean_arrays, write_pictures
 
 
-@pytest.mark.parametrize("channels", [pytest.param((), marks=pytest.mark.slow), (2,)])
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [(), pytest.param((2,), marks=pytest.mark.ci)])
 def test_cnn1d_tells_wave_packets_apart_wherever_they_are(tmp_path, channels):
     random, time = np.random.default_rng(0), np.arange(256)
     y = np.arange(1500) % 3

@@ -13,9 +13,9 @@ from tests.torch.launch import LAUNCHERS, run, run_checks
 MODULES = {"mpirun": [checks, training_checks, fit_checks]}
 MODULES["torchrun"] = [*MODULES["mpirun"], transport_checks]
 CHECKS = {launcher: [name for m in modules for name in checks_in(m)] for launcher, modules in MODULES.items()}
-QUICK = {("mpirun", 2), ("torchrun", 3)}
+MARKS = {("torchrun", 3): [], ("mpirun", 2): [pytest.mark.slow, pytest.mark.ci]}
 JOBS = [
-    pytest.param(launcher, ranks, check, marks=() if (launcher, ranks) in QUICK else pytest.mark.slow)
+    pytest.param(launcher, ranks, check, marks=MARKS.get((launcher, ranks), pytest.mark.slow))
     for launcher in CHECKS
     for ranks in (1, 2, 3, 4)
     for check in CHECKS[launcher]

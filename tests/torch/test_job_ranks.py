@@ -57,6 +57,8 @@ def check_a_rank_reads_only_its_share_and_transforms_it_alike():
     assert together == alone and own_reads < 0.7 * all_reads
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("name", checks_in(sys.modules[__name__]))
 def test_on_three_ranks_under_mpirun(name):
     assert_check_passes(sys.modules[__name__], name, 3)

@@ -59,7 +59,8 @@ def test_on_one_rank_a_random_module_matches_a_plain_loop(seed):
         assert_matches_plain_loop(module, data, module_checks.gently, 1e-8, epochs=1, batch_size=batch_size)
 
 
-@pytest.mark.parametrize("launcher", ["mpirun", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [pytest.param("mpirun", marks=pytest.mark.ci), "torchrun"])
 @pytest.mark.parametrize("name", checks_in(module_checks))
 def test_on_several_ranks(launcher, name):
     job, passed = run_checks(launcher, 5, module_checks.__name__)
